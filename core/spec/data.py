@@ -1,0 +1,114 @@
+"""The `data` section of a job spec."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Discriminator, Field, Tag
+
+from core.spec.base import Section
+
+
+class HubData(Section):
+    """A data set loaded through `datasets`."""
+
+    hub: str = Field(min_length=1, max_length=1000)
+    """A hub id, or a folder laid out like a hub data set under `TUNERY_DATA_ROOTS`."""
+    config: str | None = None
+    """The data set's configuration, where it has several."""
+    data_dir: str | None = None
+    """A folder inside the data set."""
+    split: str = "train"
+    """The split to read."""
+    revision: str | None = None
+    """A branch, tag or commit."""
+
+
+class PathData(Section):
+    """A file that is already on the box."""
+
+    path: str = Field(min_length=1, max_length=4096)
+    """An absolute path under one of the folders in `TUNERY_DATA_ROOTS`."""
+
+
+class SampleData(Section):
+    """A small data set that ships with Tunery, for trying it out."""
+
+    sample: Literal["tickets"]
+    """`tickets`: support messages, each answered with one line of triage."""
+
+
+def _source_kind(source: Any) -> str | None:
+    if isinstance(source, str):
+        return "<file>"
+    fields = source if isinstance(source, dict) else getattr(source, "__dict__", {})
+    return next((f"<{key}>" for key in ("hub", "path", "sample") if key in fields), None)
+
+
+DataSource = Annotated[
+    Annotated[str, Tag("<file>")]
+    | Annotated[HubData, Tag("<hub>")]
+    | Annotated[PathData, Tag("<path>")]
+    | Annotated[SampleData, Tag("<sample>")],
+    Discriminator(
+        _source_kind,
+        custom_error_type="invalid_data_source",
+        custom_error_message='Give a file id from POST /v1/files, {"hub": …} or {"path": …}.',
+    ),
+]
+
+
+class Columns(Section):
+    """Which column plays which role. Needed only where detection cannot tell."""
+
+    prompt: str | None = None
+    """The user's request: text or a list of messages."""
+    completion: str | None = None
+    """The reply to train on: text or a list of messages."""
+    messages: str | None = None
+    """A whole conversation, in OpenAI or ShareGPT form."""
+    text: str | None = None
+    """A plain document, trained on whole."""
+    system: str | None = None
+    """The system message."""
+    input: str | None = None
+    """Text that follows the prompt, as in Alpaca."""
+    history: str | None = None
+    """Earlier turns as [request, reply] pairs, as in Alpaca."""
+    tools: str | None = None
+    """Tool definitions: a list, or a list written as JSON."""
+    chosen: str | None = None
+    """The better reply of a pair."""
+    rejected: str | None = None
+    """The worse reply of a pair."""
+    ranked: str | None = None
+    """A list of replies, best first."""
+    label: str | None = None
+    """Whether the reply is good (true) or bad (false)."""
+
+
+class DataSpec(Section):
+    """What to train on."""
+
+    train: DataSource
+    """The training data: a file id, `{"hub": …}`, `{"path": …}` or `{"sample": …}`."""
+    eval: DataSource | None = None
+    """Held-out data. Null holds out a seeded share of `train`."""
+    eval_fraction: float = Field(0.1, ge=0, le=0.5)
+    """The share of `train` to hold out when `eval` is null. 0 holds out nothing."""
+    max_eval_rows: int = Field(500, ge=1)
+    """The cap on that share, in rows."""
+    max_rows: int | None = Field(None, ge=1)
+    """Read only the first rows of each source, for a quick trial."""
+    columns: Columns | None = None
+    """Which column plays which role, where detection cannot tell."""
+    prompt_template: str | None = Field(None, max_length=100_000)
+    """Builds the prompt from columns: `Classify: {text}`. Write a literal brace twice."""
+    system_prompt: str | None = Field(None, max_length=100_000)
+    """A system message for every row that has none of its own."""
+    on_bad_row: Literal["fail", "skip"] = "fail"
+    """Whether a malformed row fails the plan, or is counted and left out."""
+    encoding: str | None = Field(None, max_length=40)
+    """The encoding of a text file that is not Unicode, such as `cp1252`."""
+    delimiter: str | None = Field(None, min_length=1, max_length=1)
+    """The separator of a CSV file, where it is ambiguous."""
+    sheet: str | None = Field(None, max_length=200)
+    """The sheet of an xlsx file that has several."""
