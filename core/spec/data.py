@@ -106,6 +106,8 @@ class DataSpec(Section):
     """A system message for every row that has none of its own."""
     on_bad_row: Literal["fail", "skip"] = "fail"
     """Whether a malformed row fails the plan, or is counted and left out."""
+    format: Literal["json", "csv", "text", "lines"] | None = None
+    """How to read a text file whose content misleads. `lines` makes each line one document."""
     encoding: str | None = Field(None, max_length=40)
     """The encoding of a text file that is not Unicode, such as `cp1252`."""
     delimiter: str | None = Field(None, min_length=1, max_length=1)

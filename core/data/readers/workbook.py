@@ -1,0 +1,179 @@
+"""xlsx sheets, with every cell as it is shown."""
+
+import re
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+from core.data import limits
+from core.data.example import BadRow, Row
+from core.data.readers import cell_formats
+from core.data.readers.table import Record, read_table
+from core.data.shapes.faults import RowError, brief, listed
+from core.errors import TuneryError, did_you_mean
+from core.spec.data import DataSpec
+
+_MAX_SHEET_ROWS = 1_048_576
+_ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")
+_MERGED = re.compile(rb'mergeCell ref="([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})"')
+
+
+def read_workbook(
+    file: IO[bytes], data: DataSpec, note: Callable[[str], None]
+) -> Iterator[Row | BadRow]:
+    return read_table(_records(file, data.sheet, note), data, note, ragged=True)
+
+
+def _records(
+    file: IO[bytes], name: str | None, note: Callable[[str], None]
+) -> Iterator[Record | BadRow]:
+    try:
+        archive = zipfile.ZipFile(file)
+        _check_archive(archive)
+        sheet = _choose_sheet(_load(file, data_only=False), name, note)
+        yield from _Sheet(file, sheet, _merged_downwards(archive, sheet), note).records()
+    except TuneryError:
+        raise
+    except Exception as error:  # a damaged workbook fails in zip, XML or any of openpyxl's classes
+        message = f"The xlsx file is damaged ({brief(str(error))}). Save it again, or as CSV."
+        raise TuneryError(message, code="unreadable_file") from error
+
+
+def _check_archive(archive: zipfile.ZipFile) -> None:
+    if "xl/workbook.xml" not in archive.namelist():
+        raise TuneryError(
+            "The file is a zip archive or a document, but not an xlsx workbook. Upload the data "
+            "file inside it, or save it as xlsx, CSV or plain text.",
+            code="unsupported_format",
+        )
+    # zipfile never unpacks more than a member declares, so the declared sizes can be trusted.
+    packed = sum(member.compress_size for member in archive.infolist())
+    unpacked = sum(member.file_size for member in archive.infolist())
+    if fault := limits.unpacking_fault(packed, unpacked, limits.MAX_WORKBOOK_BYTES):
+        raise TuneryError(f"{fault} Save the sheet as CSV.", code="file_too_large")
+
+
+def _load(file: IO[bytes], data_only: bool) -> Any:
+    import openpyxl
+
+    with warnings.catch_warnings(action="ignore"):  # about styles and extensions that it drops
+        return openpyxl.load_workbook(file, read_only=True, data_only=data_only, keep_links=False)
+
+
+def _rows(sheet: Any) -> Iterator[tuple[int, Any]]:
+    sheet.reset_dimensions()  # some writers declare too few rows, and openpyxl would stop there
+    for line, cells in enumerate(sheet.iter_rows(), 1):
+        if line > _MAX_SHEET_ROWS:
+            raise ValueError(f"more than {_MAX_SHEET_ROWS:,} rows")
+        yield line, cells
+
+
+def _choose_sheet(book: Any, name: str | None, note: Callable[[str], None]) -> Any:
+    sheets = {sheet.title: sheet for sheet in book.worksheets}
+    if name is not None:
+        if name in sheets:
+            return sheets[name]
+        message = f"There is no sheet '{name}'.{did_you_mean(name, sheets)}"
+        raise TuneryError(
+            f"{message} Sheets found: {listed(sheets)}.", code="unknown_sheet", param="data.sheet"
+        )
+    filled = [title for title, sheet in sheets.items() if _has_values(sheet)]
+    visible = [title for title in filled if sheets[title].sheet_state == "visible"] or filled
+    if len(visible) > 1:
+        message = f"The workbook has several sheets: {listed(visible)}. Set data.sheet to one."
+        raise TuneryError(message, code="ambiguous_file", param="data.sheet")
+    if len(filled) > 1:
+        note(f"The sheet '{visible[0]}' is read, and the hidden sheets are not.")
+    return sheets[visible[0]] if visible else book.worksheets[0]
+
+
+def _has_values(sheet: Any) -> bool:
+    return any(cell.value is not None for _, cells in _rows(sheet) for cell in cells)
+
+
+def _merged_downwards(archive: zipfile.ZipFile, sheet: Any) -> dict[tuple[int, int], int]:
+    """The last row of each merged range, by its first row and column index.
+
+    A streaming openpyxl sheet does not report these, and they follow the cells in the XML.
+    """
+    from openpyxl.utils import column_index_from_string
+
+    merged, text = {}, b""
+    with archive.open(sheet._worksheet_path) as xml:
+        while chunk := xml.read(limits.MIB):
+            text = text[-64:] + chunk
+            for column, first, last in _MERGED.findall(text):
+                merged[int(first), column_index_from_string(column.decode()) - 1] = int(last)
+    return merged
+
+
+class _Sheet:
+    def __init__(
+        self,
+        file: IO[bytes],
+        sheet: Any,
+        merged: dict[tuple[int, int], int],
+        note: Callable[[str], None],
+    ) -> None:
+        self._file = file
+        self._sheet = sheet
+        self._merged = merged
+        self._note = note
+        self._unknown_formats: set[str] = set()
+        self._results: Iterator[tuple[int, Any]] | None = None
+        self._carried: dict[int, tuple[int, str]] = {}  # by column: the last row, and the text
+
+    def records(self) -> Iterator[Record | BadRow]:
+        for line, cells in _rows(self._sheet):
+            try:
+                if any(cell.data_type == "f" for cell in cells):
+                    cells = self._calculated(line, cells)
+                yield Record(line, self._with_merged(line, [self._text(cell) for cell in cells]))
+            except RowError as error:
+                yield BadRow(line, str(error))
+
+    def _calculated(self, line: int, cells: Any) -> Any:
+        """The saved results. Read alone, a formula without one would look like an empty cell."""
+        if self._results is None:
+            self._results = _rows(_load(self._file, data_only=True)[self._sheet.title])
+        results = next(row for number, row in self._results if number == line)
+        for cell, result in zip(cells, results, strict=True):
+            if cell.data_type == "f" and result.value is None and result.data_type != "str":
+                raise RowError(
+                    f"Cell {cell.coordinate} is a formula with no saved result. Open the workbook "
+                    "and save it, or store the cell as text."
+                )
+        return results
+
+    def _text(self, cell: Any) -> str:
+        value = cell.value
+        if value is None:
+            return ""
+        if cell.data_type == "e":
+            raise RowError(f"Cell {cell.coordinate} shows the error {value}. Correct or clear it.")
+        if isinstance(value, str):
+            text = _ESCAPED_CONTROL.sub(lambda escape: chr(int(escape[1], 16)), value)
+            return text.replace("\r\n", "\n").replace("\r", "\n")
+        try:
+            return cell_formats.shown(value, cell.number_format)
+        except cell_formats.UnknownFormat:
+            if cell.number_format not in self._unknown_formats:
+                self._unknown_formats.add(cell.number_format)
+                self._note(
+                    f"The format {brief(cell.number_format)} is not applied: {cell.coordinate} is "
+                    f"read as {cell_formats.plain(value)}. Store such cells as text to keep it."
+                )
+            return cell_formats.plain(value)
+
+    def _with_merged(self, line: int, texts: list[str]) -> list[str]:
+        """A cell merged over several rows belongs to each of them."""
+        self._carried = {i: held for i, held in self._carried.items() if held[0] >= line}
+        if any(texts):
+            for index, (_, text) in self._carried.items():
+                texts += [""] * (index + 1 - len(texts))
+                texts[index] = text
+        for index, text in enumerate(texts):
+            if (line, index) in self._merged:
+                self._carried[index] = self._merged[line, index], text
+        return texts

@@ -1,0 +1,242 @@
+"""Decides, once for a source, which column plays which role."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from core.data.shapes import names
+from core.data.shapes.faults import brief, listed
+from core.data.shapes.json_values import decoded
+from core.data.shapes.sample import Sample
+from core.data.shapes.template import PromptTemplate
+from core.data.shapes.turns import is_conversation, is_transcript, is_turn, parse_turns
+from core.data.shapes.values import as_label
+from core.errors import TuneryError, did_you_mean
+from core.spec.data import DataSpec
+
+_REPLY_ROLES = ("completion", "chosen", "rejected", "ranked")
+_EXCLUSIVE = {
+    "text": tuple(role for role in names.SYNONYMS if role != "text"),
+    "messages": ("prompt", "input"),
+    "completion": ("chosen", "rejected", "ranked"),
+    "ranked": ("chosen", "rejected"),
+    "label": ("chosen", "rejected", "ranked"),
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: str
+    columns: dict[str, str]  # by role
+    optional: dict[str, tuple[str, ...]]  # names of the roles that later rows may still bring
+    encoded: frozenset[str]  # roles whose cells hold messages written as JSON
+    template: PromptTemplate | None
+
+
+def detect(sample: Sample, data: DataSpec) -> Layout:
+    roles = _Roles(sample, data)
+    if "text" not in roles.columns:
+        _find_replies(roles)
+        _find_request(roles)
+    if not roles.columns and not roles.template:
+        roles.claim("text")
+    _check_complete(roles, data)
+    optional = _optional_roles(roles)
+    for role, synonyms in optional.items():
+        roles.claim(role, synonyms)
+    return Layout(_shape(roles), roles.columns, optional, _encoded(roles), roles.template)
+
+
+class _Roles:
+    """The roles given out so far, starting from `data.columns`."""
+
+    def __init__(self, sample: Sample, data: DataSpec) -> None:
+        mapping = data.columns.model_dump(exclude_none=True) if data.columns else {}
+        self.sample = sample
+        self.mapped = frozenset(mapping)  # an empty name switches a role off
+        self.columns = {r: _mapped_column(r, name, sample) for r, name in mapping.items() if name}
+        _check_compatible(self.columns, data)
+        self.template = None
+        if data.prompt_template is not None:
+            prompt = self.columns.pop("prompt", None)
+            self.template = PromptTemplate(data.prompt_template, sample.columns, prompt)
+
+    def has(self, *roles: str) -> bool:
+        return any(role in self.columns for role in roles)
+
+    def candidates(self, role: str, synonyms: tuple[str, ...] = ()) -> list[str]:
+        if role in self.mapped or role in self.columns:
+            return []
+        taken = [*self.columns.values(), *(self.template.columns if self.template else ())]
+        return self.sample.named(synonyms or names.SYNONYMS[role], taken)
+
+    def filled(self, role: str) -> bool:
+        return any(self.sample.values(column) for column in self.candidates(role))
+
+    def claim(self, role: str, synonyms: tuple[str, ...] = ()) -> None:
+        if candidates := self.candidates(role, synonyms):
+            self.columns[role] = candidates[0]
+
+
+def _mapped_column(role: str, name: str, sample: Sample) -> str:
+    column = names.find(name, sample.columns)
+    if column is None:
+        raise TuneryError(
+            f"The data has no column {brief(name)}.{did_you_mean(name, sample.columns)} "
+            f"Columns found: {listed(sample.columns)}.",
+            code="unknown_column",
+            param=f"data.columns.{role}",
+        )
+    return column
+
+
+def _check_compatible(columns: dict[str, str], data: DataSpec) -> None:
+    clashes = [(a, b) for a in columns for b in _EXCLUSIVE.get(a, ()) if b in columns]
+    clashes = [(f"data.columns.{a}", f"data.columns.{b}") for a, b in clashes]
+    if data.prompt_template is not None:
+        built = [role for role in ("text", "messages", "input") if role in columns]
+        clashes += [(f"data.columns.{role}", "data.prompt_template") for role in built]
+    if clashes:
+        message = "{} and {} cannot be used together. Remove one.".format(*clashes[0])
+        raise TuneryError(message, code="conflicting_columns", param="data.columns")
+    used = list(columns.values())
+    if twice := next((column for column in used if used.count(column) > 1), None):
+        message = f"The column {brief(twice)} is given two roles. Give each role its own column."
+        raise TuneryError(message, code="conflicting_columns", param="data.columns")
+
+
+def _find_replies(roles: _Roles) -> None:
+    if roles.has("completion", "ranked"):
+        return
+    is_pair = roles.filled("chosen") and roles.filled("rejected") and not roles.has("label")
+    if is_pair or roles.has("chosen", "rejected"):
+        roles.claim("chosen")
+        roles.claim("rejected")
+    elif roles.filled("ranked") and not roles.has("label"):
+        roles.claim("ranked")
+    else:
+        roles.claim("completion")
+
+
+def _find_request(roles: _Roles) -> None:
+    sample = roles.sample
+    if not roles.template and not roles.has("prompt", "input"):
+        for column in roles.candidates("messages"):
+            if sample.mostly(column, _is_structured):
+                roles.columns.setdefault("messages", column)
+    if not roles.template and not roles.has("messages"):
+        roles.claim("prompt")
+        if roles.has(*_REPLY_ROLES):
+            roles.claim("prompt", names.PROMPTS_BESIDE_A_REPLY)
+    whole = roles.has("messages") and sample.mostly(roles.columns["messages"], _ends_in_reply)
+    if whole and "completion" not in roles.mapped:
+        roles.columns.pop("completion", None)
+    if roles.has("completion") or (whole and not roles.has(*_REPLY_ROLES)):
+        for column in roles.candidates("label"):
+            if sample.mostly(column, lambda value: as_label(value) is not None):
+                roles.columns.setdefault("label", column)
+
+
+def _is_structured(value: Any) -> bool:
+    if isinstance(value, str):
+        return is_transcript(value) or value.lstrip().startswith(("[{", "[\n", "[ ", '["'))
+    return isinstance(value, list | dict)
+
+
+def _ends_in_reply(value: Any) -> bool:
+    return [message["role"] for message in parse_turns(value, "")[-1:]] == ["assistant"]
+
+
+def _spells_messages(value: Any) -> bool:
+    if not isinstance(value, str) or not value.startswith(("[", "{")):
+        return False
+    structure = decoded(value, "")
+    wrapped = structure.get("messages") if isinstance(structure, dict) else None
+    return is_conversation(structure) or is_turn(structure) or is_conversation(wrapped)
+
+
+def _holds_its_prompt(value: Any) -> bool:
+    return is_transcript(value) or is_conversation(value) or _spells_messages(value)
+
+
+def _check_complete(roles: _Roles, data: DataSpec) -> None:
+    has_request = roles.template is not None or roles.has("messages", "prompt", "text")
+    if roles.has("chosen") and not has_request:
+        has_request = roles.sample.mostly(roles.columns["chosen"], _holds_its_prompt)
+    lacks_reply = roles.has("label") and not roles.has("completion", "messages")
+    if not has_request or lacks_reply or roles.has("chosen") != roles.has("rejected"):
+        raise _undetected(roles)
+    if roles.has("text") and data.system_prompt:
+        raise TuneryError(
+            "The rows are plain documents, which have no system message. Remove "
+            "data.system_prompt, or name a prompt and a completion in data.columns. "
+            f"Columns found: {listed(roles.sample.columns)}.",
+            code="conflicting_columns",
+            param="data.system_prompt",
+        )
+
+
+def _undetected(roles: _Roles) -> TuneryError:
+    sample = roles.sample
+    mapping = dict(roles.columns)
+    free = [c for c in sample.columns if c not in mapping.values() and not names.is_bookkeeping(c)]
+    for role in _missing_roles(roles, free):
+        mapping[role] = free.pop(0) if free else f"<the {role} column>"
+    return TuneryError(
+        f"Cannot tell which column plays which role. Columns found: {listed(sample.columns)}. "
+        f'Add a mapping to `data`, such as "columns": {json.dumps(mapping, ensure_ascii=False)}. '
+        "If those names are your first row of data, add a header row above it.",
+        code="unknown_shape",
+        param="data.columns",
+    )
+
+
+def _missing_roles(roles: _Roles, free: list[str]) -> list[str]:
+    """The likeliest roles for the free columns, which it orders to match."""
+    chats = [column for column in free if roles.sample.mostly(column, is_conversation)]
+    free.sort(key=lambda column: column not in chats)
+    if not roles.columns and (chats or len(free) == 1):
+        return ["messages" if chats else "text"]
+    request = [] if roles.template or roles.has("messages", "prompt") else ["prompt"]
+    replies = ["chosen", "rejected"] if roles.has("chosen", "rejected") else ["completion"]
+    return request + [role for role in replies if not roles.has(role, "ranked")]
+
+
+def _optional_roles(roles: _Roles) -> dict[str, tuple[str, ...]]:
+    if roles.has("text"):
+        return {}
+    wanted = ["system", "tools", "history"]
+    prompt = roles.columns.get("prompt")
+    if prompt and roles.sample.mostly(prompt, _is_plain_request):
+        wanted.append("input")
+    return {role: names.SYNONYMS[role] for role in wanted if role not in roles.mapped}
+
+
+def _is_plain_request(value: Any) -> bool:
+    return isinstance(value, str) and not _holds_its_prompt(value)
+
+
+def _encoded(roles: _Roles) -> frozenset[str]:
+    spelled = {r for r, c in roles.columns.items() if roles.sample.mostly(c, _spells_messages)}
+    # After a plain request, a reply that spells messages is the text that the model should write.
+    has_plain_request = roles.template or (roles.has("prompt") and "prompt" not in spelled)
+    return frozenset(spelled - {"completion"} if has_plain_request else spelled)
+
+
+def _shape(roles: _Roles) -> str:
+    shapes = {"text": "text", "chosen": "preference", "ranked": "ranking", "label": "labelled"}
+    if shape := next((shapes[role] for role in shapes if roles.has(role)), None):
+        return shape
+    if roles.has("messages"):
+        return (
+            "sharegpt" if roles.sample.mostly(roles.columns["messages"], _has_from) else "messages"
+        )
+    if not roles.has("completion"):
+        return "prompt"
+    is_alpaca = names.fold(roles.columns.get("prompt", "")) == "instruction"
+    return "alpaca" if is_alpaca else "prompt_completion"
+
+
+def _has_from(value: Any) -> bool:
+    turns = decoded(value, "")
+    return is_conversation(turns) and "from" in turns[0]

@@ -1,0 +1,25 @@
+"""The fault of a single row, and the words to describe what it held."""
+
+import reprlib
+from collections.abc import Iterable
+from typing import Any
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 60
+_BRIEF.maxlevel = 2
+_MOST_NAMES = 30
+
+
+class RowError(Exception):
+    """Raised where a row proves unusable. Its message becomes the reason of a `BadRow`."""
+
+
+def brief(value: Any) -> str:
+    """A value, short enough for a message."""
+    return _BRIEF.repr(value)
+
+
+def listed(names: Iterable[str]) -> str:
+    shown = [brief(name) for name in names]
+    more = f" and {len(shown) - _MOST_NAMES} more" if len(shown) > _MOST_NAMES else ""
+    return ", ".join(shown[:_MOST_NAMES]) + more or "none"

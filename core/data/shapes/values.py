@@ -1,0 +1,37 @@
+"""Single values of a row: text, emptiness and good/bad labels."""
+
+import json
+from typing import Any
+
+from core.data.shapes.faults import RowError, brief
+
+_GOOD = ("true", "1", "1.0", "+1", "yes", "good", "desirable", "👍")
+_BAD = ("false", "0", "0.0", "-1", "-1.0", "no", "bad", "undesirable", "👎")
+_LABELS = dict.fromkeys(_GOOD, True) | dict.fromkeys(_BAD, False)
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value == [] or value == {}
+
+
+def as_text(value: Any, what: str) -> str:
+    """Text as it is, and a number or a boolean as it was typed."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, dict | list):
+        raise RowError(f"{what} must be text, but is {brief(value)}.")
+    return written(value)
+
+
+def written(value: Any) -> str:
+    """Any value as text: lists and objects as JSON, null as nothing."""
+    if isinstance(value, dict | list | bool):
+        return json.dumps(value, ensure_ascii=False)
+    return "" if value is None else str(value)
+
+
+def as_label(value: Any) -> bool | None:
+    """True for a good reply, False for a bad one, None if the value says neither."""
+    return _LABELS.get(str(value).strip().lower())
