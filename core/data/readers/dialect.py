@@ -27,6 +27,7 @@ class _Reading:
     dialect: Dialect
     header: Record
     is_first: bool  # nothing stands above the header
+    is_above_gap: bool  # a blank line follows it, as one follows a heading
     expected: int  # how many of the header's names are known
     agreement: float  # the share of the records below that are as wide as the header
 
@@ -37,14 +38,14 @@ class _Reading:
     def is_table(self) -> bool:
         header = self.header
         if len(header.filled) == 1:
-            return self.is_first and self.expected == 1 and self.agreement >= 0.5
+            return self.is_first and self.expected == 1 and not self.is_above_gap
         if self.dialect.delimiter == "|" and not header.cells[0].strip():
             return False  # a Markdown table
-        if self.expected > 1 or (self.expected and (self.is_first or self.agreement >= 0.6)):
-            return self.expected > 1 or table.could_be_header(header)
+        if self.expected > 1 or (self.expected and self.is_first and table.could_be_header(header)):
+            return True
         are_identifiers = all(_IDENTIFIER.fullmatch(cell) for cell in header.filled)
         if self.dialect.is_spaced:  # as in any sentence with a comma
-            return are_identifiers and self.agreement >= 0.9
+            return are_identifiers and self.agreement >= 0.6
         return self.agreement >= 0.6 or (self.is_first and are_identifiers)
 
 
@@ -89,7 +90,9 @@ def _read(head: str, dialect: Dialect, data: DataSpec) -> _Reading | None:
         return _read(head, replace(dialect, is_spaced=True), data)
     agreeing = sum(record.width <= header.width <= len(record.cells) for record in below)
     agreement = agreeing / max(len(below), 1)
-    return _Reading(dialect, header, index == 0, table.count_expected(header, expected), agreement)
+    is_above_gap = bool(below) and below[0].line > header.line + 1
+    known = table.count_expected(header, expected)
+    return _Reading(dialect, header, index == 0, is_above_gap, known, agreement)
 
 
 def _check_unambiguous(best: _Reading, tables: list[_Reading]) -> None:

@@ -149,6 +149,7 @@ def _with_card_options(data: DataSpec, builder: Any) -> DataSpec:
 def _read_streamed(builder: Any, split: str) -> Iterator[Row | BadRow]:
     if builder.name == "csv":
         builder.config.converters = dict.fromkeys(range(16_384), str)  # by position: no retyping
+        builder.config.na_filter = False
     stream = builder.as_streaming_dataset(split)
     return read_batches(stream.with_format("arrow").iter(BATCH_ROWS))
 

@@ -94,7 +94,7 @@ class _Reader:
         if first:
             self._scanner.advance(1)
         elif not isinstance(row, BadRow):
-            reason = "The file ends before the list's closing ]: it is cut short. Save it again."
+            reason = "The file is cut short: its list has no closing ]. Save it again."
             yield BadRow(self._scanner.line, reason)
 
     def _wrapped(self, key: str) -> Iterator[Row | BadRow]:

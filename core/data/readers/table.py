@@ -82,6 +82,8 @@ def read_table(
     start = head.index(header)
     _check_above(head[:start], header, note)
     columns = _column_names(header)
+    if len(columns) == 1 and not ragged:
+        note(f"The file is read as a table with the one column {brief(columns[0])}.")
     titles, repeats = [cell.strip("\ufeff ") for cell in header.cells], 0
     for record in chain(head[start + 1 :], remaining):
         if isinstance(record, BadRow):

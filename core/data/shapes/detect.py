@@ -185,7 +185,7 @@ def _undetected(roles: _Roles) -> TuneryError:
     return TuneryError(
         f"Cannot tell which column plays which role. Columns found: {listed(sample.columns)}. "
         f'Add a mapping to `data`, such as "columns": {json.dumps(mapping, ensure_ascii=False)}. '
-        "If those names are your first row of data, add a header row above it.",
+        "If those names are data, add a header row above them, or set data.format to text.",
         code="unknown_shape",
         param="data.columns",
     )
