@@ -115,6 +115,14 @@ def test_one_of_several_sheets_must_be_named(tmp_path):
     assert read(path, sheet="Test") == [Row(2, {"text": "c"})]
 
 
+@pytest.mark.parametrize("heading", ["About this file", "Instructions"])
+def test_the_only_sheet_with_known_columns_is_read_with_a_note(tmp_path, heading):
+    book, notes = workbook(HEADER, ["a", "b"]), []
+    book.create_sheet("Read me", 0).append([heading])
+    assert read(saved(book, tmp_path), notes.append) == [Row(2, {"prompt": "a", "completion": "b"})]
+    assert "'Sheet' is read, and not 'Read me'" in notes[0]
+
+
 def test_a_workbook_bomb_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "RATIO_APPLIES_FROM_BYTES", limits.MIB)
     path = saved(workbook(HEADER), tmp_path, b"<sheetData>", b"<sheetData>" + b" " * 4_000_000)

@@ -122,6 +122,7 @@ def test_an_unknown_encoding_is_refused(read, encoding):
         ('{"text": ' + "1" * 5000 + "}", "too many digits"),
         ('{"text": ' + "[" * 64 + "]" * 64 + "}", "nested deeper"),
         ('{"text": ' + "[" * 100_000 + "}", "nested deeper"),
+        ('{"text": "a",}', "comma stands before"),
         ("stray words", "not valid JSON"),
         ("42", "must be an object"),
     ],
@@ -246,20 +247,21 @@ def test_an_unusable_file_is_refused_with_its_cause(read, content, message):
     ],
 )
 def test_prose_is_read_whole_with_a_note(read, notes, prose):
-    assert fields(read(prose)) == [{"text": prose}]
+    assert fields(read(prose)) == [{"text": prose.rstrip()}]
     assert "plain text" in notes[0]
 
 
 def test_the_format_option_overrules_the_content(read):
-    assert fields(read(CSV, format="text")) == [{"text": CSV}]
+    assert fields(read(CSV, format="text")) == [{"text": CSV.rstrip()}]
     assert fields(read("one\n\ntwo\n", format="lines")) == [{"text": "one"}, {"text": "two"}]
 
 
 @pytest.mark.parametrize("unit", ["A line.\nAnother line.\n\n", "word ", "字"])
 def test_a_long_document_is_cut_into_sections_that_lose_nothing(read, unit):
     texts = [row.fields["text"] for row in read(unit * 40_000)]
-    assert "".join(texts) == unit * 40_000
-    assert all(text.endswith(unit) and len(text) <= plain.SECTION_CHARACTERS for text in texts)
+    assert "".join(texts) == (unit * 40_000).rstrip()
+    assert all(text.endswith(unit) for text in texts[:-1])
+    assert max(map(len, texts)) <= plain.SECTION_CHARACTERS
 
 
 def test_a_gzip_bomb_is_refused_before_any_row(tmp_path):

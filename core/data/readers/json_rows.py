@@ -117,7 +117,7 @@ class _Reader:
             value, source = scanner.decode()
             if not scanner.matches_after(_ROW_END, len(source)):
                 raise RowError(
-                    f"The row is not valid JSON: more follows its end, after {brief(source[-30:])}. "
+                    f"The row is not valid JSON: more follows its end, at {brief(source[-30:])}. "
                     "Check its brackets and quotes."
                 )
         except RowError as error:

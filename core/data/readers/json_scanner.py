@@ -119,6 +119,9 @@ class Scanner:
                 f"{brief(self._window[max(self._at, error.pos - 30) : error.pos])}. "
                 "Close its quote, or write the character as \\n or \\t."
             )
+        before = self._window[max(self._at, error.pos - _LOOKAHEAD) : error.pos].rstrip()
+        if before.endswith(",") and self._window[error.pos : error.pos + 1] in ("}", "]"):
+            cause = "a comma stands before a closing bracket"
         near = self._window[max(self._at, error.pos - 25) : error.pos + 25]
         return f"The row is not valid JSON: {cause}, near {brief(near)}. Correct or remove it."
 

@@ -10,14 +10,14 @@ SECTION_CHARACTERS = 32_000
 
 
 def read_sections(file: TextFile) -> Iterator[Row | BadRow]:
-    """Rows that join up to the file again, apart from stretches of nothing but white space."""
+    """Rows that join up to the file again, apart from blank stretches and its blank end."""
     line, text = 1, ""
     with file.open() as stream:
         while text := text + stream.read(SECTION_CHARACTERS + 1 - len(text)):
             cut = _section_end(text)
             section, text = text[:cut], text[cut:]
             if not section.isspace():
-                yield _row(file, line, section)
+                yield _row(file, line, section if text else section.rstrip())
             line += section.count("\n")
 
 

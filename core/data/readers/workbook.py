@@ -4,12 +4,14 @@ import re
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import IO, Any
 
 from core.data import limits
 from core.data.example import BadRow, Row
-from core.data.readers import cell_formats
-from core.data.readers.table import Record, read_table
+from core.data.readers import cell_formats, table
+from core.data.readers.table import Record
+from core.data.shapes import names
 from core.data.shapes.faults import RowError, brief, listed
 from core.errors import TuneryError, did_you_mean
 from core.spec.data import DataSpec
@@ -22,16 +24,16 @@ _MERGED = re.compile(rb'mergeCell ref="([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})
 def read_workbook(
     file: IO[bytes], data: DataSpec, note: Callable[[str], None]
 ) -> Iterator[Row | BadRow]:
-    return read_table(_records(file, data.sheet, note), data, note, ragged=True)
+    return table.read_table(_records(file, data, note), data, note, ragged=True)
 
 
 def _records(
-    file: IO[bytes], name: str | None, note: Callable[[str], None]
+    file: IO[bytes], data: DataSpec, note: Callable[[str], None]
 ) -> Iterator[Record | BadRow]:
     try:
         archive = zipfile.ZipFile(file)
         _check_archive(archive)
-        sheet = _choose_sheet(_load(file, data_only=False), name, note)
+        sheet = _choose_sheet(_load(file, data_only=False), data, note)
         yield from _Sheet(file, sheet, _merged_downwards(archive, sheet), note).records()
     except TuneryError:
         raise
@@ -69,27 +71,42 @@ def _rows(sheet: Any) -> Iterator[tuple[int, Any]]:
         yield line, cells
 
 
-def _choose_sheet(book: Any, name: str | None, note: Callable[[str], None]) -> Any:
+def _choose_sheet(book: Any, data: DataSpec, note: Callable[[str], None]) -> Any:
     sheets = {sheet.title: sheet for sheet in book.worksheets}
-    if name is not None:
-        if name in sheets:
-            return sheets[name]
-        message = f"There is no sheet '{name}'.{did_you_mean(name, sheets)}"
+    if data.sheet is not None:
+        if data.sheet in sheets:
+            return sheets[data.sheet]
+        message = f"There is no sheet '{data.sheet}'.{did_you_mean(data.sheet, sheets)}"
         raise TuneryError(
             f"{message} Sheets found: {listed(sheets)}.", code="unknown_sheet", param="data.sheet"
         )
-    filled = [title for title, sheet in sheets.items() if _has_values(sheet)]
-    visible = [title for title in filled if sheets[title].sheet_state == "visible"] or filled
-    if len(visible) > 1:
-        message = f"The workbook has several sheets: {listed(visible)}. Set data.sheet to one."
+    tops = {title: top for title, sheet in sheets.items() if (top := _first_records(sheet))}
+    titles = [title for title in tops if sheets[title].sheet_state == "visible"] or list(tops)
+    titles = [title for title in titles if _has_known_header(tops[title], data)] or titles
+    if len(titles) > 1:
+        message = f"The workbook has several sheets: {listed(titles)}. Set data.sheet to one."
         raise TuneryError(message, code="ambiguous_file", param="data.sheet")
-    if len(filled) > 1:
-        note(f"The sheet '{visible[0]}' is read, and the hidden sheets are not.")
-    return sheets[visible[0]] if visible else book.worksheets[0]
+    if others := [title for title in tops if title not in titles]:
+        note(
+            f"The sheet '{titles[0]}' is read, and not {listed(others)}. data.sheet names another."
+        )
+    return sheets[titles[0]] if titles else book.worksheets[0]
 
 
-def _has_values(sheet: Any) -> bool:
-    return any(cell.value is not None for _, cells in _rows(sheet) for cell in cells)
+def _first_records(sheet: Any) -> list[Record]:
+    records = (
+        Record(line, ["" if cell.value is None else str(cell.value) for cell in cells])
+        for line, cells in _rows(sheet)
+    )
+    return list(islice((record for record in records if record.filled), table.SAMPLE_RECORDS))
+
+
+def _has_known_header(records: list[Record], data: DataSpec) -> bool:
+    expected = table.expected_names(data)
+    header = records[table.find_header(records, expected)]
+    known = table.count_expected(header, expected)
+    is_heading = len(header.filled) == 1 and names.fold(header.filled[0]) == "instructions"
+    return known > 0 and table.could_be_header(header) and not is_heading
 
 
 def _merged_downwards(archive: zipfile.ZipFile, sheet: Any) -> dict[tuple[int, int], int]:
