@@ -1,0 +1,136 @@
+"""The whole pass over a job's data: file -> rows -> examples -> tokens, counted and split."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from core.data.example import BadRow, Example
+from core.data.shapes import to_examples
+from core.data.sources import OpenSource
+from core.data.split import hold_out
+from core.data.tally import Tally
+from core.data.token_file import TokenWriter
+from core.data.tokens import Encoded, Encoder, LeftOut
+from core.errors import TuneryError
+from core.spec.data import DataSource, DataSpec
+from core.spec.job import TrainingSpec
+from core.spec.plan import DataSummary, Source, Vocabulary
+from core.spec.protocol import PlanTask
+
+_BATCH_ROWS = 512
+_BATCH_CHARACTERS = 2**20
+_NO_REPLY_LEFT = "No reply token fits within training.max_length. Raise it, or shorten the prompt."
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    summary: DataSummary
+    longest_sequence: int
+    padded_batch_tokens: int
+    has_conversations: bool
+
+
+class DataPass:
+    """Reads every row once. Writes the tokens to the task's output folder, if it has one."""
+
+    def __init__(
+        self,
+        data: DataSpec,
+        training: TrainingSpec,
+        tokenizer: PreTrainedTokenizerBase,
+        vocabulary: Vocabulary,
+        task: PlanTask,
+        note: Callable[[str], None],
+    ) -> None:
+        self._data, self._training, self._task, self._note = data, training, task, note
+        self._encoder = Encoder(tokenizer, vocabulary, training.max_length)
+        self._tally = Tally(tokenizer)
+        self._writer = TokenWriter(task.output) if task.output else None
+
+    def run(self) -> PreparedData:
+        data, tally = self._data, self._tally
+        training_examples = self._read("train", data.train)
+        if data.eval is None:
+            wanted = min(int(training_examples * data.eval_fraction), data.max_eval_rows)
+            held_out = hold_out(np.asarray(tally.prompt_hashes), wanted, self._training.seed)
+        else:
+            held_out = np.repeat([False, True], [training_examples, self._read("eval", data.eval)])
+        if self._writer:
+            self._writer.finish(held_out)
+        return PreparedData(
+            tally.finish(held_out),
+            tally.longest_sequence,
+            tally.padded_batch_tokens(self._training.batch_size),
+            tally.has_conversations,
+        )
+
+    def _read(self, name: Source, source: DataSource) -> int:
+        """Returns how many examples the source gave."""
+        before = len(self._tally.prompt_hashes)
+        try:
+            opened = OpenSource(source, self._data, self._task, self._note)
+            rows = islice(opened.rows, self._data.max_rows)
+            for batch in _batches(to_examples(rows, self._data, self._note)):
+                self._take(name, batch)
+        except TuneryError as error:
+            error.param = error.param or f"data.{name}"
+            if name == "eval":
+                error.message = f"In the held-out data: {error.message}"
+            raise
+        self._tally.summary.data_sha256[name] = opened.sha256
+        found = len(self._tally.prompt_hashes) - before
+        if not found:
+            raise self._nothing_usable(name)
+        return found
+
+    def _take(self, name: Source, batch: list[Example | BadRow]) -> None:
+        tally, examples = self._tally, []
+        for shape in {example.shape for example in batch if isinstance(example, Example)}:
+            tally.summary.shapes = sorted({*tally.summary.shapes, shape})
+        for row in self._encoder.encode(batch):
+            if isinstance(row, BadRow) and self._data.on_bad_row == "fail":
+                raise TuneryError(
+                    f"Row at line {row.line}: {row.reason} To leave such rows out, set "
+                    '"on_bad_row": "skip" under "data".',
+                    code="invalid_row",
+                )
+            if isinstance(row, Encoded):
+                tally.measure(row)
+                row = row if row.examples else LeftOut(row.line, _NO_REPLY_LEFT)
+            if isinstance(row, Encoded):
+                tally.use(row)
+                examples += row.examples
+            else:
+                tally.reject(name, row.line, row.reason)
+        if self._writer and examples:
+            self._writer.write(examples)
+
+    def _nothing_usable(self, name: Source) -> TuneryError:
+        rejections = [r for r in self._tally.rejections if r.source == name]
+        why = " ".join(
+            f"{r.rows} left out (first at line {r.lines[0]}): {r.reason}" for r in rejections[:3]
+        )
+        return TuneryError(
+            f"No row of data.{name} can be used. {why or 'It has no rows.'}",
+            code="no_usable_rows",
+            param=f"data.{name}",
+        )
+
+
+def _batches(examples: Iterable[Example | BadRow]) -> Iterator[list[Example | BadRow]]:
+    """Bounded by characters as well as rows, so that memory stays flat on long rows."""
+    batch: list[Example | BadRow] = []
+    characters = 0
+    for example in examples:
+        batch.append(example)
+        if isinstance(example, Example):
+            turns = [*example.messages, *(turn for reply in example.replies for turn in reply)]
+            characters += len(example.text or "") + sum(len(turn["content"]) for turn in turns)
+        if len(batch) == _BATCH_ROWS or characters >= _BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch

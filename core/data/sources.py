@@ -1,0 +1,61 @@
+"""Opening the data that a spec names, wherever it is."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from core.data import readers
+from core.data.example import BadRow, Row
+from core.errors import TuneryError
+from core.folders import inside_roots, sha256_of
+from core.spec.data import DataSource, DataSpec, HubData, PathData, SampleData
+from core.spec.protocol import PlanTask
+
+SAMPLES = Path(__file__).parent / "samples"
+
+
+class OpenSource:
+    """The rows of one source. `sha256` is known once they have been read."""
+
+    def __init__(
+        self, source: DataSource, data: DataSpec, task: PlanTask, note: Callable[[str], None]
+    ) -> None:
+        self._digest = hashlib.sha256()
+        self._file: Path | None = None
+        self.rows: Iterator[Row | BadRow]
+        if isinstance(source, HubData):
+            location = _hub_location(source, task)
+            self.rows = self._hashed(readers.read_hub(source, location, note, data))
+        else:
+            self._file = _file(source, task)
+            self.rows = readers.read_file(self._file, data, note)
+
+    @property
+    def sha256(self) -> str:
+        return sha256_of(self._file) if self._file else self._digest.hexdigest()
+
+    def _hashed(self, rows: Iterator[Row | BadRow]) -> Iterator[Row | BadRow]:
+        for row in rows:
+            self._digest.update(json.dumps(vars(row), default=str).encode())
+            yield row
+
+
+def _file(source: str | PathData | SampleData, task: PlanTask) -> Path:
+    if isinstance(source, SampleData):
+        return SAMPLES / f"{source.sample}.jsonl"
+    if isinstance(source, str):
+        return task.files[source]
+    path = inside_roots(source.path, task.access.data_roots, "TUNERY_DATA_ROOTS")
+    if not path.is_file():
+        raise TuneryError(
+            f"'{source.path}' is not a file. For a folder of data files, give {{\"hub\": folder}}.",
+            code="invalid_data",
+        )
+    return path
+
+
+def _hub_location(source: HubData, task: PlanTask) -> str:
+    if source.hub.startswith(("/", ".", "~")) or Path(source.hub).exists():
+        return str(inside_roots(source.hub, task.access.data_roots, "TUNERY_DATA_ROOTS"))
+    return source.hub

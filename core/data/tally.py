@@ -1,0 +1,111 @@
+"""Counting what the data holds as it streams past, in a few numbers for each example."""
+
+import hashlib
+from array import array
+from itertools import groupby
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from core.data.tokens import Encoded, Sequence
+from core.spec.plan import (
+    DataSummary,
+    Lengths,
+    PreviewRow,
+    Rejection,
+    Source,
+    Span,
+    TokenCounts,
+)
+
+PREVIEW_ROWS = 5
+LISTED = 100
+
+
+class Tally:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.summary = DataSummary()
+        self.longest_sequence = 0
+        self.has_conversations = False
+        self.prompt_hashes = array("q")
+        self._tokenizer = tokenizer
+        self._example_hashes = array("q")
+        self._tokens = array("i")
+        self._trained = array("i")
+        self._row_lengths = array("i")
+        self._rejections: dict[tuple[Source, str], Rejection] = {}
+
+    @property
+    def rejections(self) -> list[Rejection]:
+        return list(self._rejections.values())
+
+    def reject(self, source: Source, line: int, reason: str) -> None:
+        self.summary.rows.rejected += 1
+        if (source, reason) not in self._rejections and len(self._rejections) >= LISTED:
+            reason = "Other reasons."
+        rejection = self._rejections.setdefault(
+            (source, reason), Rejection(source=source, reason=reason, rows=0, lines=[])
+        )
+        rejection.rows += 1
+        if len(rejection.lines) < LISTED:
+            rejection.lines.append(line)
+
+    def measure(self, row: Encoded) -> None:
+        self._row_lengths.append(row.length)
+        truncation = self.summary.truncation
+        truncation.rows += row.cut_tokens > 0
+        truncation.tokens += row.cut_tokens
+        truncation.trained_tokens += row.cut_trained_tokens
+
+    def use(self, row: Encoded) -> None:
+        self.summary.rows.used += 1
+        self.has_conversations |= not row.is_document
+        for example in row.examples:
+            first = example[0]
+            prompt = first.ids if row.is_document else first.ids[: first.trained.index(True)]
+            self.prompt_hashes.append(_hash(prompt))
+            self._example_hashes.append(_hash([i for sequence in example for i in sequence.ids]))
+            self._tokens.append(sum(len(sequence.ids) for sequence in example))
+            self._trained.append(sum(sum(sequence.trained) for sequence in example))
+            self.longest_sequence = max(self.longest_sequence, *(len(s.ids) for s in example))
+        if self.summary.rows.used <= PREVIEW_ROWS:
+            shown = row.examples[0]
+            self.summary.preview += [PreviewRow(line=row.line, spans=self._spans(s)) for s in shown]
+
+    def finish(self, held_out: np.ndarray) -> DataSummary:
+        summary, training = self.summary, ~held_out
+        summary.rejections = self.rejections
+        rows = summary.rows
+        rows.read = rows.used + rows.rejected
+        rows.train, rows.eval = int(training.sum()), int(held_out.sum())
+        rows.duplicates = rows.train - len(np.unique(np.asarray(self._example_hashes)[training]))
+        prompts = np.asarray(self.prompt_hashes)
+        rows.eval_overlap = int(np.isin(prompts[held_out], prompts[training]).sum())
+        summary.tokens = TokenCounts(
+            total=int(np.asarray(self._tokens)[training].sum()),
+            trained=int(np.asarray(self._trained)[training].sum()),
+        )
+        if self._row_lengths:
+            found = np.percentile(self._row_lengths, [50, 90, 99, 100], method="inverted_cdf")
+            summary.lengths = Lengths(**dict(zip(Lengths.model_fields, found, strict=True)))
+        return summary
+
+    def padded_batch_tokens(self, rows: int) -> int:
+        """An upper bound on the tokens of one batch, were each row padded to the longest."""
+        largest = np.sort(np.asarray(self._tokens))[-rows:]
+        return int(np.ceil(largest / self.longest_sequence).sum()) * self.longest_sequence
+
+    def _spans(self, sequence: Sequence) -> list[Span]:
+        # Decoding a span alone would lose the space before its first word.
+        spans, end, shown = [], 0, 0
+        for trained, run in groupby(sequence.trained):
+            end += len(list(run))
+            text = self._tokenizer.decode(sequence.ids[:end], clean_up_tokenization_spaces=False)
+            spans.append(Span(text=text[shown:], trained=trained))
+            shown = len(text)
+        return spans
+
+
+def _hash(ids: list[int]) -> int:
+    digest = hashlib.blake2b(array("i", ids).tobytes(), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)

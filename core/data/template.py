@@ -1,0 +1,136 @@
+"""Choosing a chat template, and running it within limits: it may be a user's own code."""
+
+import re
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from transformers import PreTrainedTokenizerBase
+
+from core.data.example import Message
+from core.errors import TuneryError, did_you_mean
+
+SHIPPED = {
+    path.stem: path for path in sorted((Path(__file__).parent / "templates").glob("*.jinja"))
+}
+CHATML_TOKENS = ["<|im_start|>", "<|im_end|>"]
+RENDER_SECONDS = 2.0
+MAX_RENDERED_CHARACTERS = 64 * 2**20
+_RESERVED = {"messages", "tools", "add_generation_prompt"}
+
+
+class RowError(Exception):
+    """This one row cannot be turned into tokens. The message names the cause and the mend."""
+
+
+def leading_bos(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """The BOS id, if the tokenizer puts one before plain text. Many name one and never use it."""
+    bos = tokenizer.bos_token_id
+    return bos if tokenizer("a")["input_ids"][:1] == [bos] else None
+
+
+def install_template(
+    tokenizer: PreTrainedTokenizerBase, asked: str | None, arguments: dict[str, Any]
+) -> str:
+    """Put the job's template on the tokenizer, where the export finds it. Returns its origin."""
+    origin = "model" if tokenizer.chat_template else "plain"
+    if asked is not None:
+        origin = asked if asked in SHIPPED else "custom"
+    if origin in SHIPPED:
+        bos = "" if leading_bos(tokenizer) is None else "{{- bos_token }}\n"
+        tokenizer.chat_template = bos + SHIPPED[origin].read_text()
+    elif asked is not None:
+        tokenizer.chat_template = _checked_source(asked)
+
+    template = tokenizer.chat_template
+    if isinstance(template, dict):
+        defaults = _defaults(arguments, "".join(template.values()))
+        tokenizer.chat_template = {name: defaults + text for name, text in template.items()}
+    else:
+        tokenizer.chat_template = _defaults(arguments, template) + template
+    return origin
+
+
+def _checked_source(asked: str) -> str:
+    if "{{" not in asked and "{%" not in asked:
+        raise TuneryError(
+            f"'{asked[:80]}' is neither Jinja text nor a shipped template "
+            f"({', '.join(SHIPPED)}).{did_you_mean(asked, SHIPPED)}",
+            code="invalid_template",
+            param="chat_template",
+        )
+    return asked
+
+
+def _defaults(arguments: dict[str, Any], template: str) -> str:
+    """Arguments become defaults inside the template, so that inference gets them unasked."""
+    words = set(re.findall(r"[A-Za-z_]\w*", template)) - _RESERVED
+    for name in arguments:
+        if name not in words:
+            raise TuneryError(
+                f"The chat template has no variable '{name}' to set.{did_you_mean(name, words)}",
+                code="invalid_template",
+                param=f"chat_template_args.{name}",
+            )
+    return "".join(
+        f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}"
+        for name, value in arguments.items()
+    )
+
+
+def render(
+    tokenizer: PreTrainedTokenizerBase,
+    messages: list[Message],
+    tools: list[dict[str, Any]],
+    *,
+    prompt: bool,
+) -> str:
+    """The conversation as text; with `prompt`, as inference sees it before the next reply."""
+    try:
+        with _time_limit():
+            text: str = tokenizer.apply_chat_template(
+                messages, tools=tools or None, add_generation_prompt=prompt, tokenize=False
+            )
+    except jinja2.TemplateSyntaxError as error:
+        raise bad_template(f"has a syntax error on line {error.lineno}: {error}") from error
+    except MemoryError as error:
+        raise bad_template("ran out of memory") from error
+    except TuneryError:
+        raise
+    except Exception as error:
+        raise RowError(
+            f'The chat template refuses it: {error}. Mend the row, or set "chat_template": "chatml".'
+        ) from error
+    if len(text) > MAX_RENDERED_CHARACTERS:
+        raise bad_template(f"wrote over {MAX_RENDERED_CHARACTERS:,} characters for one row")
+    return text
+
+
+def bad_template(problem: str) -> TuneryError:
+    return TuneryError(
+        f'The chat template {problem}. Mend it, or set "chat_template": "chatml".',
+        code="invalid_template",
+        param="chat_template",
+    )
+
+
+@contextmanager
+def _time_limit() -> Iterator[None]:
+    """Counts processor time, so that a busy box fails no template."""
+    if threading.current_thread() is not threading.main_thread():
+        raise TuneryError("Templates run on the main thread only.", code="internal_error")
+
+    def expire(*_: object) -> None:
+        raise bad_template(f"ran for over {RENDER_SECONDS:g} s on one row")
+
+    previous = signal.signal(signal.SIGPROF, expire)
+    signal.setitimer(signal.ITIMER_PROF, RENDER_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, previous)

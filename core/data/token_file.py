@@ -1,0 +1,45 @@
+"""The file that carries a plan's tokens to its job, so that what was previewed is what trains."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from core.data.tokens import Sequence
+from core.spec.plan import Source
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+_SCHEMA = pa.schema(
+    {"input_ids": pa.list_(pa.list_(pa.int32())), "trained": pa.list_(pa.list_(pa.bool_()))}
+)
+_TOKENS = "tokens.arrow"
+
+
+class TokenWriter:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._writer = pa.ipc.new_stream(str(folder / _TOKENS), _SCHEMA)
+
+    def write(self, examples: list[list[Sequence]]) -> None:
+        ids = [[sequence.ids for sequence in example] for example in examples]
+        trained = [[sequence.trained for sequence in example] for example in examples]
+        self._writer.write_batch(pa.record_batch([ids, trained], schema=_SCHEMA))
+
+    def finish(self, held_out: np.ndarray) -> None:
+        self._writer.close()
+        np.save(self._folder / "held_out.npy", held_out)
+
+
+def read_tokens(folder: Path) -> dict[Source, "Dataset"]:
+    """Memory-mapped examples: each has `input_ids` and `trained`, one list for each sequence."""
+    from datasets import Dataset
+
+    examples = Dataset.from_file(str(folder / _TOKENS))
+    held_out = np.load(folder / "held_out.npy")
+    return {
+        "train": examples.select(np.flatnonzero(~held_out), keep_in_memory=True),
+        "eval": examples.select(np.flatnonzero(held_out), keep_in_memory=True),
+    }

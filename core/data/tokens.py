@@ -1,0 +1,196 @@
+"""Examples -> token ids and loss masks. Nothing else in Tunery tokenises training data."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from transformers import PreTrainedTokenizerBase
+
+from core.data.chat import ChatFormat, Turn
+from core.data.example import BadRow, Example
+from core.data.template import RowError, leading_bos
+from core.spec.plan import Vocabulary
+
+
+@dataclass
+class Sequence:
+    ids: list[int] = field(default_factory=list)
+    trained: list[bool] = field(default_factory=list)
+
+    def extend(self, ids: list[int], *, trained: bool) -> None:
+        first_of_all = not self.ids
+        self.ids += ids
+        self.trained += [trained] * len(ids)
+        if first_of_all and ids:
+            self.trained[0] = False  # nothing predicts the first token
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """One row's tokens. Each of its `examples` is one row of a batch.
+
+    A conversation is one example: one sequence, or several if the template rewrites earlier turns.
+    A long document is several examples.
+    """
+
+    line: int
+    examples: list[list[Sequence]]
+    length: int  # before truncation
+    is_document: bool = False
+    cut_tokens: int = 0
+    cut_trained_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """A well-formed row that gives this job nothing to learn. Unlike a BadRow, it fails no plan."""
+
+    line: int
+    reason: str
+
+
+class Encoder:
+    """Encodes examples for a next-token loss on their replies."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, vocabulary: Vocabulary, max_length: int
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._chat = ChatFormat(tokenizer, vocabulary)
+        self._vocabulary = vocabulary
+        self._bos = leading_bos(tokenizer)
+        self._eos = tokenizer.eos_token_id
+        self._max_length = max_length
+        self._batch: dict[str, list[int]] = {}
+
+    def encode(self, examples: list[Example | BadRow]) -> Iterator[Encoded | LeftOut | BadRow]:
+        """One result for each example. Many at once, since the tokenizer runs a batch in parallel."""
+        drafts = [self._draft(example) for example in examples]
+        texts = list({text: None for draft in drafts for text in _texts_of(draft)})
+        self._batch = dict(zip(texts, self._tokenize(texts), strict=True))
+        for example, draft in zip(examples, drafts, strict=True):
+            if isinstance(draft, LeftOut | BadRow):
+                yield draft
+            elif isinstance(draft, str):
+                yield self._within_embedding(self._document(example.line, draft))
+            else:
+                yield self._within_embedding(self._conversation(example.line, draft))
+
+    def _draft(self, example: Example | BadRow) -> str | list[Turn] | LeftOut | BadRow:
+        if isinstance(example, BadRow):
+            return example
+        if example.text is not None:
+            return example.text
+        if example.label is False:
+            return LeftOut(example.line, "Its reply is labelled bad; SFT trains on good replies.")
+        messages = example.messages + (example.replies[0] if example.replies else [])
+        first = len(example.messages) if example.replies else 1
+        replies = [i for i in range(first, len(messages)) if messages[i]["role"] == "assistant"]
+        if not replies:
+            return BadRow(
+                example.line,
+                "It has no reply to train on. Add one, or name its column in "
+                "data.columns.completion.",
+            )
+        trained = [index for index in replies if messages[index].get("weight") != 0]
+        if not trained:
+            return LeftOut(example.line, "Every reply has weight 0.")
+        try:
+            return self._chat.turns(messages, example.tools, trained)
+        except RowError as error:
+            return BadRow(example.line, str(error))
+
+    def _conversation(self, line: int, turns: list[Turn]) -> Encoded:
+        sequences: list[Sequence] = []
+        previous = None
+        for turn in turns:
+            lead, continues = _lead(previous, turn)
+            if not continues:
+                sequences.append(Sequence())
+            context, whole = self._ids(lead), self._ids(lead + turn.reply)
+            merged = whole[: len(context)] != context
+            reply = self._reply_alone(turn) if merged else whole[len(context) :]
+            sequences[-1].extend(context[1:] if continues else context, trained=False)
+            sequences[-1].extend(reply, trained=True)
+            # Inference would see the merged token in the next prompt, so that one starts anew.
+            previous = None if merged else turn
+        return self._truncated(line, sequences)
+
+    def _reply_alone(self, turn: Turn) -> list[int]:
+        """A reply's ids with no merge into the prompt, and no space that marks a text's start."""
+        for anchor in ("\n", "0", "."):
+            before, whole = self._ids(anchor), self._ids(anchor + turn.reply)
+            if whole[: len(before)] == before:
+                return whole[len(before) :]
+        return self._ids(turn.stop + turn.reply)[1:]
+
+    def _truncated(self, line: int, sequences: list[Sequence]) -> Encoded:
+        limit = self._max_length
+        cut = [Sequence(whole.ids[:limit], whole.trained[:limit]) for whole in sequences]
+        kept = [_without_untrained_tail(sequence) for sequence in cut if any(sequence.trained)]
+        return Encoded(
+            line,
+            examples=[kept] if kept else [],
+            length=max(len(whole.ids) for whole in sequences),
+            cut_tokens=sum(len(whole.ids[limit:]) for whole in sequences),
+            cut_trained_tokens=sum(sum(whole.trained[limit:]) for whole in sequences),
+        )
+
+    def _document(self, line: int, text: str) -> Encoded:
+        """Pieces that train each token once. Each starts with BOS, or with the token before it."""
+        ids = self._ids(text)
+        ids = ids if ids[-1:] == [self._eos] else [*ids, self._eos]
+        ids = ids if self._bos is None or ids[0] == self._bos else [self._bos, *ids]
+        pieces = []
+        for start in range(1, len(ids), self._max_length - 1):
+            body = ids[start : start + self._max_length - 1]
+            first = ids[start - 1] if self._bos is None else self._bos
+            pieces.append([Sequence([first, *body], [False] + [True] * len(body))])
+        return Encoded(line, pieces, len(ids), is_document=True)
+
+    def _within_embedding(self, row: Encoded) -> Encoded | BadRow:
+        highest = max((max(s.ids) for example in row.examples for s in example), default=0)
+        if highest < self._vocabulary.embedding_rows:
+            return row
+        token = self._tokenizer.convert_ids_to_tokens(highest)
+        return BadRow(
+            row.line,
+            f"It holds the token {token}, which the model has no embedding for. Remove it, or "
+            "list it in special_tokens.additional.",
+        )
+
+    def _ids(self, text: str) -> list[int]:
+        return self._batch[text] if text in self._batch else self._tokenize([text])[0]
+
+    def _tokenize(self, texts: list[str]) -> list[list[int]]:
+        if not texts:
+            return []
+        # As apply_chat_template does it: the template alone writes BOS.
+        encoded = self._tokenizer(
+            texts, add_special_tokens=False, return_attention_mask=False, verbose=False
+        )
+        return encoded["input_ids"]
+
+
+def _lead(previous: Turn | None, turn: Turn) -> tuple[str, bool]:
+    """The text to tokenise before a reply, and whether it carries on the previous sequence.
+
+    Tokenizers split at special tokens first, so from the previous stop token on gives the same ids
+    as the whole prompt would, and a long conversation costs linear time.
+    """
+    if previous and turn.prompt.startswith(previous.prompt + previous.reply):
+        return turn.prompt[len(previous.prompt + previous.reply) - len(previous.stop) :], True
+    return turn.prompt, False
+
+
+def _texts_of(draft: str | list[Turn] | LeftOut | BadRow) -> Iterator[str]:
+    if isinstance(draft, str):
+        yield draft
+    elif isinstance(draft, list):
+        for previous, turn in zip([None, *draft], draft, strict=False):
+            lead, _ = _lead(previous, turn)
+            yield from (lead, lead + turn.reply)
+
+
+def _without_untrained_tail(sequence: Sequence) -> Sequence:
+    end = len(sequence.ids) - sequence.trained[::-1].index(True)
+    return Sequence(sequence.ids[:end], sequence.trained[:end])

@@ -1,0 +1,116 @@
+"""Fitting the tokenizer to a job: special tokens, the template, and the token that ends a reply."""
+
+import os
+from collections.abc import Callable
+
+from transformers import PreTrainedTokenizerBase
+
+from core.data.example import Message
+from core.data.template import (
+    CHATML_TOKENS,
+    RowError,
+    bad_template,
+    install_template,
+    leading_bos,
+    render,
+)
+from core.errors import TuneryError
+from core.spec.job import JobSpec
+from core.spec.plan import Vocabulary
+from core.spec.weights import SpecialTokens
+
+_PROBE: list[Message] = [
+    {"role": "user", "content": "QQfirst"},
+    {"role": "assistant", "content": "QQreply"},
+    {"role": "user", "content": "QQsecond"},
+]
+
+
+def fit_vocabulary(
+    tokenizer: PreTrainedTokenizerBase,
+    spec: JobSpec,
+    embedding_rows: int,
+    own_stop_ids: list[int],
+    note: Callable[[str], None],
+) -> Vocabulary:
+    """Change the tokenizer as the spec asks, and say what the model needs to match it."""
+    own_stop_ids = [stop for stop in own_stop_ids if 0 <= stop < embedding_rows]
+    own_stop_ids = own_stop_ids or [i for i in [tokenizer.eos_token_id] if i is not None]
+    size = len(tokenizer)
+    _set_special_tokens(tokenizer, spec.special_tokens, own_stop_ids)
+    origin = install_template(tokenizer, spec.chat_template, spec.chat_template_args)
+    if origin == "chatml":
+        tokenizer.add_tokens(CHATML_TOKENS, special_tokens=True)
+
+    terminator, markers = _read_markers(tokenizer, own_stop_ids, note)
+    roles = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id} - {None}
+    new = set(range(size, len(tokenizer)))
+    named = set(tokenizer.convert_tokens_to_ids(spec.special_tokens.additional))
+    if any(token >= embedding_rows for token in new | named | roles | markers):
+        new |= set(range(embedding_rows, len(tokenizer)))
+        embedding_rows = len(tokenizer)
+    # A model that does not stop on the template's terminator has likely never seen its markers.
+    unlearnt = set() if terminator in own_stop_ids else markers - {leading_bos(tokenizer)}
+    added = tokenizer.convert_ids_to_tokens(sorted(new))
+    if added:
+        note(f"Tokens that the model lacks are added and trained: {' '.join(added[:20])}")
+    return Vocabulary(
+        template=origin,
+        terminator=tokenizer.convert_ids_to_tokens(terminator),
+        stop_ids=list(dict.fromkeys([terminator, tokenizer.eos_token_id, *own_stop_ids])),
+        added_tokens=added,
+        trained_token_ids=sorted(new | (unlearnt - set(own_stop_ids))),
+        embedding_rows=embedding_rows,
+    )
+
+
+def _set_special_tokens(
+    tokenizer: PreTrainedTokenizerBase, asked: SpecialTokens, own_stop_ids: list[int]
+) -> None:
+    roles = {"bos_token": asked.bos, "eos_token": asked.eos, "pad_token": asked.pad}
+    tokenizer.add_special_tokens({role: token for role, token in roles.items() if token})
+    tokenizer.add_tokens(asked.additional, special_tokens=True)
+    if tokenizer.eos_token is None and own_stop_ids:
+        own_eos = tokenizer.convert_ids_to_tokens(own_stop_ids[0])
+        tokenizer.add_special_tokens({"eos_token": own_eos} if own_eos else {})
+    if tokenizer.eos_token is None:
+        raise TuneryError(
+            'The model has no end-of-sequence token. Name one: "special_tokens": {"eos": "</s>"}.',
+            code="missing_token",
+            param="special_tokens.eos",
+        )
+    if tokenizer.pad_token is None:
+        # Padding is masked by position, so sharing the id costs the real EOS nothing.
+        tokenizer.pad_token = tokenizer.eos_token
+
+
+def _read_markers(
+    tokenizer: PreTrainedTokenizerBase, own_stop_ids: list[int], note: Callable[[str], None]
+) -> tuple[int, set[int]]:
+    """The token with which the template ends a reply, and all the special tokens that it writes."""
+    try:
+        ended = render(tokenizer, _PROBE[:2], [], prompt=False)
+        continued = render(tokenizer, _PROBE, [], prompt=True)
+    except RowError as error:
+        raise bad_template(f"fails on a plain exchange ({error.__cause__})") from error
+    if "QQfirst" not in ended or "QQreply" not in ended:
+        raise bad_template("does not write the messages' content")
+
+    added = tokenizer.added_tokens_decoder
+
+    def markers_in(text: str) -> list[int]:
+        ids = tokenizer(text, add_special_tokens=False)["input_ids"]
+        return [token for token in ids if token in added and added[token].content.strip()]
+
+    bos = leading_bos(tokenizer)
+    if bos is not None and markers_in(ended)[:1] != [bos]:
+        note(
+            f"The tokenizer starts text with {tokenizer.bos_token}, but the chat template does "
+            "not, so conversations have none. If the model needs it, add {{ bos_token }}."
+        )
+    last_ending = ended.partition("QQreply")[2]
+    # Some templates add more after the last reply; what every reply shares ends a turn.
+    ending = os.path.commonprefix([last_ending, continued.partition("QQreply")[2]])
+    candidates = markers_in(ending) or markers_in(last_ending)[:1] or [tokenizer.eos_token_id]
+    terminator = next((token for token in candidates if token in own_stop_ids), candidates[0])
+    return terminator, {terminator, *markers_in(continued)}

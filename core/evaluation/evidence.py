@@ -1,0 +1,55 @@
+"""What the training process measures, for a fresh process to judge the exports against."""
+
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from core.evaluation.probe import Probe, mean_kl, rounding_noise
+from core.folders import flush, publish
+from core.spec.plan import Plan
+from core.spec.weights import EightBit
+
+# LLM.int8 also rounds activations, to 127 steps of a row's largest, which a merge does not.
+_INT8_EPSILON = 2**-6
+
+
+@dataclass
+class Evidence:
+    """One model's behaviour."""
+
+    probe: list[tuple[list[int], list[int]]]
+    log_probs: torch.Tensor
+    kl_rounding: float = 0.0
+    held_out_losses: torch.Tensor | None = None  # summed over each example's trained tokens
+    held_out_tokens: torch.Tensor | None = None
+
+    def save(self, path: Path) -> None:
+        staged = path.with_suffix(f".{os.getpid()}.partial")
+        with staged.open("wb") as file:
+            torch.save({field.name: getattr(self, field.name) for field in fields(self)}, file)
+        flush(staged)
+        publish(staged, path)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        return cls(**torch.load(path, weights_only=True))
+
+
+def observe(model: Any, probe: Probe, plan: Plan, *, with_rounding: bool) -> Evidence:
+    """Runs the model as training does, under autocast."""
+    dtype = getattr(torch, plan.dtype)
+    with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
+        evidence = Evidence(probe.sequences, probe.log_probs(model))
+        if with_rounding:
+            with rounding_noise(model, _coarsest_epsilon(plan)):
+                evidence.kl_rounding = mean_kl(evidence.log_probs, probe.log_probs(model))
+    return evidence
+
+
+def _coarsest_epsilon(plan: Plan) -> float:
+    epsilon = max(torch.finfo(getattr(torch, name)).eps for name in (plan.dtype, plan.export_dtype))
+    quantization = plan.spec.quantization or plan.start.adapter_quantization
+    return max(epsilon, _INT8_EPSILON) if isinstance(quantization, EightBit) else epsilon

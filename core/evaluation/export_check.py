@@ -1,0 +1,102 @@
+"""Reloading an export from its files alone, and comparing it with the trained model."""
+
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from core.errors import TuneryError
+from core.evaluation.evidence import Evidence
+from core.evaluation.probe import Probe, mean_kl
+from core.models import sources
+from core.models.config import load_tokenizer, own_stop_ids
+from core.models.loading import load_base
+from core.models.lora import load_adapter
+from core.models.provenance import Provenance
+from core.spec.job import Export
+from core.spec.plan import Plan
+from core.spec.report import ExportCheck
+from core.spec.weights import DTYPE_BYTES
+
+SHARE_OF_START = 0.05
+TIMES_ROUNDING = 4
+FLOOR = 1e-9
+
+
+def check_export(
+    name: Export, folder: Path, plan: Plan, start: Evidence, trained: Evidence, device: str
+) -> ExportCheck:
+    if name == "merged" and not _fits(plan, device):
+        device = "cpu"
+    model = _reload(name, folder, plan, device)
+    _check_placement(name, model, torch.empty(0, device=device).device)
+    _check_tokenizer(name, folder, plan, model)
+    kl_start = mean_kl(trained.log_probs, start.log_probs)
+    threshold = SHARE_OF_START * kl_start + TIMES_ROUNDING * trained.kl_rounding + FLOOR
+    kl_export = mean_kl(trained.log_probs, Probe(trained.probe).log_probs(model))
+    if not kl_export <= threshold:
+        raise _failed(
+            name,
+            f"is {kl_export:.3g} nats from the trained model, and at most {threshold:.3g} passes "
+            f"(the starting model is at {kl_start:.3g})",
+        )
+    return ExportCheck(
+        artifact=name,
+        device=str(model.device),
+        kl_export=kl_export,
+        kl_start=kl_start,
+        kl_rounding=trained.kl_rounding,
+        threshold=threshold,
+        conclusive=kl_start > threshold,
+    )
+
+
+def _fits(plan: Plan, device: str) -> bool:
+    """A model that trained in 4 bits may be too large for the same card once merged."""
+    needed = plan.parameters * DTYPE_BYTES[plan.export_dtype]
+    return device == "cpu" or 1.2 * needed < torch.cuda.mem_get_info()[0]
+
+
+def _reload(name: Export, folder: Path, plan: Plan, device: str) -> Any:
+    attention = "eager" if plan.attention == "eager" else "sdpa"
+    options: dict[str, Any] = {"device": device, "attention": attention}
+    if name == "merged":
+        source = sources.local(folder, remote_code=plan.start.base.remote_code)
+        return load_base(source, dtype=plan.export_dtype, **options)
+    record = Provenance.read(folder)
+    assert record and record.base
+    base = load_base(
+        record.base,
+        dtype=plan.dtype,
+        quantization=record.quantization,
+        config_overrides=record.config_overrides,
+        **options,
+    )
+    return load_adapter(base, folder, trainable=False)
+
+
+def _check_placement(name: Export, model: torch.nn.Module, device: torch.device) -> None:
+    for tensor_name, tensor in chain(model.named_parameters(), model.named_buffers()):
+        if tensor.device != device:
+            raise _failed(name, f"has {tensor_name} on {tensor.device}, not on {device}")
+
+
+def _check_tokenizer(name: Export, folder: Path, plan: Plan, model: Any) -> None:
+    source = sources.local(folder, remote_code=plan.start.tokenizer.remote_code)
+    tokenizer = load_tokenizer(source)
+    terminator = tokenizer.convert_tokens_to_ids(plan.vocabulary.terminator)
+    if not tokenizer.chat_template:
+        raise _failed(name, "has no chat template")
+    if terminator != plan.vocabulary.stop_ids[0]:
+        raise _failed(name, f"gives {plan.vocabulary.terminator} another id than training did")
+    if terminator not in own_stop_ids([source], model.config):
+        raise _failed(name, f"does not stop on {plan.vocabulary.terminator}")
+
+
+def _failed(name: Export, problem: str) -> TuneryError:
+    return TuneryError(
+        f"The `{name}` export failed its check: reloaded, it {problem}. It is not published. The "
+        "trained weights are safe in the job's last checkpoint.",
+        code="export_check_failed",
+    )

@@ -1,0 +1,77 @@
+"""A model's next-token distributions on a few fixed tokens: what "the same model" is judged by."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+PROBE_TOKENS = 128
+_GENERAL_TEXT = (
+    "A ferry leaves the harbour at six each morning. It carries bread, letters and 14 passengers "
+    "to the island, and is back by noon.\nWhat does it carry? How long does the trip take? "
+    "Write the answer as a list, then explain each step in one short sentence."
+)
+
+
+class Probe:
+    """Sequences of ids, and the positions in each whose predictions are compared."""
+
+    def __init__(self, sequences: list[tuple[list[int], list[int]]]) -> None:
+        self.sequences = sequences
+
+    @classmethod
+    def from_examples(cls, examples: Any) -> "Probe":
+        """The trained positions of the first examples, where training changes most."""
+        sequences, room = [], PROBE_TOKENS
+        for example in examples.select(range(min(len(examples), 8))):
+            ids, trained = example["input_ids"][0], example["trained"][0]
+            positions = [at - 1 for at, is_trained in enumerate(trained) if is_trained]
+            if positions := positions[: min(room, PROBE_TOKENS // 4)]:
+                sequences.append((ids[: positions[-1] + 2], positions))
+                room -= len(positions)
+        return cls(sequences)
+
+    @classmethod
+    def from_general_text(cls, tokenizer: Any, max_length: int) -> "Probe":
+        ids = tokenizer(_GENERAL_TEXT)["input_ids"][: min(PROBE_TOKENS, max_length)]
+        return cls([(ids, list(range(len(ids) - 1)))])
+
+    @torch.no_grad()
+    def log_probs(self, model: Any) -> torch.Tensor:
+        """[positions, vocabulary], in float32 on the CPU."""
+        model.eval()
+        rows = []
+        for ids, positions in self.sequences:
+            logits = model(
+                input_ids=torch.tensor([ids], device=model.device), use_cache=False
+            ).logits
+            rows.append(logits[0, positions].float().log_softmax(-1).cpu())
+        return torch.cat(rows)
+
+
+def mean_kl(reference: torch.Tensor, other: torch.Tensor) -> float:
+    """KL(reference || other) for each position, averaged. Infinite if the vocabularies differ."""
+    if reference.shape != other.shape:
+        return float("inf")
+    reference, other = reference.double().log_softmax(-1), other.double().log_softmax(-1)
+    return (reference.exp() * (reference - other)).sum(-1).mean().clamp(min=0).item()
+
+
+@contextmanager
+def rounding_noise(model: torch.nn.Module, epsilon: float) -> Iterator[None]:
+    """Shake each linear layer's output as rounding its weights to steps of `epsilon` would."""
+    generator = torch.Generator().manual_seed(0)
+
+    def shake(_module: torch.nn.Module, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        noise = torch.rand(output.shape, generator=generator).to(output.device) - 0.5
+        return (output * (1 + 2 * epsilon * noise)).to(output.dtype)
+
+    layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear | Conv1D)]
+    hooks = [layer.register_forward_hook(shake) for layer in layers]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()

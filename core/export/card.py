@@ -1,0 +1,132 @@
+"""The model card: what an export is, how to load it, and how to make it again."""
+
+import html
+import json
+import re
+from importlib.metadata import version
+
+import jinja2
+
+from core.models.config import load_config
+from core.models.quantization import bnb_config, stored_quantization
+from core.spec.report import ExportCheck, Report
+from core.training.job import Job
+
+_LIBRARIES = ("tunery", "torch", "transformers", "peft", "trl", "bitsandbytes")
+_CARD = """\
+---
+library_name: {{ "peft" if is_adapter else "transformers" }}
+pipeline_tag: text-generation
+{% if not base.is_local %}
+base_model: {{ base.name | quoted }}
+{% endif %}
+tags: [tunery, {{ spec.algorithm.name }}]
+---
+
+# {{ (spec.name or job.id) | text }}
+
+{{ "A LoRA adapter" if is_adapter else "A whole model in " ~ plan.export_dtype }}, made by Tunery.
+
+| | |
+|---|---|
+| Job | {{ job.id }} |
+{% if plan.start.parent %}
+| Started from | {{ plan.start.parent }} |
+{% endif %}
+| Base | {{ base.name | text }} |
+| Base revision | {{ base.revision }} |
+{% if spec.quantization %}
+| Base quantisation | {{ spec.quantization.method }} |
+{% endif %}
+{% for source, digest in plan.data_sha256.items() %}
+| SHA-256 of the {{ source }} data | {{ digest }} |
+{% endfor %}
+| Steps | {{ plan.steps }} |
+{% if report.held_out %}
+| Held-out loss | {{ "%.4f before, %.4f after, on %d examples" | format(
+    report.held_out.before, report.held_out.after, report.held_out.rows) }} |
+{% endif %}
+| Verdict | {{ report.verdict }} |
+| KL from the trained model | {{ "%.2g (the starting model: %.2g; the limit: %.2g)" | format(
+    check.kl_export, check.kl_start, check.threshold) }} |
+| Libraries | {{ libraries }} |
+
+## Use
+
+```python
+{{ loading }}
+tokenizer = AutoTokenizer.from_pretrained(folder)
+messages = [{% if system %}{"role": "system", "content": {{ system | quoted }}}, {% endif %}\
+{"role": "user", "content": "Hello"}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+output = model.generate(**inputs.to(model.device), max_new_tokens=32)
+print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+```
+
+## Resolved spec
+
+```json
+{{ spec.model_dump_json(indent=2) }}
+```
+"""
+
+
+def write_card(job: Job, check: ExportCheck, report: Report) -> None:
+    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
+    environment.filters |= {"text": _as_text, "quoted": lambda s: json.dumps(s, ensure_ascii=False)}
+    is_adapter = check.artifact == "adapter"
+    card = environment.from_string(_CARD).render(
+        job=job,
+        plan=job.plan,
+        spec=job.spec,
+        base=job.base,
+        check=check,
+        report=report,
+        is_adapter=is_adapter,
+        system=job.spec.data and job.spec.data.system_prompt,
+        libraries=", ".join(f"{name} {version(name)}" for name in _LIBRARIES),
+        loading="\n".join(_adapter_loading(job) if is_adapter else _merged_loading(job)),
+    )
+    (job.exports / check.artifact / "README.md").write_text(card, encoding="utf-8")
+
+
+def _as_text(text: str) -> str:
+    """Users' text stays text in Markdown."""
+    return re.sub(r"([\\`*_\[\]|#!])", r"\\\1", html.escape(" ".join(text.split()), quote=False))
+
+
+def _merged_loading(job: Job) -> list[str]:
+    trust = ", trust_remote_code=True" if job.base.remote_code else ""
+    return [
+        "from transformers import AutoModelForCausalLM, AutoTokenizer",
+        "",
+        'folder = "."',
+        f"model = AutoModelForCausalLM.from_pretrained(folder{trust})",
+    ]
+
+
+def _adapter_loading(job: Job) -> list[str]:
+    base, quantization = job.base, job.spec.quantization
+    options = {"dtype": job.plan.dtype, **job.plan.start.config_overrides}
+    options |= {} if base.is_local else {"revision": base.revision}
+    options |= {"trust_remote_code": True} if base.remote_code else {}
+    lines = [
+        "from peft import PeftModel",
+        "from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig",
+        "",
+        'folder = "."',
+        f"options = {options!r}",
+    ]
+    if quantization and not stored_quantization(load_config(base, {})):
+        settings = bnb_config(quantization, job.plan.dtype).to_diff_dict()
+        settings = {name: value for name, value in settings.items() if not name.startswith("_")}
+        lines[1] += ", BitsAndBytesConfig"
+        lines.append(f'options["quantization_config"] = BitsAndBytesConfig(**{settings!r})')
+    lines.append(f"base = AutoModelForCausalLM.from_pretrained({base.name!r}, **options)")
+    rows = job.plan.vocabulary.embedding_rows
+    return [
+        *lines,
+        f"base.resize_token_embeddings({rows}, mean_resizing=False)  # holds any added tokens",
+        "base.generation_config = GenerationConfig.from_pretrained(folder)  # the stop tokens",
+        "model = PeftModel.from_pretrained(base, folder)",
+    ]

@@ -1,0 +1,32 @@
+"""`tunery.json`: what a checkpoint or an export must tell a job that starts from it."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+from core.spec.plan import ModelSource
+from core.spec.weights import LoraSpec, Quantization
+
+_FILE = "tunery.json"
+
+
+class Provenance(BaseModel):
+    format: int = 1
+    job_id: str
+    step: int
+    full_weights: bool = False  # whether every weight was trained
+    remote_code_of: str | None = None  # the repository whose code the model needs
+    base: ModelSource | None = None  # set for an adapter, as are the next three
+    lora: LoraSpec | None = None
+    quantization: Quantization | None = None
+    config_overrides: dict[str, Any] = {}
+    holds_qlora_update: bool = False  # in these weights, or in an adapter's base
+
+    def write(self, folder: Path) -> None:
+        (folder / _FILE).write_text(self.model_dump_json(indent=1))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        path = folder / _FILE
+        return cls.model_validate_json(path.read_bytes()) if path.is_file() else None

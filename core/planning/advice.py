@@ -1,0 +1,37 @@
+"""Warnings about a plan that will run, but may not be what was meant."""
+
+from collections.abc import Iterator
+
+from core.spec.plan import Plan
+
+
+def advise(plan: Plan) -> Iterator[str]:
+    rows, training = plan.rows, plan.spec.training
+    if rows.rejected:
+        yield f"{rows.rejected} of {rows.read} rows are left out: see `rejections`."
+    if plan.truncation.rows:
+        yield (
+            f"{plan.truncation.rows} rows are longer than training.max_length "
+            f"({training.max_length}), which cuts {plan.truncation.trained_tokens} reply tokens. "
+            f"A reply that is cut does not teach the model to stop. {plan.lengths.max} holds all."
+        )
+    if rows.duplicates:
+        yield f"{rows.duplicates} training examples repeat an earlier one."
+    if rows.eval_overlap:
+        yield (
+            f"{rows.eval_overlap} of {rows.eval} held-out examples have a prompt that is also "
+            "trained on, so the held-out loss will flatter the model."
+        )
+    if not rows.eval:
+        yield "Nothing is held out, so the report cannot tell whether the model improved."
+    if (training.warmup_steps or 0) >= plan.steps:
+        yield (
+            f"The warm-up ({training.warmup_steps} steps) lasts the whole run ({plan.steps}), so "
+            "the learning rate never reaches its peak."
+        )
+    if (training.learning_rate or 0) > (
+        5e-3 if plan.lora else 5e-4
+    ) and training.optimizer != "sgd":
+        yield f"A learning rate of {training.learning_rate:g} is high enough to wreck most models."
+    if plan.vocabulary.template == "plain" and plan.spec.chat_template is None:
+        yield "The model has no chat template, so it gets `plain`, which travels with the export."

@@ -1,0 +1,187 @@
+"""What a job starts from. A child starts exactly where its parent ended."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from core.errors import TuneryError, unsupported
+from core.models import sources
+from core.models.config import load_config
+from core.models.lora import adapter_settings, stored_lora
+from core.models.provenance import Provenance
+from core.models.quantization import stored_quantization
+from core.spec.job import JobSpec
+from core.spec.plan import ModelSource, Start
+from core.spec.protocol import PlanTask
+from core.spec.weights import EightBit, FourBit, LoraSpec
+
+
+@dataclass(frozen=True)
+class Lineage:
+    start: Start
+    lora: LoraSpec | None
+    quantization: FourBit | EightBit | None
+
+
+def resolve_lineage(spec: JobSpec, task: PlanTask, note: Callable[[str], None]) -> Lineage:
+    named = _named(spec, task)
+    folder = sources.small_files(named)
+    provenance = Provenance.read(folder)
+    if sources.is_adapter(folder):
+        lineage = _from_adapter(spec, task, named, provenance, note)
+    else:
+        lineage = _from_model(spec, task, named, provenance)
+    if lineage.quantization and lineage.start.holds_qlora_update:
+        raise unsupported(
+            "quantization",
+            "This job would quantise the merge of a QLoRA adapter, which erases what the adapter "
+            "learnt. Start from that adapter with `lora` and `quantization` left out, so that it "
+            'trains on, or set "quantization": null.',
+        )
+    return lineage
+
+
+def _named(spec: JobSpec, task: PlanTask) -> ModelSource:
+    if task.parent is None:
+        return sources.resolve(spec.model, spec.revision, task.access, "model")
+    for field in ("revision", "base_model"):
+        if getattr(spec, field) is not None:
+            raise unsupported(field, f"{task.parent.id} has its own base. Leave `{field}` out.")
+    return _own(task.parent.weights, task)
+
+
+def _own(folder: Path, task: PlanTask) -> ModelSource:
+    """A folder that Tunery wrote. Its code, if any, is that of a repository that must be listed."""
+    provenance = Provenance.read(folder)
+    code_of = provenance.remote_code_of if provenance else None
+    return sources.local(folder, remote_code=code_of in task.access.remote_code)
+
+
+def _from_model(
+    spec: JobSpec, task: PlanTask, model: ModelSource, provenance: Provenance | None
+) -> Lineage:
+    if spec.base_model is not None:
+        raise unsupported(
+            "base_model", f"'{spec.model}' is not an adapter. Leave `base_model` out."
+        )
+    if not spec.trains:
+        raise unsupported(
+            "model", f"'{spec.model}' is not an adapter, so there is nothing to merge."
+        )
+    trained_whole = bool(task.parent and provenance and provenance.full_weights)
+    lora = None if trained_whole and "lora" not in spec.model_fields_set else spec.lora
+    start = Start(
+        base=model,
+        tokenizer=model,
+        config_overrides=spec.config_overrides,
+        holds_qlora_update=bool(provenance and provenance.holds_qlora_update),
+        parent=task.parent.id if task.parent else None,
+        remote_code_of=_code_of(model, provenance),
+    )
+    return _settled(start, lora, _quantization(spec, model, spec.quantization))
+
+
+def _from_adapter(
+    spec: JobSpec,
+    task: PlanTask,
+    adapter: ModelSource,
+    provenance: Provenance | None,
+    note: Callable[[str], None],
+) -> Lineage:
+    folder = sources.with_weights(adapter)
+    base = _base_of(spec, task, folder, provenance)
+    recorded = provenance.quantization if provenance else spec.quantization
+    quantized = _quantization(spec, base, recorded)
+    asked = spec.quantization if "quantization" in spec.model_fields_set else quantized
+    has_tokenizer = any((folder / n).is_file() for n in ("tokenizer.json", "tokenizer.model"))
+    inherited = provenance.config_overrides if provenance else {}
+    start = Start(
+        base=base,
+        adapter=adapter,
+        adapter_use="merge",
+        adapter_quantization=quantized,
+        tokenizer=adapter if has_tokenizer else base,
+        config_overrides=inherited | spec.config_overrides,
+        holds_qlora_update=bool(quantized or (provenance and provenance.holds_qlora_update)),
+        parent=task.parent.id if task.parent else None,
+        remote_code_of=_code_of(base, provenance),
+    )
+    if not spec.trains:
+        if asked != quantized:
+            raise unsupported("quantization", "The adapter records its base's. Leave this out.")
+        return Lineage(start, None, None)
+
+    own_lora = (provenance and provenance.lora) or stored_lora(folder)
+    lora = spec.lora if "lora" in spec.model_fields_set else own_lora
+    if lora == own_lora and quantized in (None, asked):
+        if asked != quantized:
+            note("The adapter was trained on an unquantised base, so it starts a little changed.")
+        start.adapter_use, start.adapter_quantization = "train", asked
+        start.holds_qlora_update = bool(provenance and provenance.holds_qlora_update)
+        return Lineage(start, lora, asked)
+
+    note(
+        "The settings differ from those of the adapter in `model`, so the job starts from that "
+        "adapter's merge, which becomes its base."
+        + (" That merge is not quantised." if quantized and not spec.quantization else "")
+    )
+    if spec.quantization and not quantized:
+        note("Quantising a merged adapter rounds away some of what it learnt.")
+    if task.parent and task.parent.merged:
+        start.base = start.tokenizer = _own(task.parent.merged, task)
+        start.adapter = start.adapter_use = start.adapter_quantization = None
+        start.config_overrides = spec.config_overrides
+    return _settled(start, lora, spec.quantization)
+
+
+def _base_of(
+    spec: JobSpec, task: PlanTask, adapter: Path, provenance: Provenance | None
+) -> ModelSource:
+    if task.parent and provenance and provenance.base:
+        listed = provenance.remote_code_of in task.access.remote_code
+        return provenance.base.model_copy(update={"remote_code": listed})
+    settings = adapter_settings(adapter)
+    if spec.base_model is not None:
+        base = sources.resolve(spec.base_model, None, task.access, "base_model")
+    else:
+        name = settings.get("base_model_name_or_path") or ""
+        try:
+            base = sources.resolve(name, settings.get("revision"), task.access, "base_model")
+        except TuneryError as error:
+            error.message = (
+                f"The base that the adapter's config names cannot be used: {error.message} "
+                "Or give the base as `base_model`."
+            )
+            raise
+    if sources.is_adapter(sources.small_files(base)):
+        raise unsupported("base_model", f"'{base.name}' is itself an adapter. Give a whole model.")
+    return base
+
+
+def _code_of(model: ModelSource, provenance: Provenance | None) -> str | None:
+    if not model.remote_code:
+        return None
+    return (provenance and provenance.remote_code_of) or model.name
+
+
+def _quantization(
+    spec: JobSpec, base: ModelSource, otherwise: FourBit | EightBit | None
+) -> FourBit | EightBit | None:
+    """How a base that comes quantised is quantised; for any other, `otherwise`."""
+    stored = stored_quantization(load_config(base, {}))
+    if stored and spec.quantization and spec.quantization.method != stored.method:
+        raise unsupported(
+            "quantization",
+            f"'{base.name}' comes quantised as {stored.method}. Leave `quantization` out.",
+        )
+    return stored or otherwise
+
+
+def _settled(
+    start: Start, lora: LoraSpec | None, quantization: FourBit | EightBit | None
+) -> Lineage:
+    if quantization and lora is None:
+        raise unsupported(
+            "lora", "Quantised weights cannot train. Set `lora`, or use the original."
+        )
+    return Lineage(start, lora, quantization)

@@ -1,0 +1,222 @@
+"""Making a plan: everything about a job that can be known without loading its weights."""
+
+from collections.abc import Callable
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from core.data.prepare import DataPass, PreparedData
+from core.data.vocabulary import fit_vocabulary
+from core.errors import TuneryError, unsupported
+from core.evaluation.probe import PROBE_TOKENS
+from core.models import sources
+from core.models.config import load_config, load_tokenizer, own_stop_ids, skeleton
+from core.models.loading import embedding_rows, grow_embedding
+from core.models.lora import add_adapter, check_lora, outline_adapter
+from core.models.modules import check_names, module_groups
+from core.planning import precision, schedule
+from core.planning.advice import advise
+from core.planning.lineage import Lineage, resolve_lineage
+from core.planning.memory import Load, Shape, disk_bytes, peak_memory
+from core.planning.sizing import fit
+from core.spec.algorithms import Merge
+from core.spec.hardware import Device
+from core.spec.job import Export, JobSpec
+from core.spec.plan import DataSummary, LoraPlan, ModelModules, Plan, Start, Vocabulary
+from core.spec.protocol import PlanTask
+
+Warn = Callable[[str], None]
+MAX_WARNINGS = 100
+
+
+def make_plan(task: PlanTask) -> Plan:
+    """Checks what is quick first, and reads the data last."""
+    warnings: dict[str, None] = {}
+    note: Warn = warnings.setdefault
+    spec = JobSpec.model_validate(task.spec)
+    device = max(task.devices, key=lambda d: (d.kind == "cuda", d.memory_bytes, d.capability))
+    lineage = resolve_lineage(spec, task, note)
+    model = _starting_skeleton(lineage.start)
+    spec = _resolve_settings(spec, lineage, model, device, note)
+    tokenizer = load_tokenizer(lineage.start.tokenizer)
+    vocabulary = _fit_vocabulary(spec, lineage.start, model, tokenizer, note)
+    shape = Shape.of(model)
+    data = _read_data(spec, tokenizer, vocabulary, task, note)
+    if not data.has_conversations:
+        vocabulary.trained_token_ids = tokenizer.convert_tokens_to_ids(vocabulary.added_tokens)
+    lora = _outline_lora(spec, lineage.start, model, vocabulary)
+
+    load = fit(shape, _load(spec, lora, data, device), spec.training, device)
+    steps = 0
+    if not isinstance(spec.algorithm, Merge):
+        rows = data.summary.rows
+        spec.training = schedule.resolve_training(spec.training, spec.algorithm, rows, load)
+        steps = schedule.count_steps(spec.training, rows)
+    memory = peak_memory(shape, load)
+    plan = Plan(
+        **dict(data.summary),
+        spec=spec,
+        start=lineage.start,
+        vocabulary=vocabulary,
+        steps=steps,
+        parameters=shape.parameters,
+        trainable_parameters=shape.parameters if lora is None else lora.trainable_parameters,
+        lora=lora,
+        dtype=spec.dtype,
+        export_dtype=spec.export_dtype,
+        attention=spec.attention,
+        device=precision.device_needs(device, load.dtype, load.attention, memory),
+        memory_bytes=memory,
+        disk_bytes=_disk_needed(spec, lineage.start, shape, load, steps, task),
+        warnings=list(warnings)[:MAX_WARNINGS],
+    )
+    plan.warnings += advise(plan) if spec.trains else []
+    if task.output:
+        tokenizer.save_pretrained(task.output / "tokenizer")
+    return plan
+
+
+def list_modules(task: PlanTask) -> ModelModules:
+    spec = JobSpec.model_validate({**task.spec, "data": {"train": {"sample": "tickets"}}})
+    start = resolve_lineage(spec, task, lambda _: None).start
+    model = _skeleton(start)
+    return ModelModules(
+        base=start.base,
+        architecture=type(model).__name__,
+        parameters=model.num_parameters(),
+        modules=module_groups(model),
+    )
+
+
+def download_weights(start: Start) -> None:
+    """Done before the job queues, so that no device waits on the network."""
+    sources.with_weights(start.base)
+
+
+def _skeleton(start: Start) -> PreTrainedModel:
+    return skeleton(start.base, load_config(start.base, start.config_overrides))
+
+
+def _starting_skeleton(start: Start) -> PreTrainedModel:
+    """The base's skeleton, with the embedding as large as its adapter, if any, needs."""
+    model = _skeleton(start)
+    if start.adapter:
+        outline = outline_adapter(_skeleton(start), sources.with_weights(start.adapter))
+        grow_embedding(model, outline.config.get_text_config().vocab_size)
+    return model
+
+
+def _resolve_settings(
+    spec: JobSpec, lineage: Lineage, model: PreTrainedModel, device: Device, note: Warn
+) -> JobSpec:
+    dtype = precision.choose_dtype(spec, device, note)
+    precision.check_optimizer(spec, device)
+    if lineage.lora and lineage.start.adapter_use != "train":
+        check_lora(model, lineage.lora)
+    if spec.quantization:
+        skipped = spec.quantization.skip_modules
+        check_names(model, skipped, {"linear", "head"}, "quantization.skip_modules")
+    exports: list[Export] = ["adapter", "merged"] if lineage.lora else ["merged"]
+    if not set(spec.exports or []) <= set(exports):
+        raise unsupported("exports", 'This job trains no adapter. Export "merged" alone.')
+    length = schedule.max_length(spec, model.config)
+    resolved = {
+        "lora": lineage.lora,
+        "quantization": lineage.quantization,
+        "dtype": dtype,
+        "export_dtype": dtype if spec.export_dtype == "auto" else spec.export_dtype,
+        "attention": precision.choose_attention(spec, model, dtype, device),
+        "exports": sorted(set(spec.exports or exports)),
+        "training": spec.training.model_copy(update={"max_length": length}),
+    }
+    return spec.model_copy(update=resolved)
+
+
+def _fit_vocabulary(
+    spec: JobSpec,
+    start: Start,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    note: Warn,
+) -> Vocabulary:
+    stops = own_stop_ids([source for source in (start.adapter, start.base) if source], model.config)
+    vocabulary = fit_vocabulary(tokenizer, spec, embedding_rows(model), stops, note)
+    if start.adapter_use == "train" or not spec.trains:
+        if vocabulary.added_tokens:
+            raise unsupported(
+                "special_tokens",
+                f"The adapter in `model` cannot learn new tokens ({vocabulary.added_tokens[0]}). "
+                'Merge it as it is ("algorithm": "merge"), and start from that job.',
+            )
+        if vocabulary.trained_token_ids and spec.trains:
+            note(
+                f"The base does not stop on {vocabulary.terminator}, and the adapter does not "
+                "train that token's embedding, so the model may be slow to learn to stop."
+            )
+        vocabulary.trained_token_ids = []
+    grow_embedding(model, vocabulary.embedding_rows)
+    return vocabulary
+
+
+def _read_data(
+    spec: JobSpec,
+    tokenizer: PreTrainedTokenizerBase,
+    vocabulary: Vocabulary,
+    task: PlanTask,
+    note: Warn,
+) -> PreparedData:
+    if spec.data is None:
+        return PreparedData(DataSummary(), PROBE_TOKENS, PROBE_TOKENS, has_conversations=False)
+    return DataPass(spec.data, spec.training, tokenizer, vocabulary, task, note).run()
+
+
+def _outline_lora(
+    spec: JobSpec, start: Start, model: PreTrainedModel, vocabulary: Vocabulary
+) -> LoraPlan | None:
+    if not spec.trains:
+        return LoraPlan(modules=[], trainable_parameters=0)
+    if spec.lora is None:
+        return None
+    if start.adapter and start.adapter_use == "train":
+        wrapped = outline_adapter(model, sources.with_weights(start.adapter))
+    else:
+        with model.device:
+            wrapped = add_adapter(model, spec.lora, vocabulary.trained_token_ids)
+    return LoraPlan(
+        modules=wrapped.targeted_module_names + wrapped.targeted_parameter_names,
+        trainable_parameters=sum(p.numel() for p in wrapped.parameters() if p.requires_grad),
+    )
+
+
+def _load(spec: JobSpec, lora: LoraPlan | None, data: PreparedData, device: Device) -> Load:
+    assert spec.dtype != "auto" and spec.attention != "auto"
+    return Load(
+        kind=device.kind,
+        dtype=spec.dtype,
+        attention=spec.attention,
+        quantization=spec.quantization,
+        adapter_parameters=lora.trainable_parameters if lora else None,
+        optimizer=spec.training.optimizer,
+        checkpointing=False,
+        tokens=data.padded_batch_tokens,
+        longest=data.longest_sequence,
+    )
+
+
+def _disk_needed(
+    spec: JobSpec, start: Start, shape: Shape, load: Load, steps: int, task: PlanTask
+) -> int:
+    assert spec.export_dtype != "auto"
+    training = spec.training
+    written = -(-steps // training.checkpoint_every) if training.checkpoint_every else steps
+    # One more than is kept: the newest is whole before the oldest goes.
+    checkpoints = min(written, training.keep_checkpoints + 1)
+    merges = ("merged" in (spec.exports or [])) + (spec.trains and start.adapter_use == "merge")
+    needed = disk_bytes(shape, load, checkpoints, merges, spec.export_dtype)
+    if needed > task.free_disk_bytes:
+        raise TuneryError(
+            f"Checkpoints and exports need about {needed / 2**30:.2f} GiB, and the disk under "
+            f"TUNERY_HOME has {task.free_disk_bytes / 2**30:.2f} GiB free. Delete old jobs, lower "
+            'training.keep_checkpoints, or set "exports": ["adapter"].',
+            code="disk_full",
+        )
+    return needed

@@ -1,0 +1,68 @@
+"""dtype, attention and optimizer: honoured as asked or refused, and `auto` chosen by hardware."""
+
+from collections.abc import Callable
+
+from transformers import PreTrainedModel
+
+from core.errors import TuneryError, unsupported
+from core.spec.hardware import Device, DeviceNeeds
+from core.spec.job import JobSpec
+from core.spec.weights import Attention, Dtype
+
+AMPERE, VOLTA = 8.0, 7.0
+
+
+def choose_dtype(spec: JobSpec, device: Device, note: Callable[[str], None]) -> Dtype:
+    if spec.dtype == "auto":
+        if device.capability >= AMPERE:
+            return "bfloat16"
+        return "float16" if device.capability >= VOLTA else "float32"
+    if spec.dtype == "float16" and device.kind == "cpu":
+        raise unsupported("dtype", 'float16 training needs a GPU. Use "auto" or "float32".')
+    if spec.dtype == "bfloat16" and not device.fast_bfloat16:
+        if device.kind == "cuda":
+            raise unsupported("dtype", f'{device.name} lacks bfloat16. Use "auto" or "float16".')
+        note("This CPU has no bfloat16 instructions, so float32 would be several times faster.")
+    return spec.dtype
+
+
+def choose_attention(
+    spec: JobSpec, model: PreTrainedModel, dtype: Dtype, device: Device
+) -> Attention:
+    # SDPA has no soft-capping, and transformers drops the cap without a word.
+    capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    sdpa_is_exact = model._supports_sdpa and not capped
+    if spec.attention == "auto":
+        return "sdpa" if sdpa_is_exact else "eager"
+    problem = None
+    if spec.attention == "sdpa" and not sdpa_is_exact:
+        problem = "cannot compute this model's attention exactly"
+    if spec.attention == "flash_attention_2":
+        if not device.flash_attention:
+            problem = "needs the flash-attn package on the worker and an Ampere or newer GPU"
+        elif dtype == "float32":
+            problem = "needs bfloat16 or float16"
+        elif not model._supports_flash_attn:
+            problem = "is not supported by this model"
+    if problem:
+        raise unsupported("attention", f'{spec.attention} {problem}. Use "auto".')
+    return spec.attention
+
+
+def check_optimizer(spec: JobSpec, device: Device) -> None:
+    training = spec.training
+    if training.optimizer == "paged_adamw_8bit" and device.kind == "cpu":
+        raise unsupported("training.optimizer", 'Paging needs a GPU. Use "adamw".')
+    for field in ("adam_beta1", "adam_beta2", "adam_epsilon"):
+        changed = getattr(training, field) != type(training).model_fields[field].default
+        if changed and "adamw" not in training.optimizer:
+            raise unsupported(f"training.{field}", f"{training.optimizer} has no such setting.")
+
+
+def device_needs(device: Device, dtype: Dtype, attention: Attention, memory: int) -> DeviceNeeds:
+    return DeviceNeeds(
+        kind=device.kind,
+        memory_bytes=memory,
+        capability=AMPERE if dtype == "bfloat16" and device.kind == "cuda" else 0.0,
+        flash_attention=attention == "flash_attention_2",
+    )

@@ -1,0 +1,74 @@
+"""Fitting a job into a device: the micro-batch budget, and activation checkpointing."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from core.errors import TuneryError
+from core.planning.memory import Load, Shape, peak_memory
+from core.spec.hardware import Device
+from core.spec.job import TrainingSpec
+from core.spec.weights import FourBit
+
+# Beyond these, more tokens in a pass add padding and memory but no speed.
+ENOUGH_TOKENS = {"cpu": 512, "cuda": 16_384}
+# What the service picks by itself leaves room for error in the estimate.
+HEADROOM = 0.9
+
+
+def fit(shape: Shape, load: Load, training: TrainingSpec, device: Device) -> Load:
+    """The fastest load that fits. `load.tokens` comes in as the most that a batch can hold."""
+    options = list(_options(load, training))
+    for share in (HEADROOM, 1.0):
+        for option in options:
+            if peak_memory(shape, option) <= share * device.memory_bytes:
+                return option
+    raise _too_large(shape, options[-1], device)
+
+
+def _options(load: Load, training: TrainingSpec) -> Iterator[Load]:
+    asked = training.activation_checkpointing
+    for checkpointing in (False, True) if asked == "auto" else (bool(asked),):
+        tokens = min(load.tokens, training.micro_batch_tokens or ENOUGH_TOKENS[load.kind])
+        while True:
+            yield replace(load, checkpointing=checkpointing, tokens=max(tokens, load.longest))
+            if training.micro_batch_tokens or tokens <= load.longest:
+                break
+            tokens //= 2
+
+
+def _too_large(shape: Shape, load: Load, device: Device) -> TuneryError:
+    problem = (
+        f"The job needs about {peak_memory(shape, load) / 2**30:.1f} GiB, and the largest device "
+        f"({device.name}) has {device.memory_bytes / 2**30:.1f} GiB."
+    )
+    mend = "No setting would fit: choose a smaller model."
+    for smaller, settings in _savings(shape, load):
+        if peak_memory(shape, smaller) <= device.memory_bytes:
+            mend = f"It would fit with {json.dumps(settings)}."
+            break
+    return TuneryError(f"{problem} {mend}", code="does_not_fit", param="model")
+
+
+def _savings(shape: Shape, load: Load) -> Iterator[tuple[Load, dict[str, Any]]]:
+    """Ever smaller loads, with the settings that give them. Those that cost quality come last."""
+    training: dict[str, Any] = {}
+    if not load.checkpointing or load.tokens > load.longest:
+        training = {"activation_checkpointing": True, "micro_batch_tokens": load.longest}
+        load = replace(load, checkpointing=True, tokens=load.longest)
+    settings: dict[str, Any] = {"training": training} if training else {}
+    yield load, settings
+    if load.adapter_parameters is None:
+        settings["lora"] = {"r": 16}
+        rank_16 = 16 * shape.layers * (11 * shape.hidden + 3 * shape.mlp)
+        yield (load := replace(load, adapter_parameters=rank_16)), settings
+    if not isinstance(load.quantization, FourBit):
+        quantized = replace(load, quantization=FourBit(method="nf4"))
+        if peak_memory(shape, quantized) < peak_memory(shape, load):
+            settings["quantization"] = "nf4"
+            yield (load := quantized), settings
+    while load.longest > 128:
+        load = replace(load, longest=load.longest // 2, tokens=load.longest // 2)
+        shorter = {"max_length": load.longest, "micro_batch_tokens": load.longest}
+        yield load, settings | {"training": training | shorter}

@@ -1,0 +1,63 @@
+"""Settings of the API and the workers, from `TUNERY_*` variables."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, SecretStr, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from core.spec.protocol import Access
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="TUNERY_", env_ignore_empty=True)
+
+    home: Path = Field(default_factory=lambda: Path.home() / ".tunery")
+    database_url: SecretStr | None = None
+    broker_url: SecretStr | None = None
+    admin_key: SecretStr | None = None
+    model_roots: Annotated[list[Path], NoDecode] = []
+    data_roots: Annotated[list[Path], NoDecode] = []
+    remote_code: Annotated[list[str], NoDecode] = []
+    max_upload_bytes: int = Field(10 * 2**30, gt=0)
+    lease_seconds: float = Field(30, ge=2)
+    plan_wait_seconds: float = Field(60, ge=0)
+
+    @field_validator("home")
+    @classmethod
+    def _absolute(cls, folder: Path) -> Path:
+        return folder.expanduser().resolve()
+
+    @field_validator("model_roots", "data_roots", mode="before")
+    @classmethod
+    def _split_like_path(cls, given: Any) -> list[Path]:
+        folders = given.split(os.pathsep) if isinstance(given, str) else given
+        return [Path(folder).expanduser().resolve() for folder in folders if folder]
+
+    @field_validator("remote_code", mode="before")
+    @classmethod
+    def _split_names(cls, given: Any) -> list[str]:
+        names = re.split(f"[,{os.pathsep}]", given) if isinstance(given, str) else given
+        return [name.strip() for name in names if name.strip()]
+
+    @property
+    def database(self) -> str:
+        if self.database_url is None:
+            return f"sqlite:///{self.home / 'tunery.db'}"
+        # SQLAlchemy does not know the scheme that hosting services hand out.
+        url = self.database_url.get_secret_value()
+        return re.sub(r"^postgres(ql)?://", "postgresql+psycopg://", url)
+
+    @property
+    def broker(self) -> str:
+        if self.broker_url is None:
+            return f"sqla+sqlite:///{self.home / 'broker.db'}"
+        return self.broker_url.get_secret_value()
+
+    @property
+    def access(self) -> Access:
+        return Access(
+            model_roots=self.model_roots, data_roots=self.data_roots, remote_code=self.remote_code
+        )

@@ -1,0 +1,45 @@
+"""A device, as workers describe it and as plans and the scheduler judge it."""
+
+from typing import Literal
+
+from core.spec.base import Record
+
+
+class Device(Record):
+    """One GPU, or a worker's CPU."""
+
+    id: str
+    """`cpu`, or the GPU's UUID."""
+    kind: Literal["cpu", "cuda"]
+    """The kind of device."""
+    name: str
+    """The maker's name for it."""
+    memory_bytes: int
+    """All of its memory."""
+    capability: float = 0.0
+    """A GPU's CUDA compute capability."""
+    fast_bfloat16: bool = False
+    """Whether it has bfloat16 instructions."""
+    flash_attention: bool = False
+    """Whether FlashAttention 2 is installed and runs on it."""
+
+
+class DeviceNeeds(Record):
+    """What a device must have to run a planned job."""
+
+    kind: Literal["cpu", "cuda"]
+    """The kind of device."""
+    memory_bytes: int
+    """The estimated peak memory."""
+    capability: float = 0.0
+    """The lowest CUDA compute capability."""
+    flash_attention: bool = False
+    """Whether FlashAttention 2 is needed."""
+
+    def met_by(self, device: Device) -> bool:
+        return (
+            device.kind == self.kind
+            and device.memory_bytes >= self.memory_bytes
+            and device.capability >= self.capability
+            and (device.flash_attention or not self.flash_attention)
+        )

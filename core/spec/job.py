@@ -1,0 +1,175 @@
+"""The job spec: all that a user says about one job."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+from pydantic_core import PydanticCustomError
+
+from core.spec.algorithms import Algorithm, Merge, Sft
+from core.spec.base import Section
+from core.spec.data import DataSpec
+from core.spec.weights import Attention, Dtype, LoraSpec, Quantization, SpecialTokens
+
+Export = Literal["adapter", "merged"]
+Priority = Literal["low", "normal", "high"]
+Optimizer = Literal["adamw", "adamw_8bit", "paged_adamw_8bit", "adafactor", "sgd"]
+Metadata = dict[
+    Annotated[str, Field(min_length=1, max_length=64)], Annotated[str, Field(max_length=512)]
+]
+MAX_NESTING = 32
+
+
+class TrainingSpec(Section):
+    """How long and how fast to train."""
+
+    epochs: float = Field(1, gt=0, le=100_000)
+    """Passes over the training rows."""
+    max_steps: int | None = Field(None, ge=1, le=10**9)
+    """Train for exactly this many optimizer steps, in place of `epochs`."""
+    batch_size: int = Field(8, ge=1, le=65_536)
+    """Rows per optimizer step."""
+    max_length: int = Field(1024, ge=2, le=2**24)
+    """Tokens per sequence. Left out, it is 1024 or the model's context if that is shorter."""
+    seed: int = Field(42, ge=0, lt=2**32)
+    """Seeds the split, the order of rows, the adapter's first weights and dropout."""
+    learning_rate: float | None = Field(None, gt=0)
+    """The peak learning rate. Null is 2e-4 for LoRA and 2e-5 for full weights."""
+    optimizer: Optimizer = "adamw"
+    """The optimizer. `paged_adamw_8bit` needs a GPU."""
+    adam_beta1: float = Field(0.9, ge=0, lt=1)
+    """AdamW's decay of the gradient's mean."""
+    adam_beta2: float = Field(0.999, ge=0, lt=1)
+    """AdamW's decay of the gradient's square."""
+    adam_epsilon: float = Field(1e-8, gt=0)
+    """AdamW's floor under the gradient's size."""
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    """How the learning rate falls after the warm-up."""
+    warmup_steps: int | None = Field(None, ge=0, le=10**9)
+    """Steps over which the learning rate rises from 0. Null takes `warmup_ratio`."""
+    warmup_ratio: float = Field(0.0, ge=0, le=1)
+    """The warm-up as a share of all steps."""
+    weight_decay: float = Field(0.0, ge=0)
+    """Decoupled weight decay. Biases and norms are spared."""
+    max_grad_norm: float = Field(1.0, ge=0)
+    """Clip the gradient to this norm. 0 does not clip."""
+    activation_checkpointing: Literal["auto", True, False] = "auto"
+    """Recompute activations to save memory. `auto` does so only where memory needs it."""
+    micro_batch_tokens: int | None = Field(None, ge=1, le=2**31)
+    """Tokens, with padding, per forward pass. It changes memory and speed, not the gradient.
+    Null lets the plan choose."""
+    eval_every: int | None = Field(None, ge=1, le=10**9)
+    """Steps between held-out losses. Null measures up to 10 times, within a tenth of the
+    training's cost. The loss is always measured before and after."""
+    checkpoint_every: int | None = Field(None, ge=1, le=10**9)
+    """Steps between checkpoints. One is also written every 10 minutes and at the end."""
+    keep_checkpoints: int = Field(2, ge=1, le=10**6)
+    """How many of the latest checkpoints to keep. Tagged ones, and ones that another job starts
+    from, are kept besides."""
+
+
+class Resources(Section):
+    """What the job asks of the queue."""
+
+    devices: int = Field(1, ge=1, le=1)
+    """Devices to train on. A job runs on one."""
+    priority: Priority = "normal"
+    """Jobs start by priority, then by age."""
+
+
+class JobSpec(Section):
+    """One job. Only `model` and `data.train` are required."""
+
+    model: str = Field(min_length=1, max_length=1000)
+    """A model or a PEFT adapter (a hub id, or a folder under `TUNERY_MODEL_ROOTS`), or the id of
+    a job or a checkpoint."""
+    revision: str | None = Field(None, min_length=1, max_length=200)
+    """A branch, tag or commit of a hub `model`. The plan pins the commit."""
+    base_model: str | None = Field(None, min_length=1, max_length=1000)
+    """The base of an adapter, where its own config names none that exists here."""
+    data: DataSpec | None = None
+    """What to train on. Required, except for `merge`."""
+    algorithm: Algorithm = Sft(name="sft")
+    """A name, or an object with `name` and that algorithm's settings."""
+    lora: LoraSpec | None = LoraSpec()
+    """The adapter. Null trains all weights. Left out, an adapter in `model` trains on."""
+    dtype: Literal["auto", Dtype] = "auto"
+    """The precision of the arithmetic. `auto` is bfloat16 on GPUs that have it, float16 on Volta
+    and Turing, and float32 elsewhere. Trained weights are always held in float32."""
+    quantization: Quantization | None = None
+    """Hold the frozen base in 4 or 8 bits. Left out, it is inherited from `model`."""
+    attention: Literal["auto", Attention] = "auto"
+    """The attention kernel. `auto` is `sdpa` where that is exact for the model, else `eager`."""
+    chat_template: str | None = Field(None, min_length=1, max_length=200_000)
+    """Null for the model's own; `chatml`, `plain` or `raw`; or Jinja text."""
+    chat_template_args: dict[str, Any] = {}
+    """Variables for the template, such as `{"enable_thinking": false}`. They become the exported
+    template's defaults."""
+    special_tokens: SpecialTokens = SpecialTokens()
+    """Overrides of the tokenizer's special tokens."""
+    config_overrides: dict[str, Any] = {}
+    """Overrides of fields in the model's config, such as `{"attention_dropout": 0.1}`."""
+    training: TrainingSpec = TrainingSpec()
+    """How long and how fast to train."""
+    exports: list[Export] | None = Field(None, min_length=1, max_length=2)
+    """What to export. Null is `merged`, and `adapter` where one is trained."""
+    export_dtype: Literal["auto", Dtype] = "auto"
+    """The precision of the merged weights. `auto` follows `dtype`."""
+    resources: Resources = Resources()
+    """What the job asks of the queue."""
+    name: str | None = Field(None, min_length=1, max_length=200)
+    """A name for people. It need not be unique."""
+    metadata: Metadata = Field({}, max_length=32)
+    """Labels to filter by: up to 32, with keys of 64 characters and values of 512."""
+
+    @property
+    def trains(self) -> bool:
+        return not isinstance(self.algorithm, Merge)
+
+    def as_submitted(self) -> dict[str, Any]:
+        """Only the fields that were given, since a field left out may be inherited."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_what_cannot_be_stored(cls, given: Any) -> Any:
+        _check_storable(given, ())
+        return given
+
+    @model_validator(mode="after")
+    def _check_across_fields(self) -> Self:
+        if self.trains and self.data is None:
+            raise _invalid("data", 'Required. Upload a file, then give {"train": "<its id>"}.')
+        if not self.trains and self.data is not None:
+            raise _invalid("data", "A merge trains on nothing. Leave `data` out.")
+        if self.trains and self.lora is None and self.quantization is not None:
+            raise _invalid(
+                "quantization", "Quantised weights cannot train. Set `lora`, or leave this out."
+            )
+        if self.training.warmup_steps and self.training.warmup_ratio:
+            raise _invalid("training.warmup_ratio", "Give this or `warmup_steps`, not both.")
+        return self
+
+
+def _invalid(field: str, problem: str) -> PydanticCustomError:
+    return PydanticCustomError("invalid_value", "{problem}", {"field": field, "problem": problem})
+
+
+def _check_storable(value: Any, path: tuple[str, ...]) -> None:
+    """JSON parsers let through values that SQL and JSON writers refuse."""
+    if len(path) > MAX_NESTING:
+        raise _invalid(path[0], f"Nested more than {MAX_NESTING} deep. Flatten it.")
+    if isinstance(value, dict):
+        for key, item in value.items():
+            _check_storable(key, path)
+            _check_storable(item, (*path, key))
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            _check_storable(item, (*path, str(index)))
+    elif isinstance(value, float) and value - value != 0:
+        raise _invalid(".".join(path), "Give a finite number.")
+    elif isinstance(value, str) and ("\0" in value or not _is_unicode(value)):
+        raise _invalid(".".join(path), "Holds a NUL or half of a surrogate pair. Remove it.")
+
+
+def _is_unicode(text: str) -> bool:
+    return text.encode(errors="replace").decode() == text

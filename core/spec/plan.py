@@ -1,0 +1,241 @@
+"""The plan: what a job will train on, and every choice that was left to the service."""
+
+from typing import Any, Literal
+
+from core.spec.base import Record
+from core.spec.hardware import DeviceNeeds
+from core.spec.job import JobSpec
+from core.spec.weights import Attention, Dtype, Quantization
+
+Source = Literal["train", "eval"]
+
+
+class ModelSource(Record):
+    """A model or an adapter, pinned."""
+
+    name: str
+    """A hub id, or an absolute folder."""
+    revision: str
+    """The hub commit, or a fingerprint of the folder's config and weights."""
+    remote_code: bool = False
+    """Whether the operator lets this repository's own code run."""
+
+    @property
+    def is_local(self) -> bool:
+        return self.name.startswith("/")
+
+
+class Start(Record):
+    """The weights that a job starts from."""
+
+    base: ModelSource
+    """The base model."""
+    adapter: ModelSource | None = None
+    """The adapter on that base, if any."""
+    adapter_use: Literal["train", "merge"] | None = None
+    """Whether that adapter trains on, or is merged into the base first."""
+    adapter_quantization: Quantization | None = None
+    """How the base is quantised under that adapter."""
+    tokenizer: ModelSource
+    """Where the tokenizer comes from."""
+    config_overrides: dict[str, Any] = {}
+    """Overrides of the base's config, inherited ones included."""
+    holds_qlora_update: bool = False
+    """Whether the weights hold a merged QLoRA update, which quantising again would erase."""
+    parent: str | None = None
+    """The id of the job or checkpoint that this one starts from."""
+    remote_code_of: str | None = None
+    """The repository whose own code the operator lets run for this model."""
+
+
+class Vocabulary(Record):
+    """The tokens that shape a sequence."""
+
+    template: str
+    """Where the chat template comes from: `model`, `custom`, or a shipped template's name."""
+    terminator: str
+    """The token that ends a reply."""
+    stop_ids: list[int]
+    """The ids on which the export stops generating."""
+    added_tokens: list[str]
+    """Tokens added to the tokenizer."""
+    trained_token_ids: list[int]
+    """Rows of the embedding that train beside the adapter, because the base never learnt them."""
+    embedding_rows: int
+    """The embedding's size, with the added tokens."""
+
+
+class RowCounts(Record):
+    """Every row of the data, accounted for: read = used + rejected."""
+
+    read: int = 0
+    """Rows read, from the training and the held-out source."""
+    used: int = 0
+    """Rows that are trained on or held out."""
+    rejected: int = 0
+    """Rows left out."""
+    train: int = 0
+    """Examples to train on. A long document makes several."""
+    eval: int = 0
+    """Examples held out."""
+    duplicates: int = 0
+    """Training examples that repeat an earlier one token for token. They are trained on."""
+    eval_overlap: int = 0
+    """Held-out examples whose prompt is also trained on."""
+
+
+class Rejection(Record):
+    """Rows left out for one reason."""
+
+    source: Source
+    """Which data they are in."""
+    reason: str
+    """Why, and the mend."""
+    rows: int
+    """How many."""
+    lines: list[int]
+    """The lines of the first 100."""
+
+
+class TokenCounts(Record):
+    """Tokens in one pass over the training examples."""
+
+    total: int = 0
+    """All tokens, without padding."""
+    trained: int = 0
+    """Tokens that get a loss."""
+
+
+class Lengths(Record):
+    """The lengths of rows in tokens, before truncation."""
+
+    p50: int = 0
+    """The median."""
+    p90: int = 0
+    """The 90th percentile."""
+    p99: int = 0
+    """The 99th percentile."""
+    max: int = 0
+    """The longest."""
+
+
+class Truncation(Record):
+    """What `max_length` costs."""
+
+    rows: int = 0
+    """Rows that are cut short, or left out because no reply remains."""
+    tokens: int = 0
+    """Tokens cut off."""
+    trained_tokens: int = 0
+    """Tokens cut off that would have been trained."""
+
+
+class Span(Record):
+    """A run of tokens, decoded."""
+
+    text: str
+    """The text, special tokens included."""
+    trained: bool
+    """Whether these tokens get a loss."""
+
+
+class PreviewRow(Record):
+    """One sequence, as the trainer gets it."""
+
+    line: int
+    """The line of the row that it comes from."""
+    spans: list[Span]
+    """The sequence, in order."""
+
+
+class DataSummary(Record):
+    """What reading the whole of the data found."""
+
+    shapes: list[str] = []
+    """The shapes of row that were found."""
+    rows: RowCounts = RowCounts()
+    """Every row, accounted for."""
+    rejections: list[Rejection] = []
+    """The rows left out, by reason. The first 100 reasons are listed."""
+    tokens: TokenCounts = TokenCounts()
+    """Tokens in one pass over the training examples."""
+    lengths: Lengths = Lengths()
+    """The lengths of rows in tokens, before truncation."""
+    truncation: Truncation = Truncation()
+    """What `max_length` costs."""
+    preview: list[PreviewRow] = []
+    """The first rows, with their trained spans marked."""
+    data_sha256: dict[Source, str] = {}
+    """The SHA-256 of each data file; for a hub data set, of its rows."""
+
+
+class LoraPlan(Record):
+    """What the adapter touches."""
+
+    modules: list[str]
+    """The full names of the matched modules."""
+    trainable_parameters: int
+    """How many numbers train."""
+
+
+class Plan(DataSummary):
+    """What a job will do, found without loading weights."""
+
+    spec: JobSpec
+    """The spec, with every default, inherited setting and `auto` resolved."""
+    start: Start
+    """The weights that the job starts from."""
+    vocabulary: Vocabulary
+    """The tokens that shape a sequence."""
+    steps: int
+    """Optimizer steps."""
+    parameters: int
+    """The base model's parameters."""
+    trainable_parameters: int
+    """How many numbers train."""
+    lora: LoraPlan | None
+    """What the adapter touches. Null for full weights."""
+    dtype: Dtype
+    """The precision of the arithmetic."""
+    export_dtype: Dtype
+    """The precision of the merged weights."""
+    attention: Attention
+    """The attention kernel."""
+    device: DeviceNeeds
+    """What a device must have to run the job."""
+    memory_bytes: int
+    """The estimated peak memory on that device."""
+    disk_bytes: int
+    """The estimated peak size of checkpoints and exports."""
+    warnings: list[str]
+    """What is allowed, but may not be what was meant."""
+
+
+class ModuleGroup(Record):
+    """The modules of a model that share a last name."""
+
+    name: str
+    """The name to give in `lora.targets` or `lora.modules_to_save`."""
+    kind: Literal["linear", "embedding", "head", "other"]
+    """LoRA can target `linear` and `embedding`. Any kind can be in `modules_to_save`."""
+    count: int
+    """How many modules have this name."""
+    shape: list[int]
+    """The shape of the first one's weight."""
+    parameters: int
+    """The parameters of all of them."""
+    example: str
+    """The first one's full name."""
+
+
+class ModelModules(Record):
+    """A model's modules, for choosing LoRA targets."""
+
+    base: ModelSource
+    """The model that was inspected."""
+    architecture: str
+    """Its class in transformers."""
+    parameters: int
+    """Its parameters."""
+    modules: list[ModuleGroup]
+    """Its modules that hold weights, grouped by last name."""

@@ -1,0 +1,140 @@
+"""What passes between a worker and its child processes: a task in, messages out."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from core.spec.base import Record
+from core.spec.hardware import Device
+from core.spec.plan import Plan
+
+
+class Access(BaseModel):
+    """What the operator lets jobs reach."""
+
+    model_roots: list[Path] = []
+    data_roots: list[Path] = []
+    remote_code: list[str] = []
+
+
+class Parent(BaseModel):
+    """An earlier job or checkpoint, as folders."""
+
+    id: str
+    weights: Path  # its adapter if it has one, else its whole model
+    merged: Path | None = None
+
+
+class PlanTask(BaseModel):
+    spec: dict[str, Any]  # as submitted
+    files: dict[str, Path] = {}  # uploads by id
+    parent: Parent | None = None
+    access: Access = Access()
+    devices: list[Device]
+    free_disk_bytes: int
+    output: Path | None = None  # where tokens and tokenizer go; None keeps nothing
+
+
+class JobTask(BaseModel):
+    job_id: str
+    plan: Plan
+    prepared: Path  # the plan's output
+    job_folder: Path  # outlives attempts
+    attempt_folder: Path
+    checkpoints: list[Path] = []  # newest first
+
+
+class Progress(Record):
+    """How far a job has come."""
+
+    stage: Literal["planning", "downloading", "loading", "training", "exporting", "checking"] | None
+    """What is being done. Null when nothing is."""
+    step: int = 0
+    """Optimizer steps done."""
+    total_steps: int | None = None
+    """Optimizer steps in all. Null until the job is planned."""
+    loss: float | None = None
+    """The latest step's training loss."""
+    eval_loss: float | None = None
+    """The latest held-out loss."""
+    tokens_per_second: float | None = None
+    """Tokens, without padding, over the recent steps."""
+    seconds_left: float | None = None
+    """An estimate of the training time that remains."""
+
+
+class Manifest(BaseModel):
+    """The files of a folder: relative path -> size and SHA-256."""
+
+    class File(BaseModel):
+        bytes: int
+        sha256: str
+
+    files: dict[str, File]
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(file.bytes for file in self.files.values())
+
+
+class Note(BaseModel):
+    kind: Literal["note"] = "note"
+    type: str
+    message: str
+    level: Literal["info", "warn", "error"] = "info"
+    data: dict[str, Any] = {}
+
+
+class TrainingStarted(BaseModel):
+    """Steps after this one are about to be trained, perhaps for the second time."""
+
+    kind: Literal["started"] = "started"
+    step: int
+
+
+class StepDone(BaseModel):
+    kind: Literal["step"] = "step"
+    step: int
+    metrics: dict[str, float | int | None]
+    seconds_left: float
+
+
+class HeldOutMeasured(BaseModel):
+    kind: Literal["held_out"] = "held_out"
+    step: int
+    loss: float | None
+
+
+class CheckpointSaved(BaseModel):
+    kind: Literal["checkpoint"] = "checkpoint"
+    step: int
+    folder: Path
+    manifest: Manifest
+
+
+class Finished(BaseModel):
+    kind: Literal["finished"] = "finished"
+    result: dict[str, Any] = {}
+
+
+class Stopped(BaseModel):
+    """The child was asked to stop, and saved what it had."""
+
+    kind: Literal["stopped"] = "stopped"
+
+
+class Failed(BaseModel):
+    kind: Literal["failed"] = "failed"
+    message: str
+    code: str
+    param: str | None = None
+
+
+Update = Note | TrainingStarted | StepDone | HeldOutMeasured | CheckpointSaved
+Outcome = Finished | Stopped | Failed
+Reporter = Callable[[Update], None]
+MESSAGE: TypeAdapter[Update | Outcome] = TypeAdapter(
+    Annotated[Update | Outcome, Field(discriminator="kind")]
+)

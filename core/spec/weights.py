@@ -1,0 +1,92 @@
+"""The sections of a job spec that shape the model: LoRA, quantisation and special tokens."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag
+
+from core.spec.base import Section
+
+Dtype = Literal["bfloat16", "float16", "float32"]
+Attention = Literal["eager", "sdpa", "flash_attention_2"]
+DTYPE_BYTES: dict[Dtype, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
+
+Name = Annotated[str, Field(min_length=1, max_length=300)]
+Targets = Annotated[
+    Annotated[Literal["all-linear"], Tag("<all>")]
+    | Annotated[list[Name], Field(min_length=1), Tag("<names>")],
+    Discriminator(
+        lambda given: "<names>" if isinstance(given, list) else given == "all-linear" and "<all>",
+        custom_error_type="invalid_targets",
+        custom_error_message='Give "all-linear" or a list of names, such as ["q_proj", "v_proj"].',
+    ),
+]
+
+
+class LoraSpec(Section):
+    """A low-rank adapter."""
+
+    r: int = Field(16, ge=1, le=4096)
+    """The rank."""
+    alpha: float = Field(32, gt=0)
+    """The update is scaled by alpha / r."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """Dropout on the adapter's input."""
+    bias: Literal["none", "all", "lora_only"] = "none"
+    """Which of the model's biases also train."""
+    targets: Targets = "all-linear"
+    """Module names, or their last parts. Every name must match. `all-linear` is every linear
+    layer but the output head."""
+    modules_to_save: list[Name] = []
+    """Modules that train whole and are saved with the adapter, such as `embed_tokens`."""
+    rslora: bool = False
+    """Rank-stabilised LoRA: scale by alpha / sqrt(r)."""
+    dora: bool = False
+    """DoRA: also learn each output's magnitude."""
+
+
+class FourBit(Section):
+    """4-bit base weights through bitsandbytes (QLoRA)."""
+
+    method: Literal["nf4", "fp4"]
+    """The 4-bit number format."""
+    double_quant: bool = True
+    """Also quantise the scales, which saves 0.4 bits a weight."""
+    skip_modules: list[Name] = []
+    """Linear layers to leave unquantised. The output head always is."""
+
+
+class EightBit(Section):
+    """8-bit base weights through bitsandbytes (LLM.int8)."""
+
+    method: Literal["int8"]
+    """The number format."""
+    outlier_threshold: float = Field(6.0, ge=0)
+    """Activations above this stay in 16 bits."""
+    skip_modules: list[Name] = []
+    """Linear layers to leave unquantised. The output head always is."""
+
+
+def _expand_method(given: Any) -> Any:
+    return {"method": given} if isinstance(given, str) else given
+
+
+_Options = Annotated[FourBit | EightBit, Field(discriminator="method")]
+Quantization = Annotated[
+    _Options,
+    BeforeValidator(
+        _expand_method, json_schema_input_type=Literal["nf4", "fp4", "int8"] | _Options
+    ),
+]
+
+
+class SpecialTokens(Section):
+    """Overrides of the tokenizer's special tokens. A token that it lacks is added and trained."""
+
+    bos: Name | None = None
+    """The token that starts a sequence."""
+    eos: Name | None = None
+    """The token that ends a sequence."""
+    pad: Name | None = None
+    """The padding token."""
+    additional: list[Name] = Field([], max_length=10_000)
+    """Further tokens that are never split."""

@@ -1,0 +1,119 @@
+"""A job as its processes see it: its folders, the model it starts from, and its own record."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+from core.errors import TuneryError
+from core.folders import publish, seal
+from core.models import sources
+from core.models.loading import load_base
+from core.models.merging import merge, set_for_inference
+from core.models.provenance import Provenance
+from core.spec.plan import ModelSource
+from core.spec.protocol import JobTask
+
+
+class Job:
+    def __init__(self, task: JobTask) -> None:
+        self.id, self.plan, self.spec = task.job_id, task.plan, task.plan.spec
+        self.task = task
+        self.device = task.plan.device.kind
+        self.start_evidence = task.job_folder / "start.pt"
+        self.trained_evidence = task.attempt_folder / "trained.pt"
+        self.exports = task.attempt_folder / "exports"
+        self._merged_start = task.job_folder / "artifacts" / "base"
+        if self.device == "cuda" and not torch.cuda.is_available():
+            raise TuneryError(
+                f"torch {torch.__version__} on the worker cannot use its GPU. Install a CUDA build "
+                "that matches the driver, or start the worker with --devices cpu.",
+                code="device_unavailable",
+            )
+        self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            task.prepared / "tokenizer", trust_remote_code=self.plan.start.tokenizer.remote_code
+        )
+
+    @property
+    def starts_from_merge(self) -> bool:
+        return self.spec.trains and self.plan.start.adapter_use == "merge"
+
+    @property
+    def base(self) -> ModelSource:
+        """The model under this job's own adapter or training."""
+        if self.starts_from_merge:
+            return sources.local(self._merged_start, remote_code=self.plan.start.base.remote_code)
+        return self.plan.start.base
+
+    def load(self, source: ModelSource | None = None, **changes: Any) -> PreTrainedModel:
+        """The base, or `source`, with the plan's settings."""
+        settings: dict[str, Any] = {
+            "dtype": self.plan.dtype,
+            "device": self.device,
+            "attention": self.plan.attention,
+            "quantization": self.spec.quantization,
+            "config_overrides": self.plan.start.config_overrides,
+        }
+        return load_base(source or self.base, **(settings | changes))
+
+    def load_under_start_adapter(self) -> PreTrainedModel:
+        return self.load(self.plan.start.base, quantization=self.plan.start.adapter_quantization)
+
+    def start_adapter(self) -> Path:
+        assert self.plan.start.adapter
+        return sources.with_weights(self.plan.start.adapter)
+
+    def write_merged_start(self) -> None:
+        """The merge of the adapter in `model`, kept as the artifact that this job's base is."""
+        if self._merged_start.is_dir():
+            return
+        staged = self.task.attempt_folder / "base"
+        model = merge(self.load_under_start_adapter(), self.start_adapter(), self.plan.dtype)
+        self.save_whole(model, staged, step=0)
+        seal(staged)
+        publish(staged, self._merged_start)
+
+    def save_whole(self, model: PreTrainedModel, folder: Path, step: int) -> None:
+        set_for_inference(model, self.tokenizer, self.plan.vocabulary.stop_ids)
+        model.save_pretrained(folder, max_shard_size="5GB")
+        self.tokenizer.save_pretrained(folder)
+        is_quantized = self.spec.quantization is not None and step > 0
+        Provenance(
+            job_id=self.id,
+            step=step,
+            full_weights=self.spec.trains and self.spec.lora is None,
+            remote_code_of=self.plan.start.remote_code_of,
+            holds_qlora_update=self.plan.start.holds_qlora_update or is_quantized,
+        ).write(folder)
+
+    def save_adapter(self, model: Any, folder: Path, step: int, *, with_embeddings: bool) -> None:
+        set_for_inference(model.get_base_model(), self.tokenizer, self.plan.vocabulary.stop_ids)
+        model.save_pretrained(folder, save_embedding_layers=with_embeddings)
+        model.get_base_model().generation_config.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        (folder / "README.md").unlink(missing_ok=True)  # peft's form, with nothing filled in
+        base = self.base
+        # peft would name the folder in this worker's cache.
+        pinned = {
+            "base_model_name_or_path": base.name,
+            "revision": None if base.is_local else base.revision,
+            "task_type": "CAUSAL_LM",
+        }
+        config = folder / sources.ADAPTER_CONFIG
+        settings = json.loads(config.read_text()) | pinned
+        if settings["ensure_weight_tying"] and settings["modules_to_save"]:
+            # peft ties again only on seeing this name, and has just dropped it from the list.
+            settings["modules_to_save"] = sorted({*settings["modules_to_save"], "lm_head"})
+        config.write_text(json.dumps(settings, indent=2))
+        Provenance(
+            job_id=self.id,
+            step=step,
+            remote_code_of=self.plan.start.remote_code_of,
+            base=base,
+            lora=self.spec.lora,
+            quantization=self.spec.quantization,
+            config_overrides=self.plan.start.config_overrides,
+            holds_qlora_update=self.plan.start.holds_qlora_update,
+        ).write(folder)

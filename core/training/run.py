@@ -1,0 +1,129 @@
+"""The training stage of a job, top to bottom."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PrinterCallback, set_seed
+
+from core.algorithms import TRAINERS
+from core.data.token_file import read_tokens
+from core.errors import TuneryError
+from core.evaluation.evidence import Evidence, observe
+from core.evaluation.probe import Probe, mean_kl
+from core.folders import find_damage
+from core.models import sources
+from core.models.loading import grow_embedding
+from core.models.lora import add_adapter, load_adapter
+from core.models.provenance import Provenance
+from core.spec.protocol import Note, Reporter, TrainingStarted
+from core.training.job import Job
+from core.training.monitor import Monitor, diverged, measured
+from core.training.trainer import ManagedTrainer
+
+
+def train(job: Job, report: Reporter, stop: Callable[[], bool]) -> Path | None:
+    """Returns the last step's checkpoint, or None if `stop` ended the run before that."""
+    # cuDNN's attention compiles anew for each batch shape.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    checkpoint, step = _resume_point(job, report)
+    set_seed(job.spec.training.seed)
+    model = _model_to_train(job, checkpoint)
+    examples = read_tokens(job.task.prepared)
+    probe = Probe.from_examples(examples["train"])
+    trainer = TRAINERS[job.spec.algorithm.name](job, model, examples["train"])
+    monitor = Monitor(trainer, examples["eval"], report, stop)
+    trainer.remove_callback(PrinterCallback)
+    trainer.add_callback(monitor)
+
+    report(TrainingStarted(step=step))
+    if checkpoint is None:
+        start = _measure(trainer, probe, examples["eval"], 0, report)
+        trainer.check_against(probe, start.log_probs)
+        start.save(job.start_evidence)
+    if step < job.plan.steps:
+        if not stop():
+            trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+        if trainer.state.global_step < job.plan.steps:
+            return None
+
+    trained = _measure(trainer, probe, examples["eval"], job.plan.steps, report)
+    _check_learnt(job, trained)
+    trained.save(job.trained_evidence)
+    return monitor.last_checkpoint or checkpoint
+
+
+def observe_adapter(job: Job) -> Path:
+    """For a merge, the adapter as it stands is the trained model, and its base is the start."""
+    probe = Probe.from_general_text(job.tokenizer, job.spec.training.max_length)
+    base = job.load_under_start_adapter()
+    grow_embedding(base, job.plan.vocabulary.embedding_rows)
+    observe(base, probe, job.plan, with_rounding=False).save(job.start_evidence)
+    model = load_adapter(base, job.start_adapter(), trainable=False)
+    trained = observe(model, probe, job.plan, with_rounding=True)
+    if not trained.log_probs.isfinite().all():
+        raise TuneryError(
+            "The adapter's output is NaN: its training diverged. Use an earlier checkpoint.",
+            code="model_damaged",
+            param="model",
+        )
+    trained.save(job.trained_evidence)
+    return job.start_adapter()
+
+
+def _resume_point(job: Job, report: Reporter) -> tuple[Path | None, int]:
+    for folder in job.task.checkpoints:
+        if damage := find_damage(folder):
+            message = f"{folder.name} is damaged ({damage}), so training goes on from before it."
+            report(Note(type="checkpoint_damaged", level="warn", message=message))
+        elif record := Provenance.read(folder):
+            return folder, record.step
+    return None, 0
+
+
+def _model_to_train(job: Job, checkpoint: Path | None) -> Any:
+    vocabulary = job.plan.vocabulary
+    if job.starts_from_merge:
+        job.write_merged_start()
+    if job.spec.lora is None:
+        # In float32 under autocast: 16-bit weights would round most updates away.
+        saved = checkpoint and sources.local(checkpoint, remote_code=job.base.remote_code)
+        model = job.load(saved, dtype="float32")
+        grow_embedding(model, vocabulary.embedding_rows)
+        return model
+
+    model = job.load()
+    grow_embedding(model, vocabulary.embedding_rows)
+    if checkpoint or job.plan.start.adapter_use == "train":
+        model = load_adapter(model, checkpoint or job.start_adapter(), trainable=True)
+    else:
+        model = add_adapter(model, job.spec.lora, vocabulary.trained_token_ids)
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not trainable:
+        raise TuneryError("No parameter would train. Check lora.targets.", code="nothing_trained")
+    for parameter in trainable:
+        parameter.data = parameter.data.float()
+    return model
+
+
+def _measure(
+    trainer: ManagedTrainer, probe: Probe, held_out: Any, step: int, report: Reporter
+) -> Evidence:
+    evidence = observe(trainer.model, probe, trainer.job.plan, with_rounding=step > 0)
+    if len(held_out):
+        evidence.held_out_losses, evidence.held_out_tokens = trainer.held_out(held_out)
+        report(measured(step, evidence.held_out_losses, evidence.held_out_tokens))
+    return evidence
+
+
+def _check_learnt(job: Job, trained: Evidence) -> None:
+    outputs = [t for t in (trained.log_probs, trained.held_out_losses) if t is not None]
+    if not all(output.isfinite().all() for output in outputs):
+        raise diverged(f"after step {job.plan.steps}, the last")
+    if mean_kl(trained.log_probs, Evidence.load(job.start_evidence).log_probs) == 0:
+        raise TuneryError(
+            "Training did not change the model at all. Raise training.learning_rate or the number "
+            "of steps, shorten the warm-up, and check lora.targets.",
+            code="nothing_trained",
+        )

@@ -1,0 +1,29 @@
+import functools
+import os
+
+import pytest
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+# Tiny models gain nothing from threads, and test processes run side by side.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(scope="session")
+def model_root(tmp_path_factory):
+    return tmp_path_factory.mktemp("models")
+
+
+@pytest.fixture(scope="session")
+def tiny(model_root):
+    """The folder of a tiny model of a family."""
+    from tests.tiny import make_model
+
+    return functools.cache(lambda family="llama": make_model(model_root / family, family))
+
+
+@pytest.fixture
+def rig(tmp_path, model_root):
+    from tests.rig import Rig
+
+    return Rig(tmp_path, [model_root])

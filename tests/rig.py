@@ -1,0 +1,131 @@
+"""The training core without the service: plan, train, export and check in the test's process."""
+
+import itertools
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from core.export.stages import check_exports, write_exports
+from core.planning.planner import make_plan
+from core.spec.hardware import Device
+from core.spec.protocol import Access, CheckpointSaved, JobTask, Parent, PlanTask, StepDone
+from core.training.job import Job
+from core.training.run import observe_adapter, train
+from tests.tiny import echo_rows, jsonl
+
+CPU = Device(id="cpu", kind="cpu", name="CPU", memory_bytes=16 * 2**30)
+QUICK = {"max_steps": 4, "batch_size": 4, "learning_rate": 4e-3}
+
+
+@dataclass
+class Run:
+    task: JobTask
+    updates: list = field(default_factory=list)
+    weights: Path | None = None
+    report: object = None
+
+    @property
+    def plan(self):
+        return self.task.plan
+
+    @property
+    def metrics(self):
+        return [update.metrics for update in self.updates if isinstance(update, StepDone)]
+
+    @property
+    def checkpoints(self):
+        return [update.folder for update in self.updates if isinstance(update, CheckpointSaved)]
+
+    def artifact(self, name):
+        return self.task.attempt_folder / "exports" / name
+
+    def as_parent(self, *, merged=True):
+        weights = self.artifact("adapter" if self.plan.spec.lora else "merged")
+        return Parent(
+            id="job-1", weights=weights, merged=self.artifact("merged") if merged else None
+        )
+
+    def train(self, stop_after=None):
+        job = Job(self.task)
+        if job.spec.trains:
+            self.weights = train(job, self.updates.append, lambda: self._reached(stop_after))
+        else:
+            self.weights = observe_adapter(job)
+        return self
+
+    def resumed(self):
+        folder = self.task.attempt_folder.with_name(self.task.attempt_folder.name + "-next")
+        folder.mkdir()
+        changes = {"attempt_folder": folder, "checkpoints": self.checkpoints[::-1]}
+        return Run(self.task.model_copy(update=changes))
+
+    def export(self):
+        write_exports(Job(self.task), self.weights)
+        return self
+
+    def check(self):
+        self.report = check_exports(Job(self.task), self.updates.append)
+        return self
+
+    def _reached(self, step):
+        # Asked at a step's end, before that step is reported.
+        return step is not None and len(self.metrics) + 1 >= step > 1
+
+
+class Rig:
+    def __init__(self, folder, roots, device=CPU):
+        self.folder, self.device = folder, device
+        self.access = Access(model_roots=[*roots, folder], data_roots=[folder])
+        self._numbers = itertools.count()
+
+    def file(self, rows):
+        path = self.folder / f"data-{next(self._numbers)}"
+        path.write_bytes(rows if isinstance(rows, bytes) else jsonl(rows))
+        return {"path": str(path)}
+
+    def plan_task(self, model, rows=None, *, data=None, parent=None, output=None, **spec):
+        if spec.get("algorithm") != "merge":
+            spec["data"] = {"train": self.file(echo_rows() if rows is None else rows)} | (
+                data or {}
+            )
+        return PlanTask(
+            spec={"model": str(model), **spec},
+            parent=parent,
+            access=self.access,
+            devices=[self.device],
+            free_disk_bytes=2**40,
+            output=output,
+        )
+
+    def plan(self, model, rows=None, **spec):
+        return make_plan(self.plan_task(model, rows, **spec))
+
+    def prepare(self, model, rows=None, *, training=None, **spec):
+        folder = self.folder / f"job-{next(self._numbers)}"
+        for part in ("prepared", "attempt"):
+            (folder / part).mkdir(parents=True)
+        training = QUICK | (training or {})
+        plan = self.plan(model, rows, output=folder / "prepared", training=training, **spec)
+        task = JobTask(
+            job_id=folder.name,
+            plan=plan,
+            prepared=folder / "prepared",
+            job_folder=folder,
+            attempt_folder=folder / "attempt",
+        )
+        return Run(JobTask.model_validate_json(task.model_dump_json()))
+
+    def run(self, model, rows=None, **spec):
+        return self.prepare(model, rows, **spec).train().export().check()
+
+
+def tensors(folder):
+    return load_file(next(folder.glob("*model.safetensors")))
+
+
+def assert_same_weights(first, second, **tolerance):
+    torch.testing.assert_close(
+        tensors(first), tensors(second), **{"rtol": 0, "atol": 0} | tolerance
+    )

@@ -1,0 +1,98 @@
+"""Tiny random models with real tokenizers, and small data files."""
+
+import json
+import random
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+WORDS = ["red", "green", "blue", "cat", "dog", "bird", "runs", "sleeps", "sings", "today"]
+CORPUS = [f"Say {a} {b}. User: {a}\nAssistant: {b} {a}!" for a in WORDS for b in WORDS]
+TEMPLATE = (
+    "{{ bos_token or '' }}{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+)
+MARKERS = ["<|system|>", "<|user|>", "<|assistant|>", "<|end|>"]
+SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.1,
+}
+FAMILIES = {
+    "llama": (transformers.LlamaConfig, SIZES),
+    "mistral": (transformers.MistralConfig, SIZES | {"sliding_window": 8}),
+    "qwen": (transformers.Qwen3Config, SIZES | {"head_dim": 16, "tie_word_embeddings": True}),
+    "gemma": (transformers.Gemma2Config, SIZES | {"head_dim": 16, "attn_logit_softcapping": 2.0}),
+    "phi3": (transformers.Phi3Config, SIZES),
+    "gpt2": (
+        transformers.GPT2Config,
+        {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256, "initializer_range": 0.1},
+    ),
+    "moe": (
+        transformers.Qwen3MoeConfig,
+        SIZES | {"moe_intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2},
+    ),
+}
+
+
+def make_tokenizer(*, bos=True, template=TEMPLATE, markers=MARKERS, spaces="bytes", **special):
+    """`spaces` is "bytes" for GPT-2's way with them, or "metaspace" for SentencePiece's."""
+    backend = Tokenizer(models.BPE())
+    if spaces == "bytes":
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+    else:
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        backend.decoder = decoders.Metaspace(prepend_scheme="first")
+        alphabet = [*map(chr, range(33, 127)), "\n"]
+    trainer = trainers.BpeTrainer(
+        vocab_size=340,
+        special_tokens=["<s>", "</s>", *markers],
+        initial_alphabet=alphabet,
+        show_progress=False,
+    )
+    backend.train_from_iterator(CORPUS, trainer)
+    if bos:
+        backend.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 0)])
+    tokens = {"eos_token": "</s>", "bos_token": "<s>" if bos else None} | special
+    tokenizer = transformers.TokenizersBackend(tokenizer_object=backend, **tokens)
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def make_model(
+    folder, family="llama", *, seed=0, tokenizer=None, stops=("<|end|>", "</s>"), **sizes
+):
+    tokenizer = tokenizer or make_tokenizer()
+    config_class, defaults = FAMILIES[family]
+    tokens = {
+        "vocab_size": len(tokenizer),
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.convert_tokens_to_ids(list(stops)),
+        "pad_token_id": None,
+    }
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config_class(**defaults | tokens | sizes))
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def echo_rows(count=40, seed=0):
+    """Prompts that differ, with replies of unequal length that follow a pattern."""
+    pairs = [(a, b) for a in WORDS for b in WORDS]
+    random.Random(seed).shuffle(pairs)
+    return [
+        {"prompt": f"Say {a} {b}.", "completion": "blue bird" + " sings" * (index % 3)}
+        for index, (a, b) in enumerate(pairs[:count])
+    ]
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
