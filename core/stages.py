@@ -5,8 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from core.errors import TuneryError
 from core.export.stages import check_exports, write_exports
 from core.planning.planner import download_weights, list_modules, make_plan
@@ -22,11 +20,10 @@ def run_stage(
     """Never raises: a fault becomes a `Failed` that names its cause."""
     try:
         result = _run(stage, task, report, stop)
-    except TuneryError as error:
-        return Failed(message=error.message, code=error.code, param=error.param)
     except Exception as error:
-        traceback.print_exc()
-        return _explain(error)
+        if not isinstance(error, TuneryError):
+            traceback.print_exc()
+        return Failed.of(error)
     return Stopped() if result is None else Finished(result=result)
 
 
@@ -51,25 +48,3 @@ def _run(
         case "check":
             return check_exports(Job(JobTask.model_validate(task)), report).model_dump(mode="json")
     raise ValueError(f"There is no stage named {stage}.")
-
-
-def _explain(error: Exception) -> Failed:
-    causes = "".join(traceback.format_exception(error))
-    # By words: safetensors gives no error number, and torch.save words of its own.
-    full_disk = ("No space left on device", "Disk quota exceeded", "unexpected pos", "write failed")
-    if any(words in causes for words in full_disk):
-        return Failed(
-            message="The disk is full. Free space under TUNERY_HOME and in the model cache, then "
-            "submit the job again.",
-            code="disk_full",
-        )
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in causes:
-        return Failed(
-            message="The job ran out of memory. Lower training.micro_batch_tokens or max_length, "
-            'set training.activation_checkpointing, or set "quantization": "nf4".',
-            code="out_of_memory",
-        )
-    return Failed(
-        message=f"{type(error).__name__}: {str(error)[:1000]} (the job's log has the traceback)",
-        code="internal_error",
-    )

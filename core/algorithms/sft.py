@@ -34,6 +34,9 @@ class SftTrainer(ManagedTrainer, SFTTrainer):
             train_dataset=examples,
             processing_class=job.tokenizer,
         )
+        # Given a tokenizer, the Trainer copies its pad id into the config. Reloaded, that would
+        # freeze the token's embedding, and the pad token is often the terminator.
+        self.processing_class = None
         # TRL rounds a QLoRA adapter to bfloat16, where small updates vanish.
         for parameter, in_float32 in trainable:
             parameter.data = in_float32

@@ -109,7 +109,7 @@ def _from_adapter(
     if not spec.trains:
         if asked != quantized:
             raise unsupported("quantization", "The adapter records its base's. Leave this out.")
-        return Lineage(start, None, None)
+        return Lineage(start, None, quantized)
 
     own_lora = (provenance and provenance.lora) or stored_lora(folder)
     lora = spec.lora if "lora" in spec.model_fields_set else own_lora

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from transformers import PreTrainedModel
 
-from core.errors import TuneryError, unsupported
+from core.errors import unsupported
 from core.spec.hardware import Device, DeviceNeeds
 from core.spec.job import JobSpec
 from core.spec.weights import Attention, Dtype

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, TypeAdapter
 
+from core.errors import explain
 from core.spec.base import Record
 from core.spec.hardware import Device
 from core.spec.plan import Plan
@@ -44,6 +45,14 @@ class JobTask(BaseModel):
     job_folder: Path  # outlives attempts
     attempt_folder: Path
     checkpoints: list[Path] = []  # newest first
+
+    @property
+    def start_evidence(self) -> Path:
+        return self.job_folder / "start.pt"
+
+    @property
+    def exports(self) -> Path:
+        return self.attempt_folder / "exports"
 
 
 class Progress(Record):
@@ -130,6 +139,13 @@ class Failed(BaseModel):
     message: str
     code: str
     param: str | None = None
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        known = explain(error)
+        # SQL refuses NUL, and JSON half a surrogate pair; a message may quote either from a file.
+        message = known.message.replace("\0", "\\0").encode(errors="backslashreplace").decode()
+        return cls(message=message, code=known.code, param=known.param)
 
 
 Update = Note | TrainingStarted | StepDone | HeldOutMeasured | CheckpointSaved

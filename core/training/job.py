@@ -22,9 +22,9 @@ class Job:
         self.id, self.plan, self.spec = task.job_id, task.plan, task.plan.spec
         self.task = task
         self.device = task.plan.device.kind
-        self.start_evidence = task.job_folder / "start.pt"
+        self.start_evidence = task.start_evidence
         self.trained_evidence = task.attempt_folder / "trained.pt"
-        self.exports = task.attempt_folder / "exports"
+        self.exports = task.exports
         self._merged_start = task.job_folder / "artifacts" / "base"
         if self.device == "cuda" and not torch.cuda.is_available():
             raise TuneryError(

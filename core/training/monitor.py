@@ -59,6 +59,7 @@ class Monitor(TrainerCallback):
         step, plan = state.global_step, self._job.plan
         self._recent.append((self._trainer.step_tokens, time.monotonic() - self._step_began))
         tokens, seconds = map(sum, zip(*self._recent, strict=True))
+        logs["loss"] = self._trainer.step_loss
         metrics = {name: finite_or_none(value) for name, value in logs.items()}
         metrics.pop("num_tokens", None)  # TRL's count starts again at each resume
         metrics |= {

@@ -21,6 +21,7 @@ class ManagedTrainer(Trainer):
     job: Job
     loss_is_scaled_for_ga = True
     step_tokens = 0
+    step_loss = 0.0  # the Trainer's own running sum stays NaN for ever after one bad step
 
     def count_items(self, batch: Batch) -> torch.Tensor:
         """For each sequence, how many things its loss is a sum over."""
@@ -45,7 +46,9 @@ class ManagedTrainer(Trainer):
         for micro_batch in micro_batches:
             del micro_batch["example"]
             losses.append(super().training_step(model, micro_batch, items))
-        return torch.stack(losses).sum()
+        loss = torch.stack(losses).sum()
+        self.step_loss = loss.item()
+        return loss
 
     @torch.no_grad()
     def held_out(self, examples: Any) -> tuple[torch.Tensor, torch.Tensor]:

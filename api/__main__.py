@@ -1,0 +1,64 @@
+"""`tunery api`."""
+
+import argparse
+import signal
+import socket
+import sys
+
+import uvicorn
+
+from api.app import create_app
+from core.errors import TuneryError
+from core.service import Service, open_or_exit
+from core.store import accounts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--host", required=True)
+    parser.add_argument("--port", type=int, required=True)
+    parser.add_argument("--show-key", action="store_true")
+    arguments = parser.parse_args()
+    listener = _listen(arguments.host, arguments.port)
+    service = open_or_exit("api")
+    key, key_place = _admin_key(service)
+
+    app = create_app(service)
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=3))
+    app.state.is_stopping = lambda: server.should_exit
+    app.state.sweeper.start()
+    host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
+    url = f"http://{host}:{listener.getsockname()[1]}"
+    print(f"Tunery is at {url} (docs: {url}/docs)")
+    print(f"Admin key: {key} ({key_place})" if arguments.show_key else f"Admin key: {key_place}")
+    sys.stdout.flush()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        # uvicorn raises the signal again once it has stopped; a clean stop should exit with 0.
+        signal.signal(number, lambda *_: sys.exit(0))
+    server.run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        sys.exit(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port.")
+    # asyncio sets this only on sockets that it made; without it each answer waits 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _admin_key(service: Service) -> tuple[str, str]:
+    path, given = service.storage.home / "admin.key", service.settings.admin_key
+    try:
+        with service.database.write() as tx:
+            key = given.get_secret_value().strip() if given else accounts.admin_key_from(path)
+            accounts.set_admin_key(tx, key)
+    except TuneryError as error:
+        sys.exit(error.message)
+    return key, "from TUNERY_ADMIN_KEY" if given else f"in {path}"
+
+
+if __name__ == "__main__":
+    main()

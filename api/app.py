@@ -1,0 +1,58 @@
+"""The FastAPI application."""
+
+from importlib.metadata import version
+
+from fastapi import APIRouter, FastAPI
+from fastapi.responses import RedirectResponse
+from fastapi_offline import FastAPIOffline
+
+from api.dependencies import TheService
+from api.errors import DOCUMENTED, handle_errors
+from api.gate import Gate
+from api.routes import artifacts, files, history, jobs, plans, workers
+from api.schemas import Health
+from api.sweeper import Sweeper
+from core.service import Service
+from core.store.workers import live_workers
+
+_DESCRIPTION = """\
+Upload a file, post a job spec, and get back a model that was reloaded and checked.
+
+To try it here: press **Authorize** and paste the key from `admin.key` in `TUNERY_HOME`, then run an
+example under **POST /v1/jobs**. Times are Unix seconds.
+"""
+_operations = APIRouter(tags=["Operations"])
+
+
+@_operations.get("/healthz")
+def check_health(service: TheService) -> Health:
+    """Needs no key."""
+    with service.database.read() as tx:
+        return Health(workers=len(live_workers(tx)))
+
+
+@_operations.get("/", include_in_schema=False)
+def show_docs() -> RedirectResponse:
+    return RedirectResponse("docs")
+
+
+def create_app(service: Service) -> FastAPI:
+    app = FastAPIOffline(
+        title="Tunery",
+        version=version("tunery"),
+        description=_DESCRIPTION,
+        redoc_url=None,
+        responses=DOCUMENTED,
+        separate_input_output_schemas=False,
+        generate_unique_id_function=lambda route: route.name,
+        # Swagger UI would otherwise send the schema's URL to a validator on the internet.
+        swagger_ui_parameters={"validatorUrl": None, "tryItOutEnabled": True},
+    )
+    app.state.service, app.state.sweeper = service, Sweeper(service)
+    app.state.is_stopping = lambda: False
+    app.add_middleware(Gate, service=service)
+    handle_errors(app)
+    for resource in (files, plans, jobs, history, artifacts, workers):
+        app.include_router(resource.router, prefix="/v1")
+    app.include_router(_operations)
+    return app

@@ -1,0 +1,31 @@
+"""What routes are given: the service, the caller, and the usual parameters."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+from fastapi import Depends, Path, Request
+from fastapi.security import HTTPBearer
+
+from core.service import Service
+from core.store.tables import User
+
+# The gate has checked the key by now. This gives /docs its Authorize button.
+_bearer = HTTPBearer(auto_error=False, description="An API key. The first is in `admin.key`.")
+
+
+async def _service(request: Request) -> Service:
+    return request.app.state.service
+
+
+async def _user(request: Request, _: Annotated[object, Depends(_bearer)]) -> User:
+    return request.state.user
+
+
+async def _notify(request: Request) -> Callable[[], None]:
+    return request.app.state.sweeper.notify
+
+
+TheService = Annotated[Service, Depends(_service)]
+Caller = Annotated[User, Depends(_user)]
+Notify = Annotated[Callable[[], None], Depends(_notify)]
+JobId = Annotated[str, Path(description="The job's id.")]

@@ -1,0 +1,40 @@
+"""The specs that /docs offers. Each runs as it stands, and a test runs them."""
+
+from typing import Annotated
+
+from fastapi import Body
+from fastapi.openapi.models import Example
+
+from core.spec.job import JobSpec
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_TRIAL = {"train": {"sample": "tickets"}, "max_rows": 20}
+SPECS = {
+    "lora": Example(
+        summary="LoRA, with every default",
+        description="For your own data, put the id from `POST /v1/files` in `data.train`.",
+        value={"model": MODEL, "data": _TRIAL},
+    ),
+    "qlora": Example(
+        summary="QLoRA on the attention layers",
+        value={
+            "model": MODEL,
+            "name": "tickets-qlora",
+            "metadata": {"project": "triage"},
+            "data": _TRIAL,
+            "quantization": "nf4",
+            "lora": {"r": 8, "alpha": 16, "targets": ["q_proj", "k_proj", "v_proj", "o_proj"]},
+            "training": {"max_steps": 2, "batch_size": 4, "learning_rate": 0.0005},
+        },
+    ),
+    "full": Example(
+        summary="All weights",
+        value={
+            "model": MODEL,
+            "data": _TRIAL,
+            "lora": None,
+            "training": {"max_steps": 2, "batch_size": 4, "schedule": "cosine"},
+        },
+    ),
+}
+SpecBody = Annotated[JobSpec, Body(openapi_examples=SPECS)]

@@ -1,0 +1,149 @@
+"""What a job made: checkpoints and exports."""
+
+import hashlib
+from pathlib import Path as Folder
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Query, Request
+from fastapi.responses import FileResponse, StreamingResponse
+from sqlalchemy import select
+
+from api import downloads
+from api.dependencies import Caller, JobId, TheService
+from api.paging import After, LongLimit, page, position
+from api.schemas import ArtifactFile, ArtifactView, CheckpointChange, CheckpointView, Page
+from core.errors import TuneryError
+from core.service import Service
+from core.spec.protocol import Manifest
+from core.store import checkpoints
+from core.store.accounts import find
+from core.store.tables import Artifact, Checkpoint, Job, User
+
+router = APIRouter(prefix="/jobs/{job_id}", tags=["Artifacts"])
+Name = Annotated[str, Path(description="`adapter`, `merged` or `checkpoint-N`.")]
+
+
+@router.get("/checkpoints")
+def list_checkpoints(
+    job_id: JobId, service: TheService, user: Caller, after: After = None, limit: LongLimit = 100
+) -> Page[CheckpointView]:
+    """The checkpoints that are kept, by step."""
+    of_job = Checkpoint.job_id == job_id
+    with service.database.read() as tx:
+        find(tx, user, Job, job_id)
+        step = position(tx, Checkpoint.step, of_job, Checkpoint.id == after) if after else 0
+        query = select(Checkpoint).where(of_job, Checkpoint.step > step).order_by(Checkpoint.step)
+        return page(tx, query, limit, lambda row: _checkpoint_view(service, row))
+
+
+@router.patch("/checkpoints/{checkpoint_id}")
+def tag_checkpoint(
+    job_id: JobId,
+    checkpoint_id: Annotated[str, Path(description="The checkpoint's id.")],
+    change: CheckpointChange,
+    service: TheService,
+    user: Caller,
+) -> CheckpointView:
+    """Tag a checkpoint, so that `training.keep_checkpoints` spares it."""
+    with service.database.write() as tx:
+        kept = checkpoints.newest_first(tx, find(tx, user, Job, job_id).id)
+        checkpoint = next((row for row in kept if row.id == checkpoint_id), None)
+        if checkpoint is None:
+            raise _missing("checkpoint", checkpoint_id, [row.id for row in kept])
+        checkpoint.tag = change.tag
+    return _checkpoint_view(service, checkpoint)
+
+
+@router.get("/artifacts")
+def list_artifacts(
+    job_id: JobId,
+    service: TheService,
+    user: Caller,
+    after: Annotated[str | None, Query(description="The last name of the page before.")] = None,
+    limit: LongLimit = 100,
+) -> Page[ArtifactView]:
+    """The exports, which appear when the job succeeds, and then the checkpoints."""
+    artifacts = _artifacts(service, user, job_id)
+    if after is not None and after not in artifacts:
+        raise _missing("artifact", after, list(artifacts))
+    rest = list(artifacts.values())[list(artifacts).index(after) + 1 if after else 0 :]
+    return Page(data=rest[:limit], has_more=len(rest) > limit)
+
+
+@router.get(
+    "/artifacts/{name}",
+    response_class=StreamingResponse,
+    responses={200: {"content": {"application/x-tar": {}}}},
+)
+def download_artifact(
+    job_id: JobId, name: Name, request: Request, service: TheService, user: Caller
+) -> StreamingResponse:
+    """A tar that unpacks into one folder of this name. `Range` works."""
+    artifact = _artifact(service, user, job_id, name)
+    sizes = {file.name: file.bytes for file in artifact.files}
+    parts = downloads.tar_parts(Folder(artifact.path), name, sizes, artifact.created_at)
+    headers = {
+        "ETag": f'"{hashlib.sha256(artifact.model_dump_json().encode()).hexdigest()}"',
+        "Content-Disposition": f'attachment; filename="{job_id}-{name}.tar"',
+    }
+    return downloads.stream(parts, request.headers, "application/x-tar", headers)
+
+
+@router.get("/artifacts/{name}/{file:path}", response_class=FileResponse)
+def download_artifact_file(
+    job_id: JobId,
+    name: Name,
+    file: Annotated[str, Path(description="A name from the artifact's `files`.")],
+    service: TheService,
+    user: Caller,
+) -> FileResponse:
+    """One file of an artifact. `Range` works."""
+    artifact = _artifact(service, user, job_id, name)
+    names = [entry.name for entry in artifact.files]
+    if file not in names:
+        raise _missing("file", file, names)
+    path = Folder(artifact.path) / file
+    return FileResponse(path, media_type="application/octet-stream", filename=path.name)
+
+
+def _artifacts(service: Service, user: User, job_id: str) -> dict[str, ArtifactView]:
+    with service.database.read() as tx:
+        find(tx, user, Job, job_id)
+        exports = select(Artifact).where(Artifact.job_id == job_id).order_by(Artifact.name)
+        rows: list[Artifact | Checkpoint] = [*tx.scalars(exports)]
+        rows += reversed(checkpoints.newest_first(tx, job_id))
+    return {row.name: _artifact_view(service, row) for row in rows}
+
+
+def _artifact(service: Service, user: User, job_id: str, name: str) -> ArtifactView:
+    """Refused before the first byte if a file is gone, rather than cut off in the middle."""
+    artifacts = _artifacts(service, user, job_id)
+    if name not in artifacts:
+        raise _missing("artifact", name, list(artifacts))
+    for file in artifacts[name].files:
+        path = Folder(artifacts[name].path) / file.name
+        if not path.is_file() or path.stat().st_size != file.bytes:
+            message = f"{path} was changed or removed outside Tunery. Restore it from a backup."
+            raise TuneryError(message, code="conflict")
+    return artifacts[name]
+
+
+def _missing(kind: str, name: str, known: list[str]) -> TuneryError:
+    has = ", ".join(known[:50]) or "none yet"
+    return TuneryError(f"There is no {kind} '{name[:100]}'. There are: {has}.", code="not_found")
+
+
+def _artifact_view(service: Service, row: Artifact | Checkpoint) -> ArtifactView:
+    manifest = Manifest.model_validate(row.manifest)
+    return ArtifactView(
+        name=row.name,
+        path=str(service.storage.home / row.path),
+        bytes=manifest.total_bytes,
+        files=[ArtifactFile(name=name, **dict(file)) for name, file in manifest.files.items()],
+        created_at=int(row.created_at),
+    )
+
+
+def _checkpoint_view(service: Service, row: Checkpoint) -> CheckpointView:
+    shared = _artifact_view(service, row).model_dump(exclude={"object", "files"})
+    return CheckpointView(id=row.id, step=row.step, tag=row.tag, **shared)

@@ -1,0 +1,122 @@
+"""What happened to a job: events, metrics and the log."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Query, Request
+from fastapi.responses import PlainTextResponse, StreamingResponse
+from fastapi.sse import EventSourceResponse, format_sse_event
+from sqlalchemy import select
+from starlette.concurrency import run_in_threadpool
+
+from api import downloads
+from api.dependencies import Caller, JobId, TheService
+from api.paging import LongLimit, page
+from api.schemas import EventView, MetricView, Page
+from core.service import Service
+from core.store.accounts import find
+from core.store.states import ENDED
+from core.store.tables import Event, Job, Metric
+
+router = APIRouter(prefix="/jobs/{job_id}", tags=["History"])
+POLL_SECONDS = 0.25
+KEEP_ALIVE_SECONDS = 15
+_EVENT_ID = r"^evt-[0-9]{1,18}$"
+
+
+@router.get(
+    "/events",
+    response_model=Page[EventView],
+    responses={200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}}},
+)
+def list_events(
+    job_id: JobId,
+    request: Request,
+    service: TheService,
+    user: Caller,
+    after: Annotated[str | None, Query(pattern=_EVENT_ID, description="An event's id.")] = None,
+    limit: LongLimit = 100,
+    stream: Annotated[bool, Query(description="Follow the job as server-sent events.")] = False,
+    last_event_id: Annotated[
+        str | None, Header(pattern=_EVENT_ID, description="Where a stream that broke goes on.")
+    ] = None,
+) -> Page[EventView] | EventSourceResponse:
+    """Oldest first. With `stream=true` or `Accept: text/event-stream`, each event is sent as it
+    happens, and the stream closes when the job ends."""
+    with service.database.read() as tx:
+        find(tx, user, Job, job_id)
+    after = last_event_id or after
+    if stream or "text/event-stream" in request.headers.get("accept", ""):
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        return EventSourceResponse(_follow(request, service, job_id, after), headers=headers)
+    return _events(service, job_id, after, limit)[0]
+
+
+def _events(
+    service: Service, job_id: str, after: str | None, limit: int
+) -> tuple[Page[EventView], bool]:
+    """A page, and whether the job had ended before it was read."""
+    number = int(after.removeprefix("evt-")) if after else 0
+    query = select(Event).where(Event.job_id == job_id, Event.number > number)
+    with service.database.read() as tx:
+        has_ended = tx.scalar(select(Job.status).where(Job.id == job_id)) in (*ENDED, None)
+        return page(tx, query.order_by(Event.number), limit, _event_view), has_ended
+
+
+async def _follow(
+    request: Request, service: Service, job_id: str, after: str | None
+) -> AsyncIterator[bytes]:
+    sent_at = time.monotonic()
+    while not request.app.state.is_stopping():
+        events, has_ended = await run_in_threadpool(_events, service, job_id, after, 500)
+        for event in events.data:
+            yield format_sse_event(data_str=event.model_dump_json(), id=event.id)
+            after, sent_at = event.id, time.monotonic()
+        if events.has_more:
+            continue
+        if has_ended:
+            return
+        if time.monotonic() - sent_at > KEEP_ALIVE_SECONDS:
+            yield format_sse_event(comment="still here")
+            sent_at = time.monotonic()
+        await asyncio.sleep(POLL_SECONDS)
+
+
+def _event_view(event: Event) -> EventView:
+    return EventView(
+        id=f"evt-{event.number}",
+        type=event.type,
+        level=event.level,
+        message=event.message,
+        data=event.data,
+        created_at=int(event.created_at),
+    )
+
+
+@router.get("/metrics")
+def list_metrics(
+    job_id: JobId,
+    service: TheService,
+    user: Caller,
+    after: Annotated[int, Query(ge=0, le=2**31, description="Only steps after this one.")] = 0,
+    limit: LongLimit = 1000,
+) -> Page[MetricView]:
+    """One item for each optimizer step, from step 1. The held-out loss before training is in the
+    events and the report."""
+    query = select(Metric).where(Metric.job_id == job_id, Metric.step > after).order_by(Metric.step)
+    with service.database.read() as tx:
+        find(tx, user, Job, job_id)
+        return page(tx, query, limit, lambda row: MetricView(step=row.step, **row.values))
+
+
+@router.get("/logs", response_class=PlainTextResponse)
+def get_logs(
+    job_id: JobId, request: Request, service: TheService, user: Caller
+) -> StreamingResponse:
+    """What the job's processes have printed so far. `Range: bytes=-4096` gives the end."""
+    with service.database.read() as tx:
+        path = service.storage.log(find(tx, user, Job, job_id).id)
+    parts: list[downloads.Part] = [(path, path.stat().st_size)] if path.exists() else []
+    return downloads.stream(parts, request.headers, "text/plain; charset=utf-8", {})

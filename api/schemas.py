@@ -1,0 +1,262 @@
+"""What the API answers. Times are Unix seconds."""
+
+from typing import Any, Generic, Literal, TypeVar
+
+from pydantic import ConfigDict, Field
+
+from core.spec.base import Record, Section
+from core.spec.hardware import Device
+from core.spec.job import JobSpec
+from core.spec.plan import Plan
+from core.spec.protocol import Progress
+from core.store.tables import JobStatus
+
+Item = TypeVar("Item")
+
+
+class Page(Record, Generic[Item]):
+    """One page of a list."""
+
+    object: Literal["list"] = Field("list", description="The kind of object.")
+    data: list[Item] = Field(description="The items.")
+    has_more: bool = Field(description="Whether more follow. Ask for them with `after`.")
+
+
+class Error(Record):
+    """What went wrong."""
+
+    message: str
+    """The cause and the mend, for people."""
+    type: str
+    """`invalid_request_error`, `authentication_error` or `server_error`."""
+    param: str | None
+    """The field at fault, such as `lora.targets`."""
+    code: str
+    """A stable word for programs, such as `unmatched_module`."""
+
+
+class ErrorAnswer(Record):
+    """The body of every answer with a status of 400 or more."""
+
+    error: Error
+    """What went wrong."""
+
+
+class Deleted(Record):
+    """The object is gone, and its disk space is free."""
+
+    id: str
+    """Its id."""
+    object: Literal["file", "job"]
+    """Its kind."""
+    deleted: Literal[True] = True
+    """Always true."""
+
+
+class FileView(Record):
+    """An uploaded data file."""
+
+    id: str
+    """Give this as `data.train` or `data.eval`."""
+    object: Literal["file"] = "file"
+    """The kind of object."""
+    filename: str
+    """The name that it was uploaded with. The format is known by content."""
+    purpose: str
+    """The label that it was uploaded with."""
+    bytes: int
+    """Its size."""
+    sha256: str
+    """The SHA-256 of its content."""
+    owner: str
+    """Who uploaded it."""
+    created_at: int
+    """When."""
+
+
+class JobView(Record):
+    """A job."""
+
+    id: str
+    """Give this as `model` to start another job from its result."""
+    object: Literal["job"] = "job"
+    """The kind of object."""
+    name: str | None
+    """The spec's name."""
+    metadata: dict[str, str]
+    """The spec's labels."""
+    owner: str
+    """Who submitted it."""
+    status: JobStatus
+    """`succeeded` means that the exports were reloaded and checked."""
+    progress: Progress
+    """How far it has come."""
+    error: Error | None
+    """Why it failed."""
+    spec: JobSpec
+    """The spec with its defaults; once planned, with all that is inherited or `auto` resolved."""
+    plan: Plan | None
+    """What it trains on, and how. Null until it is planned."""
+    attempts: int
+    """How many times it has been started on a device."""
+    created_at: int
+    """When it was submitted."""
+    started_at: int | None
+    """When it first got a device."""
+    finished_at: int | None
+    """When it ended."""
+
+
+class PlanView(Plan):
+    """A plan that was asked for alone."""
+
+    id: str
+    """The plan's id."""
+    object: Literal["plan"] = "plan"
+    """The kind of object."""
+    status: Literal["succeeded"] = "succeeded"
+    """The plan is ready."""
+
+
+class PendingPlan(Record):
+    """Work that is not ready yet. Ask again at `GET /v1/plans/{id}`."""
+
+    id: str
+    """The plan's id."""
+    object: Literal["plan"] = "plan"
+    """The kind of object."""
+    status: Literal["pending", "running"]
+    """Whether a worker has taken it."""
+
+
+class EventView(Record):
+    """Something that happened to a job."""
+
+    id: str
+    """Give this as `after`, or as `Last-Event-ID`, for the events that follow it."""
+    object: Literal["event"] = "event"
+    """The kind of object."""
+    type: str
+    """Such as `status`, `progress`, `held_out`, `checkpoint`, `resumed` or `plan_warning`."""
+    level: str
+    """`info`, `warn` or `error`."""
+    message: str
+    """What happened, for people."""
+    data: dict[str, Any]
+    """What happened, for programs."""
+    created_at: int
+    """When."""
+
+
+class MetricView(Record):
+    """One optimizer step. An algorithm may add measures of its own."""
+
+    model_config = ConfigDict(extra="allow")
+
+    step: int
+    """The step, from 1."""
+    loss: float | None
+    """The training loss. Null if it was not finite."""
+    eval_loss: float | None = None
+    """The held-out loss after this step, if it was measured."""
+    learning_rate: float
+    """The learning rate."""
+    grad_norm: float | None
+    """The gradient's norm before clipping. Null if it was not finite."""
+    epoch: float
+    """Passes over the data so far."""
+    tokens: int
+    """Tokens in this step, without padding."""
+    tokens_per_second: float
+    """Over the last 20 steps."""
+    device_memory_bytes: int
+    """The peak so far: torch's allocations on a GPU, the process's resident memory on a CPU."""
+
+
+class CheckpointView(Record):
+    """The whole state of training at one step."""
+
+    id: str
+    """Give this as `model` to start another job from it."""
+    object: Literal["checkpoint"] = "checkpoint"
+    """The kind of object."""
+    name: str
+    """Its name among the job's artifacts."""
+    step: int
+    """The step."""
+    tag: str | None
+    """A tagged checkpoint is never pruned."""
+    bytes: int
+    """Its size."""
+    path: str
+    """Its folder on the box."""
+    created_at: int
+    """When it was saved."""
+
+
+class CheckpointChange(Section):
+    """A change to a checkpoint."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [{"tag": "keep"}]})
+
+    tag: str | None = Field(min_length=1, max_length=100, pattern=r"^[^\x00]*$")
+    """Any label keeps the checkpoint. Null removes the tag."""
+
+
+class ArtifactFile(Record):
+    """One file of an artifact."""
+
+    name: str
+    """Its path inside the artifact."""
+    bytes: int
+    """Its size."""
+    sha256: str
+    """The SHA-256 of its content."""
+
+
+class ArtifactView(Record):
+    """A folder that a job made."""
+
+    name: str
+    """`adapter`, `merged`, `checkpoint-N`, or `base` for a merge that the job started from."""
+    object: Literal["artifact"] = "artifact"
+    """The kind of object."""
+    path: str
+    """The folder on the box, ready for `from_pretrained`."""
+    bytes: int
+    """The size of all its files."""
+    files: list[ArtifactFile]
+    """Its files."""
+    created_at: int
+    """When it was published."""
+
+
+class DeviceView(Device):
+    """A worker's device."""
+
+    job_id: str | None
+    """The job that is running on it."""
+
+
+class WorkerView(Record):
+    """A live worker."""
+
+    id: str
+    """Its id, new at each start."""
+    object: Literal["worker"] = "worker"
+    """The kind of object."""
+    hostname: str
+    """Its host."""
+    devices: list[DeviceView]
+    """Its devices."""
+    started_at: int
+    """When it started."""
+
+
+class Health(Record):
+    """The API and its database answer."""
+
+    status: Literal["ok"] = "ok"
+    """Always `ok`; otherwise the answer is a 503."""
+    workers: int
+    """Live workers."""

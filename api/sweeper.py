@@ -1,0 +1,75 @@
+"""The API's background thread: it reaps dead leases and sends wake-ups, again and again.
+
+So a request never waits on the broker, and a message that is lost costs a second.
+"""
+
+import logging
+import threading
+import time
+
+from core.folders import remove
+from core.service import Service
+from core.store import plans, recovery, workers
+
+logger = logging.getLogger("tunery")
+SWEEP_SECONDS = 1.0
+TIDY_SECONDS = 60.0
+
+
+class Sweeper:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._notified = threading.Event()
+        self._tidied_at = time.monotonic()
+        self._last_fault: str | None = None
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def notify(self) -> None:
+        """Call after the commit that made new work."""
+        self._notified.set()
+
+    def _run(self) -> None:
+        while True:
+            self._notified.wait(SWEEP_SECONDS)
+            self._notified.clear()
+            try:
+                self._reap()
+                self._tidy()
+                self._wake()
+                self._last_fault = None
+            except Exception as error:
+                if self._last_fault != (fault := str(error).partition("\n")[0]):
+                    logger.warning("Cannot reach the broker or the database; trying on: %s", fault)
+                self._last_fault = fault
+
+    def _reap(self) -> None:
+        with self._service.database.read() as tx:
+            if not recovery.expired(tx):
+                return
+        with self._service.database.write() as tx:
+            for work in recovery.expired(tx):
+                logger.warning("The lease on %s ran out.", work.id)
+                recovery.take_back(tx, work)
+
+    def _wake(self) -> None:
+        with self._service.database.read() as tx:
+            live = len(workers.live_workers(tx))
+            has_plans, has_jobs = plans.next_pending(tx) is not None, workers.some_job_can_start(tx)
+        # One each, since a busy worker may take a wake-up that an idle one could have used.
+        if live and has_plans:
+            self._service.broker.wake("plans", live)
+        if has_jobs:
+            self._service.broker.wake("jobs", live)
+
+    def _tidy(self) -> None:
+        if time.monotonic() - self._tidied_at < TIDY_SECONDS:
+            return
+        self._tidied_at = time.monotonic()
+        self._service.broker.prune()
+        with self._service.database.write() as tx:
+            recovery.forget_old(tx)
+        for path in self._service.storage.files.glob("*.partial"):  # from an API that was killed
+            if time.time() - path.stat().st_mtime > recovery.KEEP_SECONDS:
+                remove(path)

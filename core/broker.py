@@ -1,0 +1,69 @@
+"""Celery carries wake-ups and nothing else. SQL says what there is to do."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from typing import Literal
+
+from celery import Celery
+from filelock import FileLock
+from kombu.transport import sqlalchemy as sql_transport
+
+from core.store.database import create_private
+
+Queue = Literal["plans", "jobs"]
+TASKS: dict[Queue, str] = {"plans": "tunery.look_for_plans", "jobs": "tunery.look_for_jobs"}
+_SQLITE = "sqla+sqlite:///"
+
+# As a transport option this would be passed on to create_engine, which refuses it.
+sql_transport.Transport.polling_interval = 0.2
+
+
+class Broker:
+    def __init__(self, url: str) -> None:
+        self._file = Path(url.removeprefix(_SQLITE)) if url.startswith(_SQLITE) else None
+        options = {"socket_timeout": 5, "socket_connect_timeout": 2, "health_check_interval": 10}
+        self.app = Celery("tunery", broker=url, set_as_current=False)
+        self.app.conf.update(
+            broker_transport_options={} if url.startswith("sqla+") else options,
+            broker_connection_max_retries=None,
+            broker_connection_retry_on_startup=True,
+            task_ignore_result=True,
+            task_publish_retry=False,  # the sweeper sends it again
+            worker_enable_remote_control=False,
+            worker_prefetch_multiplier=0,  # a task returns at once, so none waits behind another
+        )
+        if self._file:
+            self._create_tables(self._file)
+
+    def wake(self, queue: Queue, workers: int) -> None:
+        with self.app.connection_for_write() as connection:
+            connection.ensure_connection(max_retries=0)
+            for _ in range(workers):
+                self.app.send_task(TASKS[queue], queue=queue, connection=connection)
+
+    def prune(self) -> None:
+        """The SQL transport keeps every message that it has delivered."""
+        if self._file:
+            with closing(sqlite3.connect(self._file)) as connection, connection:
+                connection.execute("DELETE FROM kombu_message WHERE NOT visible")
+
+    def _create_tables(self, file: Path) -> None:
+        """Under a lock: processes that create them at the same moment crash."""
+        with FileLock(file.with_suffix(".lock")):
+            if file.exists() and _is_corrupt(file):
+                file.unlink()  # it holds nothing that will not be sent again
+            create_private(file)
+            with self.app.connection_for_write() as connection:
+                for queue in TASKS:
+                    connection.default_channel.queue_declare(queue)
+
+
+def _is_corrupt(file: Path) -> bool:
+    try:
+        with closing(sqlite3.connect(file)) as connection:
+            return bool(connection.execute("PRAGMA quick_check").fetchone() != ("ok",))
+    except sqlite3.OperationalError:
+        raise
+    except sqlite3.DatabaseError:
+        return True

@@ -1,0 +1,49 @@
+"""What the API and a worker both open at their start."""
+
+import logging
+import sys
+from dataclasses import dataclass
+from typing import Self
+
+from pydantic import ValidationError
+from sqlalchemy.exc import ArgumentError, OperationalError
+
+from core.broker import Broker
+from core.errors import TuneryError
+from core.settings import Settings
+from core.store.database import Database
+from core.store.migrate import migrate
+from core.store.storage import Storage
+
+
+@dataclass(frozen=True)
+class Service:
+    settings: Settings
+    storage: Storage
+    database: Database
+    broker: Broker
+
+    @classmethod
+    def open(cls, settings: Settings) -> Self:
+        storage = Storage(settings.home)
+        database = Database(settings.database)
+        migrate(database)
+        return cls(settings, storage, database, Broker(settings.broker))
+
+
+def open_or_exit(process: str) -> Service:
+    """For a command: a bad setting ends it with one line, not a traceback."""
+    logging.basicConfig(format=f"%(asctime)s {process} %(levelname)s %(message)s")
+    logging.getLogger("tunery").setLevel(logging.INFO)
+    try:
+        return Service.open(Settings())
+    except ValidationError as error:
+        first = error.errors()[0]
+        sys.exit(f"TUNERY_{str(first['loc'][0]).upper()}: {first['msg']}.")
+    except (OperationalError, ArgumentError) as error:
+        cause = getattr(error, "orig", error)
+        sys.exit(f"The database does not open. Check TUNERY_DATABASE_URL: {cause}")
+    except OSError as error:
+        sys.exit(f"The storage folder does not open. Check TUNERY_HOME: {error}")
+    except TuneryError as error:
+        sys.exit(error.message)

@@ -1,0 +1,42 @@
+"""Leases on jobs and plans. The attempt number fences them: a stale holder can write nothing."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from sqlalchemy import ColumnElement, select, update
+
+from core.store.database import Transaction
+from core.store.tables import Job, PlanRequest
+
+Leased = TypeVar("Leased", Job, PlanRequest)
+
+
+class LeaseLost(Exception):
+    """The work was cancelled, deleted or given to another attempt."""
+
+
+@dataclass(frozen=True)
+class Lease(Generic[Leased]):
+    table: type[Leased]
+    id: str
+    attempt: int
+
+    def row(self, tx: Transaction) -> Leased:
+        """The leased row, to be changed in this transaction."""
+        row = tx.scalar(select(self.table).where(self._is_held()))
+        if row is None:
+            raise LeaseLost
+        return row
+
+    def check(self, tx: Transaction) -> None:
+        if tx.scalar(select(self.table.id).where(self._is_held())) is None:
+            raise LeaseLost
+
+    def renew(self, tx: Transaction, seconds: float) -> None:
+        tx.execute(
+            update(self.table).where(self._is_held()).values(lease_expires_at=tx.now + seconds)
+        )
+
+    def _is_held(self) -> ColumnElement[bool]:
+        table = self.table
+        return (table.id == self.id) & (table.attempt == self.attempt) & (table.status == "running")

@@ -1,0 +1,45 @@
+"""Where things lie under TUNERY_HOME.
+
+files/<file id>                  uploads
+jobs/<job id>/job.log
+jobs/<job id>/plan-<n>/          the tokens and tokenizer that the plan made
+jobs/<job id>/attempt-<n>/       one attempt's work and checkpoints; no other writes there
+jobs/<job id>/artifacts/<name>/
+"""
+
+import shutil
+from pathlib import Path
+
+
+class Storage:
+    def __init__(self, home: Path) -> None:
+        self.home = home
+        self.files, self.jobs = home / "files", home / "jobs"
+        home.mkdir(parents=True, exist_ok=True)
+        self.files.mkdir(mode=0o700, exist_ok=True)
+        # Others on the box can open an artifact whose path they were given, and list none.
+        self.jobs.mkdir(mode=0o711, exist_ok=True)
+
+    def file(self, file_id: str) -> Path:
+        return self.files / file_id
+
+    def job(self, job_id: str) -> Path:
+        return self.jobs / job_id
+
+    def log(self, job_id: str) -> Path:
+        return self.job(job_id) / "job.log"
+
+    def prepared(self, job_id: str, plan_attempt: int) -> Path:
+        return self.job(job_id) / f"plan-{plan_attempt}"
+
+    def attempt(self, job_id: str, number: int) -> Path:
+        return self.job(job_id) / f"attempt-{number}"
+
+    def artifact(self, job_id: str, name: str) -> Path:
+        return self.job(job_id) / "artifacts" / name
+
+    def relative(self, path: Path) -> str:
+        return path.relative_to(self.home).as_posix()
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self.home).free

@@ -1,0 +1,243 @@
+"""The SQL tables. `migrations/` builds them, and a test shows that the two agree.
+
+Times are Unix seconds, since SQLite drops time zones. Paths are relative to TUNERY_HOME.
+"""
+
+import secrets
+from typing import Any, ClassVar, Literal, get_args
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    CheckConstraint,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    Text,
+    UniqueConstraint,
+)
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+JobStatus = Literal[
+    "validating", "waiting", "queued", "running", "paused", "succeeded", "failed", "cancelled"
+]
+PlanStatus = Literal["pending", "running", "succeeded", "failed"]
+Json = dict[str, Any]
+
+# SQLite numbers rows by itself only for a key of exactly this type.
+_Serial = BigInteger().with_variant(Integer(), "sqlite")
+
+
+def new_id(kind: str) -> str:
+    return f"{kind}-{secrets.token_hex(12)}"
+
+
+def _one_of(column: str, values: Any) -> CheckConstraint:
+    return CheckConstraint(f"{column} IN {get_args(values)}", name=column)
+
+
+def _job_key(**options: Any) -> Any:
+    return mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), **options)
+
+
+class Base(DeclarativeBase):
+    # Named constraints can be altered by a migration on SQLite too.
+    metadata = MetaData(
+        naming_convention={
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+            "ck": "ck_%(table_name)s_%(constraint_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "pk": "pk_%(table_name)s",
+        }
+    )
+    type_annotation_map: ClassVar[dict[Any, Any]] = {
+        str: Text,
+        int: BigInteger,
+        float: Double,
+        Json: JSON(none_as_null=True),
+        list[Json]: JSON,
+        JobStatus: Text,
+        PlanStatus: Text,
+    }
+
+
+class User(Base):
+    __tablename__ = "users"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    name: Mapped[str] = mapped_column(unique=True)
+    is_admin: Mapped[bool]
+    created_at: Mapped[float]
+
+
+class ApiKey(Base):
+    __tablename__ = "api_keys"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    user_id: Mapped[str] = mapped_column(ForeignKey("users.id"))
+    name: Mapped[str]
+    sha256: Mapped[str] = mapped_column(unique=True)
+    created_at: Mapped[float]
+    revoked_at: Mapped[float | None]
+
+
+class File(Base):
+    __tablename__ = "files"
+    __table_args__ = (Index(None, "owner_id", "number"),)
+
+    number: Mapped[int] = mapped_column(_Serial, primary_key=True)
+    id: Mapped[str] = mapped_column(unique=True)
+    owner_id: Mapped[str] = mapped_column(ForeignKey("users.id"))
+    filename: Mapped[str]
+    purpose: Mapped[str]
+    bytes: Mapped[int]
+    sha256: Mapped[str]
+    created_at: Mapped[float]
+
+    owner: Mapped[User] = relationship(lazy="joined", innerjoin=True)
+
+
+class Worker(Base):
+    __tablename__ = "workers"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    hostname: Mapped[str]
+    devices: Mapped[list[Json]]
+    started_at: Mapped[float]
+    alive_until: Mapped[float]
+
+
+class Job(Base):
+    __tablename__ = "jobs"
+    __table_args__ = (
+        _one_of("status", JobStatus),
+        CheckConstraint("(status = 'running') = (lease_expires_at IS NOT NULL)", name="lease"),
+        CheckConstraint("(status = 'failed') = (error IS NOT NULL)", name="error"),
+        Index(None, "status", "number"),
+        Index(None, "owner_id", "number"),
+    )
+
+    number: Mapped[int] = mapped_column(_Serial, primary_key=True)
+    id: Mapped[str] = mapped_column(unique=True)
+    owner_id: Mapped[str] = mapped_column(ForeignKey("users.id"))
+    name: Mapped[str | None] = mapped_column(index=True)
+    status: Mapped[JobStatus]
+    priority: Mapped[int]
+    spec: Mapped[Json]  # as submitted
+    parent_id: Mapped[str | None] = mapped_column(ForeignKey("jobs.id"), index=True)
+    # No foreign key: with `parent_id` set, the checkpoint's job cannot go, and pruning checks this.
+    parent_checkpoint_id: Mapped[str | None] = mapped_column(index=True)
+    needs: Mapped[Json | None]  # from the plan, so that a claim reads no plans
+    attempt: Mapped[int] = mapped_column(default=0)  # the fence: only this attempt may write
+    lease_expires_at: Mapped[float | None]
+    progress: Mapped[Json]
+    error: Mapped[Json | None]
+    report: Mapped[Json | None]
+    created_at: Mapped[float]
+    started_at: Mapped[float | None]
+    finished_at: Mapped[float | None]
+
+    owner: Mapped[User] = relationship(lazy="joined", innerjoin=True)
+    plan: Mapped["PlanRequest"] = relationship(viewonly=True)
+
+
+class JobLabel(Base):
+    """A job's metadata again, one row a key, for filtering by index."""
+
+    __tablename__ = "job_labels"
+    __table_args__ = (Index(None, "key", "value"),)
+
+    job_id: Mapped[str] = _job_key(primary_key=True)
+    key: Mapped[str] = mapped_column(primary_key=True)
+    value: Mapped[str]
+
+
+class PlanRequest(Base):
+    """Light work for a worker: a job's plan, a plan alone, or a list of a model's modules."""
+
+    __tablename__ = "plans"
+    __table_args__ = (
+        _one_of("status", PlanStatus),
+        CheckConstraint("(status = 'running') = (lease_expires_at IS NOT NULL)", name="lease"),
+        Index(None, "status", "created_at"),
+    )
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    owner_id: Mapped[str] = mapped_column(ForeignKey("users.id"))
+    job_id: Mapped[str | None] = _job_key(unique=True)
+    stage: Mapped[str]
+    status: Mapped[PlanStatus]
+    spec: Mapped[Json]
+    attempt: Mapped[int] = mapped_column(default=0)
+    lost_attempts: Mapped[int] = mapped_column(default=0)
+    lease_expires_at: Mapped[float | None]
+    result: Mapped[Json | None]
+    error: Mapped[Json | None]
+    created_at: Mapped[float]
+
+
+class Attempt(Base):
+    """One stay of a job on a device."""
+
+    __tablename__ = "attempts"
+    __table_args__ = (Index(None, "ended_at"),)
+
+    job_id: Mapped[str] = _job_key(primary_key=True)
+    number: Mapped[int] = mapped_column(primary_key=True)
+    worker_id: Mapped[str]
+    devices: Mapped[list[Json]]
+    started_at: Mapped[float]
+    ended_at: Mapped[float | None]
+    outcome: Mapped[str | None]
+    made_progress: Mapped[bool] = mapped_column(default=False)  # whether it saved a checkpoint
+
+
+class Event(Base):
+    __tablename__ = "events"
+    __table_args__ = (Index(None, "job_id", "number"),)
+
+    number: Mapped[int] = mapped_column(_Serial, primary_key=True)
+    job_id: Mapped[str] = _job_key()
+    type: Mapped[str]
+    level: Mapped[str]
+    message: Mapped[str]
+    data: Mapped[Json]
+    created_at: Mapped[float]
+
+
+class Metric(Base):
+    __tablename__ = "metrics"
+
+    job_id: Mapped[str] = _job_key(primary_key=True)
+    step: Mapped[int] = mapped_column(primary_key=True)
+    values: Mapped[Json]
+
+
+class Checkpoint(Base):
+    __tablename__ = "checkpoints"
+    __table_args__ = (UniqueConstraint("job_id", "step"),)
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    job_id: Mapped[str] = _job_key()
+    step: Mapped[int]
+    tag: Mapped[str | None]
+    path: Mapped[str]
+    manifest: Mapped[Json]
+    created_at: Mapped[float]
+
+    @property
+    def name(self) -> str:
+        return f"checkpoint-{self.step}"
+
+
+class Artifact(Base):
+    __tablename__ = "artifacts"
+
+    job_id: Mapped[str] = _job_key(primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    path: Mapped[str]
+    manifest: Mapped[Json]
+    created_at: Mapped[float]

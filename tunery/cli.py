@@ -1,0 +1,61 @@
+"""The `tunery` command."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from tunery.together import run_together
+
+app = typer.Typer(
+    help="A fine-tuning API for a team's GPU box. Settings are TUNERY_* variables.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+)
+Host = Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 for all.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 for any free one.")]
+ShowKey = Annotated[bool, typer.Option("--show-key", help="Print the admin key at the start.")]
+Devices = Annotated[
+    str | None,
+    typer.Option(help="`cpu`, or GPU numbers such as 0,2. By default all GPUs, else the CPU."),
+]
+
+
+@app.command()
+def serve(
+    host: Host = "127.0.0.1", port: Port = 8000, devices: Devices = None, show_key: ShowKey = False
+) -> None:
+    """Run the API and a worker together. Ctrl-C checkpoints running jobs and stops both."""
+    commands = {"API": _api_command(host, port, show_key), "worker": _worker_command(devices)}
+    raise typer.Exit(run_together(commands))
+
+
+@app.command()
+def api(host: Host = "127.0.0.1", port: Port = 8000, show_key: ShowKey = False) -> None:
+    """Run the API alone."""
+    os.execv(sys.executable, _api_command(host, port, show_key))
+
+
+@app.command()
+def worker(devices: Devices = None) -> None:
+    """Run a worker alone."""
+    os.execv(sys.executable, _worker_command(devices))
+
+
+def _api_command(host: str, port: int, show_key: bool) -> list[str]:
+    return _module("api", f"--host={host}", f"--port={port}", *["--show-key"] * show_key)
+
+
+def _worker_command(devices: str | None) -> list[str]:
+    return _module("worker", *([] if devices is None else [f"--devices={devices}"]))
+
+
+def _module(name: str, *arguments: str) -> list[str]:
+    # -P: the current folder may be a repository with an `api` or `core` of its own.
+    return [sys.executable, "-P", "-m", name, *arguments]
+
+
+def main() -> None:
+    app(prog_name="tunery")

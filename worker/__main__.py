@@ -1,0 +1,45 @@
+"""`tunery worker`."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+
+from core.errors import TuneryError
+from core.service import open_or_exit
+from worker.devices import find_devices
+from worker.runner import Runner
+from worker.tasks import consume
+
+logger = logging.getLogger("tunery")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--devices")
+    try:
+        devices = find_devices(parser.parse_args().devices)
+    except TuneryError as error:
+        sys.exit(error.message)
+    service = open_or_exit("worker")
+    asked_to_stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: asked_to_stop.set())
+
+    runner = Runner(service, devices)
+    runner.start()
+    celery = consume(service.broker.app, runner)
+    logger.info("Ready, with %s.", ", ".join(device.name for device in devices))
+    while celery.is_alive() and not asked_to_stop.is_set():
+        time.sleep(0.1)
+    logger.info("Stopping. Running jobs checkpoint and return to the queue.")
+    runner.stop()
+    # Celery holds only wake-ups, and a clean end would wait on a broker that may be down.
+    os._exit(0 if asked_to_stop.is_set() else 1)
+
+
+if __name__ == "__main__":
+    main()

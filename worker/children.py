@@ -1,0 +1,156 @@
+"""The worker's side of its child processes: starting one, hearing it, and ending it."""
+
+import json
+import logging
+import os
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from core.spec.protocol import MESSAGE, Failed, Outcome, Update
+from worker.redaction import Redactor
+
+READY, BEAT, STOP, LAPSED = b"R", b".", b"S", "lapsed"
+logger = logging.getLogger("tunery")
+
+_ENVIRONMENT = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    # Libraries ask at import whether CUDA is there; by NVML, asking does not start it.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+}
+
+
+class ForkServer:
+    def __init__(self, gpus: list[str], patience_seconds: float) -> None:
+        self._gpus, self._patience_seconds = gpus, patience_seconds
+        self._lock = threading.Lock()
+        self._launch()
+
+    def start(
+        self, stage: str, task: Any, gpus: list[str], log: Callable[[bytes], None]
+    ) -> "Child":
+        lifeline, keepers_end = socket.socketpair()
+        (messages, messages_in), (output, output_in) = os.pipe(), os.pipe()
+        child = Child(lifeline, messages, output, log)
+        try:
+            with self._lock:
+                self._wait_until_ready()
+                socket.send_fds(
+                    self._control, [b"F"], [keepers_end.fileno(), messages_in, output_in]
+                )
+        except BaseException:
+            child.close()
+            raise
+        finally:
+            keepers_end.close()
+            os.close(messages_in)
+            os.close(output_in)
+        request = {"stage": stage, "task": task, "gpus": ",".join(gpus)}
+        encoded = json.dumps(request | {"patience_seconds": self._patience_seconds}).encode()
+        child.say(len(encoded).to_bytes(8) + encoded)
+        return child
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def _launch(self) -> None:
+        self._control, its_end = socket.socketpair()
+        # Children run users' templates and models' code, so they get no credentials of the service.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("TUNERY_", "PG"))}
+        with its_end:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "worker.forkserver", str(its_end.fileno())],
+                env=inherited | _ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ",".join(self._gpus)},
+                stdin=subprocess.DEVNULL,
+                pass_fds=[its_end.fileno()],
+                cwd="/",  # so that no hub id is taken for a folder
+                start_new_session=True,
+            )
+        self._is_ready = False
+
+    def _wait_until_ready(self) -> None:
+        if self._process.poll() is not None:
+            logger.warning("The fork server died; starting another.")
+            self._control.close()
+            self._launch()
+        self._is_ready = self._is_ready or self._control.recv(1) == READY
+        if not self._is_ready:
+            raise RuntimeError("the training libraries do not import; see the worker's log")
+
+
+class Child:
+    """One stage's process. Closing this kills it."""
+
+    def __init__(
+        self, lifeline: socket.socket, messages: int, output: int, log: Callable[[bytes], None]
+    ) -> None:
+        self.ending: str | None = None  # from the keeper, once the process has ended
+        self._lifeline, self._messages, self._output, self._log = lifeline, messages, output, log
+        self._lines = {messages: Redactor(), output: Redactor()}
+        self._selector = selectors.DefaultSelector()
+        for source in (lifeline, messages, output):
+            self._selector.register(source, selectors.EVENT_READ)
+
+    @property
+    def is_running(self) -> bool:
+        return self.ending is None
+
+    def receive(self, seconds: float) -> list[Update | Outcome]:
+        """What has arrived, waiting up to `seconds` for something to."""
+        ready = [key.fd for key, _ in self._selector.select(seconds)]
+        # The keeper speaks last, so the pipes are drained before it is heard.
+        if ready == [self._lifeline.fileno()]:
+            with suppress(OSError):
+                self.ending = self._lifeline.recv(64).decode()
+            self.ending = self.ending or str(-signal.SIGKILL)
+        if self._output in ready:
+            self._log(self._read(self._output))
+        lines = self._read(self._messages).splitlines() if self._messages in ready else []
+        return [MESSAGE.validate_json(line) for line in lines]
+
+    def say(self, word: bytes) -> None:
+        with suppress(OSError):  # it has ended, which `receive` will find
+            self._lifeline.sendall(word)
+
+    def crash(self) -> Failed:
+        """Why a process ended that gave no outcome."""
+        code = int(self.ending or 0)
+        how = (
+            f"exited with code {code}"
+            if code >= 0
+            else f"was killed by {signal.Signals(-code).name}"
+        )
+        hint = ", which the kernel sends when the box runs out of memory" * (
+            code == -signal.SIGKILL
+        )
+        return Failed(
+            message=f"The job's process {how}{hint}. Its log may say more. A new job can start "
+            "from its checkpoints.",
+            code="process_crashed",
+        )
+
+    def close(self) -> None:
+        """Returns once the process is dead, so that its device is really free."""
+        with suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+            self._lifeline.settimeout(30)
+            self._lifeline.recv(64)
+        self._selector.close()
+        self._lifeline.close()
+        os.close(self._messages)
+        os.close(self._output)
+
+    def _read(self, pipe: int) -> bytes:
+        chunk = os.read(pipe, 2**16)
+        if not chunk:
+            self._selector.unregister(pipe)
+        # A message ends with its line; a crash may leave half of one, which is dropped.
+        return self._lines[pipe].feed(chunk, flush=not chunk and pipe == self._output)
