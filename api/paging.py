@@ -33,7 +33,7 @@ def position(tx: Transaction, column: Any, *where: Any) -> int:
     found: int | None = tx.scalar(select(column).where(*where))
     if found is None:
         raise TuneryError(
-            "`after` names no item of this list; it may have been deleted. Start from the first page.",
+            "`after` names no item of this list. It may be deleted: start from the first page.",
             code="invalid_value",
             param="after",
         )

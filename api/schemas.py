@@ -39,7 +39,7 @@ class ErrorAnswer(Record):
     """The body of every answer with a status of 400 or more."""
 
     error: Error
-    """What went wrong."""
+    """The fault."""
 
 
 class Deleted(Record):
@@ -137,7 +137,7 @@ class EventView(Record):
     object: Literal["event"] = "event"
     """The kind of object."""
     type: str
-    """Such as `status`, `progress`, `held_out`, `checkpoint`, `resumed` or `plan_warning`."""
+    """Such as `status`, `progress`, `held_out`, `checkpoint`, `stage` or `plan_warning`."""
     level: str
     """`info`, `warn` or `error`."""
     message: str
@@ -170,7 +170,7 @@ class MetricView(Record):
     tokens_per_second: float
     """Over the last 20 steps."""
     device_memory_bytes: int
-    """The peak so far: torch's allocations on a GPU, the process's resident memory on a CPU."""
+    """The peak so far: what torch has reserved on a GPU, or the resident memory on a CPU."""
 
 
 class CheckpointView(Record):

@@ -1,4 +1,4 @@
-"""The work that a worker gives to child processes, by name. Each stage gets a process of its own."""
+"""The work that a worker gives to child processes, by name. Each stage gets its own process."""
 
 import traceback
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from core.planning.planner import download_weights, list_modules, make_plan
 from core.spec.plan import Start
 from core.spec.protocol import Failed, Finished, JobTask, Outcome, PlanTask, Reporter, Stopped
 from core.training.job import Job
+from core.training.peak import peak_memory_bytes
 from core.training.run import observe_adapter, train
 
 
@@ -24,7 +25,9 @@ def run_stage(
         if not isinstance(error, TuneryError):
             traceback.print_exc()
         return Failed.of(error)
-    return Stopped() if result is None else Finished(result=result)
+    if result is None:
+        return Stopped()
+    return Finished(result=result, peak_memory_bytes=peak_memory_bytes())
 
 
 def _run(

@@ -11,7 +11,7 @@ STARTUP_SECONDS = 15
 
 
 def run_together(commands: dict[str, list[str]]) -> int:
-    """Keeps each command running until a signal. A second signal kills them. Returns the exit code."""
+    """Keeps each command running until a signal; a second kills them. Returns the exit code."""
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup

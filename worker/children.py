@@ -25,6 +25,12 @@ _ENVIRONMENT = {
     # Libraries ask at import whether CUDA is there; by NVML, asking does not start it.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
 }
+# Freed memory goes back or is reused whole, so that the peak is what the plan estimated.
+_ALLOCATORS = {
+    "PYTORCH_ALLOC_CONF": "expandable_segments:True",
+    "MALLOC_MMAP_THRESHOLD_": str(2**20),
+    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages pay for the page faults that the line above costs
+}
 
 
 class ForkServer:
@@ -68,7 +74,10 @@ class ForkServer:
         with its_end:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "worker.forkserver", str(its_end.fileno())],
-                env=inherited | _ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ",".join(self._gpus)},
+                env=_ALLOCATORS
+                | inherited
+                | _ENVIRONMENT
+                | {"CUDA_VISIBLE_DEVICES": ",".join(self._gpus)},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[its_end.fileno()],
                 cwd="/",  # so that no hub id is taken for a folder

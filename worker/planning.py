@@ -30,7 +30,7 @@ class Planning(Supervisor[PlanRequest]):
         if self._output:
             self._output.mkdir(parents=True)
         task = self.write(self._task)
-        result = self.run_stage(self._stage, task.model_dump(mode="json"), gpus=[])
+        result = self.run_stage(self._stage, task.model_dump(mode="json"), gpus=[]).result
         self.write(partial(plans.record, result=result))
         if self._output:
             seal(self._output)

@@ -99,8 +99,8 @@ class Supervisor(Generic[Leased]):
                 if self.context.stopping.wait(1):
                     raise LeaseLost from error
 
-    def run_stage(self, stage: str, task: Any, gpus: list[str]) -> dict[str, Any]:
-        """Runs a stage in a new process, copying its updates to SQL. Returns its result."""
+    def run_stage(self, stage: str, task: Any, gpus: list[str]) -> Finished:
+        """Runs a stage in a new process, copying its updates to SQL."""
         if self.context.stopping.is_set():
             raise Interrupted
         self._log(f"--- {time.strftime('%F %T')} {stage} ---\n".encode())
@@ -111,7 +111,7 @@ class Supervisor(Generic[Leased]):
             raise TuneryError(outcome.message, code=outcome.code, param=outcome.param)
         if isinstance(outcome, Stopped):
             raise Interrupted
-        return outcome.result
+        return outcome
 
     def _follow(self, child: Child) -> Finished | Stopped | Failed:
         outcome, synced_at = None, 0.0
@@ -138,7 +138,7 @@ class Supervisor(Generic[Leased]):
         return outcome or child.crash()
 
     def _sync(self, updates: list[Update]) -> bool:
-        """Whether the lease was seen to hold. In an outage, the stage runs on for a lease's time."""
+        """Whether the lease was seen to hold. In an outage the stage runs on for one lease."""
         database = self.context.service.database
         try:
             if updates:

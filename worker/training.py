@@ -1,5 +1,6 @@
 """One attempt at a job on a device: train, export, check, publish."""
 
+import time
 from functools import partial
 
 from core.folders import remove
@@ -22,16 +23,21 @@ class Training(Supervisor[Job]):
     def work(self) -> None:
         self._task = self.write(self._make_task)
         self._folder.mkdir(parents=True)
-        task = self._task.model_dump(mode="json")
-        gpus = [self.device.id] if self.device.kind == "cuda" else []
-
-        trained = self.run_stage("train", task, gpus)
-        self.can_checkpoint = False
-        self.write(lambda _, job: states.set_progress(job, stage="exporting"))
-        self.run_stage("export", task | trained, gpus)
-        self.write(lambda _, job: states.set_progress(job, stage="checking"))
-        report = self.run_stage("check", task, gpus)
+        trained = self._run("train", "loading")
+        self._run("export", "exporting", **trained)
+        report = self._run("check", "checking")
         self.write(partial(self._succeed, report=report))
+
+    def _run(self, stage: str, shown_as: str, **given: str) -> Json:
+        self.write(lambda _, job: states.set_progress(job, stage=shown_as))
+        began, self.can_checkpoint = time.monotonic(), False
+        gpus = [self.device.id] if self.device.kind == "cuda" else []
+        finished = self.run_stage(stage, self._task.model_dump(mode="json") | given, gpus)
+        seconds, peak = time.monotonic() - began, finished.peak_memory_bytes
+        message = f"The {stage} stage took {seconds:.1f} s and {peak / 2**30:.2f} GiB at its peak."
+        cost: Json = {"stage": stage, "seconds": seconds, "peak_memory_bytes": peak}
+        self.write(lambda tx, job: states.add_event(tx, job, "stage", message, **cost))
+        return finished.result
 
     def record(self, tx: Transaction, row: Job, update: Update) -> None:
         self.can_checkpoint |= isinstance(update, TrainingStarted)

@@ -11,6 +11,7 @@ from api.dependencies import Caller, TheService
 from api.paging import After, Limit, newest_first, page
 from api.schemas import Deleted, FileView, Page
 from api.uploads import Upload, label, receive_upload
+from core.errors import explain
 from core.folders import flush, publish, remove
 from core.service import Service
 from core.store import jobs
@@ -44,9 +45,10 @@ async def upload_file(request: Request, service: TheService, user: Caller) -> Fi
         await run_in_threadpool(flush, staged)
         publish(staged, service.storage.file(file_id))
         return await run_in_threadpool(_register, service, user, file_id, upload)
-    except BaseException:
+    except OSError as error:
+        raise explain(error) from error
+    finally:
         remove(staged)
-        raise
 
 
 def _register(service: Service, user: User, file_id: str, upload: Upload) -> FileView:

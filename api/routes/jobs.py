@@ -75,7 +75,8 @@ def _labels(request: Request) -> dict[str, str]:
             labels[label[1]] = value
         elif parameter not in _FILTERS:
             raise TuneryError(
-                f"Unknown filter.{did_you_mean(parameter, _FILTERS)} Labels go as metadata[key]=value.",
+                f"Unknown filter.{did_you_mean(parameter, _FILTERS)} A label goes as "
+                "metadata[key]=value.",
                 code="unknown_field",
                 param=parameter[:200],
             )

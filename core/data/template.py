@@ -103,7 +103,8 @@ def render(
         raise
     except Exception as error:
         raise RowError(
-            f'The chat template refuses it: {error}. Mend the row, or set "chat_template": "chatml".'
+            f"The chat template refuses it: {error}. Mend the row, or set "
+            '"chat_template": "chatml".'
         ) from error
     if len(text) > MAX_RENDERED_CHARACTERS:
         raise bad_template(f"wrote over {MAX_RENDERED_CHARACTERS:,} characters for one row")

@@ -63,7 +63,7 @@ class Encoder:
         self._batch: dict[str, list[int]] = {}
 
     def encode(self, examples: list[Example | BadRow]) -> Iterator[Encoded | LeftOut | BadRow]:
-        """One result for each example. Many at once, since the tokenizer runs a batch in parallel."""
+        """One result for each example. Many at once, which the tokenizer does in parallel."""
         drafts = [self._draft(example) for example in examples]
         texts = list({text: None for draft in drafts for text in _texts_of(draft)})
         self._batch = dict(zip(texts, self._tokenize(texts), strict=True))

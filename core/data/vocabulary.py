@@ -110,7 +110,7 @@ def _read_markers(
         )
     last_ending = ended.partition("QQreply")[2]
     # Some templates add more after the last reply; what every reply shares ends a turn.
-    ending = os.path.commonprefix([last_ending, continued.partition("QQreply")[2]])
+    ending = os.path.commonprefix([last_ending, continued.partition("QQreply")[2]])  # noqa: RUF071
     candidates = markers_in(ending) or markers_in(last_ending)[:1] or [tokenizer.eos_token_id]
     terminator = next((token for token in candidates if token in own_stop_ids), candidates[0])
     return terminator, {terminator, *markers_in(continued)}

@@ -1,5 +1,6 @@
 """A model's next-token distributions on a few fixed tokens: what "the same model" is judged by."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -42,13 +43,17 @@ class Probe:
     def log_probs(self, model: Any) -> torch.Tensor:
         """[positions, vocabulary], in float32 on the CPU."""
         model.eval()
-        rows = []
-        for ids, positions in self.sequences:
-            logits = model(
-                input_ids=torch.tensor([ids], device=model.device), use_cache=False
-            ).logits
-            rows.append(logits[0, positions].float().log_softmax(-1).cpu())
-        return torch.cat(rows)
+        rows = [_logits_at(model, ids, positions) for ids, positions in self.sequences]
+        return torch.cat(rows).float().log_softmax(-1).cpu()
+
+
+def _logits_at(model: Any, ids: list[int], positions: list[int]) -> torch.Tensor:
+    inputs = {"input_ids": torch.tensor([ids], device=model.device), "use_cache": False}
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    # The logits of a whole long prompt can take more memory than training does.
+    if "logits_to_keep" in inspect.signature(type(base).forward).parameters:
+        return model(**inputs, logits_to_keep=torch.tensor(positions)).logits[0]
+    return model(**inputs).logits[0, positions]
 
 
 def mean_kl(reference: torch.Tensor, other: torch.Tensor) -> float:

@@ -50,7 +50,7 @@ def load_base(
         raise _damaged(source, f"lack {len(random)} tensors that its config needs, as {random[0]}")
     if quantization and not any(hasattr(layer, "source_cls") for layer in model.modules()):
         raise TuneryError(
-            "No layer of this model was quantised. Leave `quantization` out, or skip fewer modules.",
+            "No layer of this model was quantised. Leave `quantization` out, or skip fewer.",
             code="unsupported_setting",
             param="quantization",
         )

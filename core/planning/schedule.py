@@ -34,13 +34,14 @@ def resolve_training(
     steps = count_steps(training, rows)
     is_lora = load.adapter_parameters is not None
     default_rate = algorithm.lora_learning_rate if is_lora else algorithm.full_learning_rate
-    # A forward pass costs a third of a training step, so this keeps evaluation near a tenth.
-    affordable = math.ceil(10 * rows.eval / (3 * training.batch_size))
+    # A forward pass costs about a third of a step, so this keeps evaluation near a tenth.
+    affordable = 3 * steps * training.batch_size // (10 * max(rows.eval, 1))
+    evaluations = min(max(affordable, 1), 10)
     resolved = {
         "learning_rate": training.learning_rate or default_rate,
         "warmup_steps": training.warmup_steps or math.ceil(training.warmup_ratio * steps),
         "warmup_ratio": 0.0,
-        "eval_every": training.eval_every or max(math.ceil(steps / 10), affordable),
+        "eval_every": training.eval_every or math.ceil(steps / evaluations),
         "activation_checkpointing": load.checkpointing,
         "micro_batch_tokens": training.micro_batch_tokens or load.tokens,
     }

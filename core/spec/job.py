@@ -20,7 +20,7 @@ MAX_NESTING = 32
 
 
 class TrainingSpec(Section):
-    """How long and how fast to train."""
+    """The length of training, the optimizer and its schedule."""
 
     epochs: float = Field(1, gt=0, le=100_000)
     """Passes over the training rows."""
@@ -68,7 +68,7 @@ class TrainingSpec(Section):
 
 
 class Resources(Section):
-    """What the job asks of the queue."""
+    """Devices and priority."""
 
     devices: int = Field(1, ge=1, le=1)
     """Devices to train on. A job runs on one."""

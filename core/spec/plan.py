@@ -49,7 +49,7 @@ class Start(Record):
 
 
 class Vocabulary(Record):
-    """The tokens that shape a sequence."""
+    """The template, the stop tokens and any added tokens."""
 
     template: str
     """Where the chat template comes from: `model`, `custom`, or a shipped template's name."""
@@ -98,7 +98,7 @@ class Rejection(Record):
 
 
 class TokenCounts(Record):
-    """Tokens in one pass over the training examples."""
+    """Counts of tokens."""
 
     total: int = 0
     """All tokens, without padding."""
@@ -107,7 +107,7 @@ class TokenCounts(Record):
 
 
 class Lengths(Record):
-    """The lengths of rows in tokens, before truncation."""
+    """Percentiles of length."""
 
     p50: int = 0
     """The median."""
@@ -120,7 +120,7 @@ class Lengths(Record):
 
 
 class Truncation(Record):
-    """What `max_length` costs."""
+    """Rows and tokens beyond the length limit."""
 
     rows: int = 0
     """Rows that are cut short, or left out because no reply remains."""

@@ -126,6 +126,7 @@ class CheckpointSaved(BaseModel):
 class Finished(BaseModel):
     kind: Literal["finished"] = "finished"
     result: dict[str, Any] = {}
+    peak_memory_bytes: int = 0
 
 
 class Stopped(BaseModel):

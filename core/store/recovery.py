@@ -11,8 +11,8 @@ from core.store.tables import Attempt, Job, PlanRequest, Worker
 MAX_LOST_ATTEMPTS = 3
 KEEP_SECONDS = 24 * 3600
 _KEEPS_DYING = {
-    "message": f"Its worker was lost {MAX_LOST_ATTEMPTS} times with no progress in between. Look in "
-    "the worker's log for why it dies (often for want of memory), then submit it again.",
+    "message": f"Its worker was lost {MAX_LOST_ATTEMPTS} times with no progress in between. Look "
+    "in the worker's log for why it dies (often for want of memory), then submit it again.",
     "code": "worker_lost",
     "param": None,
 }

@@ -1,7 +1,6 @@
 """Watching each step: metrics, held-out loss, checkpoints, lasting NaN, and a request to stop."""
 
 import math
-import resource
 import time
 from collections import deque
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from transformers import TrainerCallback
 from core.errors import TuneryError
 from core.folders import publish, seal
 from core.spec.protocol import CheckpointSaved, HeldOutMeasured, Note, Reporter, StepDone
+from core.training.peak import peak_memory_bytes
 from core.training.trainer import ManagedTrainer
 
 CHECKPOINT_SECONDS = 600
@@ -65,7 +65,7 @@ class Monitor(TrainerCallback):
         metrics |= {
             "tokens": self._trainer.step_tokens,
             "tokens_per_second": tokens / seconds,
-            "device_memory_bytes": peak_memory_bytes(self._job.device),
+            "device_memory_bytes": peak_memory_bytes(),
         }
         seconds_left = (plan.steps - step) * seconds / len(self._recent)
         self._report(StepDone(step=step, metrics=metrics, seconds_left=seconds_left))
@@ -111,9 +111,3 @@ def measured(step: int, losses: torch.Tensor, items: torch.Tensor) -> HeldOutMea
 
 def finite_or_none(value: float) -> float | None:
     return value if math.isfinite(value) else None
-
-
-def peak_memory_bytes(device: str) -> int:
-    if device == "cuda":
-        return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

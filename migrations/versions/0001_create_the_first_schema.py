@@ -82,7 +82,8 @@ def upgrade() -> None:
             "(status = 'running') = (lease_expires_at IS NOT NULL)", name=op.f("ck_jobs_lease")
         ),
         sa.CheckConstraint(
-            "status IN ('validating', 'waiting', 'queued', 'running', 'paused', 'succeeded', 'failed', 'cancelled')",
+            "status IN ('validating', 'waiting', 'queued', 'running', "
+            "'paused', 'succeeded', 'failed', 'cancelled')",
             name=op.f("ck_jobs_status"),
         ),
         sa.ForeignKeyConstraint(["owner_id"], ["users.id"], name=op.f("fk_jobs_owner_id")),

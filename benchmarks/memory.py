@@ -1,0 +1,144 @@
+"""The plan's memory estimate against the measured peak, on a seeded sample of a grid.
+
+    python -m benchmarks.memory [--cases 24] [--seed 0]
+
+Each case runs through the real service. On a CPU the peak is the largest resident memory of any
+stage of the job. On a GPU it is the most that NVML sees in use during three steps of training.
+"""
+
+import argparse
+import itertools
+import json
+import multiprocessing
+import random
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import pynvml
+
+from benchmarks.shapes import write_model
+from tests.stack import Stack
+from tests.tiny import WORDS, jsonl
+from worker.devices import find_devices
+
+MOST_UNDER, MOST_OVER = 0.95, 1.2
+METHODS = {"lora": {}, "qlora": {"quantization": "nf4"}, "full": {"lora": None}}
+GRIDS = {
+    "cpu": (
+        ["llama-135m", "qwen3-60m", "gemma2-50m", "gpt2-82m", "phi3-100m"],
+        [(64, 2), (128, 4), (256, 4), (512, 1), (1024, 1)],
+    ),
+    "cuda": (
+        ["qwen3-0.6b", "llama-1b", "gemma2-2b", "llama-8b"],
+        [(256, 4), (512, 8), (1024, 2), (2048, 4), (4096, 1)],
+    ),
+}
+
+
+class Case(NamedTuple):
+    model: str
+    method: str
+    length: int
+    batch: int
+    checkpointing: bool
+
+
+def sample(kind: str, count: int, seed: int) -> list[Case]:
+    models, batches = GRIDS[kind]
+    grid = [
+        Case(model, method, *batch, checkpointing)
+        for model, method, batch, checkpointing in itertools.product(
+            models, METHODS, batches, (False, True)
+        )
+        if (model, method) != ("llama-8b", "full")  # no one card holds it
+    ]
+    return sorted(random.Random(seed).sample(grid, count))
+
+
+def measure(cases: list[Case], kind: str, folder: Path) -> Iterator[tuple[Case, int, int]]:
+    """Yields each case with its estimate and its peak. A case that the plan refuses is said."""
+    with Stack(folder) as stack:
+        stack.start("serve", devices="cpu" if kind == "cpu" else "0")
+        # In a process of its own, so that it leaves nothing on the GPU.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            for name in {case.model for case in cases}:
+                pool.submit(write_model, name, folder / name).result()
+        words = random.Random(0).choices(WORDS, k=40_000)
+        file_id = stack.upload(jsonl([{"text": " ".join(words)}]))
+        for case in cases:
+            job_id = stack.submit(_spec(case, kind, folder, file_id))
+            job = stack.wait(job_id, lambda job: job["plan"])
+            if job["error"] and job["error"]["code"] == "does_not_fit":
+                print(f"{case} is refused: {job['error']['message']}")
+                continue
+            peak = _cpu_peak(stack, job_id) if kind == "cpu" else _gpu_peak(stack, job_id)
+            stack.http.delete(f"/jobs/{job_id}")
+            yield case, job["plan"]["memory_bytes"], peak
+
+
+def _spec(case: Case, kind: str, folder: Path, file_id: str) -> dict:
+    training = {
+        "max_steps": 2 if kind == "cpu" else 10**6,
+        "max_length": case.length,
+        "batch_size": case.batch,
+        "micro_batch_tokens": case.length * case.batch,
+        "activation_checkpointing": case.checkpointing,
+        "keep_checkpoints": 1,
+        "checkpoint_every": 10**6,
+    }
+    data = {"train": file_id, "eval_fraction": 0}
+    return {"model": str(folder / case.model), "data": data, "training": training} | METHODS[
+        case.method
+    ]
+
+
+def _cpu_peak(stack: Stack, job_id: str) -> int:
+    stack.succeed(job_id, seconds=900)
+    stages = [event["data"] for event in stack.items(job_id, "events") if event["type"] == "stage"]
+    return max(stage["peak_memory_bytes"] for stage in stages)
+
+
+def _gpu_peak(stack: Stack, job_id: str) -> int:
+    pynvml.nvmlInit()
+    gpu, used = pynvml.nvmlDeviceGetHandleByIndex(0), []
+
+    def has_trained(job: dict) -> bool:
+        used.append(pynvml.nvmlDeviceGetMemoryInfo(gpu).used)
+        return job["progress"]["step"] >= 3
+
+    job = stack.wait(job_id, has_trained, seconds=600)
+    assert job["status"] == "running", job["error"]
+    stack.post(f"/jobs/{job_id}/cancel")
+    stack.wait_until_idle()
+    return max(used)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", type=int, default=24)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    device = find_devices(None)[0]
+    ratios = []
+    with tempfile.TemporaryDirectory() as folder:
+        cases = sample(device.kind, arguments.cases, arguments.seed)
+        for case, estimate, peak in measure(cases, device.kind, Path(folder)):
+            ratios.append(estimate / peak)
+            row = {
+                "estimate_mib": estimate >> 20,
+                "peak_mib": peak >> 20,
+                "ratio": round(ratios[-1], 3),
+            }
+            print(json.dumps(case._asdict() | row), flush=True)
+    within = sum(MOST_UNDER <= ratio <= MOST_OVER for ratio in ratios)
+    print(
+        f"{device.name}: estimate / peak is {min(ratios):.2f} to {max(ratios):.2f}; {within} of "
+        f"{len(ratios)} cases lie within {MOST_UNDER} to {MOST_OVER}."
+    )
+
+
+if __name__ == "__main__":
+    main()

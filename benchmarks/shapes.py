@@ -1,0 +1,47 @@
+"""Random models with the shapes of real ones. Memory and speed do not depend on the values."""
+
+from pathlib import Path
+
+import torch
+import transformers as hf
+
+from tests.tiny import make_tokenizer
+
+
+def _sizes(hidden: int, mlp: int, layers: int, heads: int, kv: int, vocabulary: int) -> dict:
+    return {
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": 32_768,
+    }
+
+
+_TIED = {"tie_word_embeddings": True}
+SHAPES = {
+    "llama-135m": lambda: hf.LlamaConfig(**_sizes(576, 1536, 30, 9, 3, 49_152), **_TIED),
+    "qwen3-60m": lambda: hf.Qwen3Config(
+        **_sizes(384, 1152, 12, 8, 4, 100_000), head_dim=64, **_TIED
+    ),
+    "gemma2-50m": lambda: hf.Gemma2Config(**_sizes(512, 2048, 8, 4, 2, 32_000), head_dim=128),
+    "gpt2-82m": lambda: hf.GPT2Config(n_layer=6, n_positions=2048),
+    "phi3-100m": lambda: hf.Phi3Config(**_sizes(768, 2048, 8, 12, 12, 32_064), pad_token_id=None),
+    "qwen3-0.6b": lambda: hf.Qwen3Config(**_sizes(1024, 3072, 28, 16, 8, 151_936), **_TIED),
+    "llama-1b": lambda: hf.LlamaConfig(**_sizes(2048, 8192, 16, 32, 8, 128_256), **_TIED),
+    "gemma2-2b": lambda: hf.Gemma2Config(**_sizes(2304, 9216, 26, 8, 4, 256_000)),
+    "llama-8b": lambda: hf.LlamaConfig(**_sizes(4096, 14_336, 32, 32, 8, 128_256)),
+}
+
+
+def write_model(name: str, folder: Path) -> None:
+    """In bfloat16, as models are published."""
+    tokenizer, config = make_tokenizer(), SHAPES[name]()
+    config.bos_token_id, config.pad_token_id = tokenizer.bos_token_id, None
+    config.eos_token_id = tokenizer.convert_tokens_to_ids(["<|end|>", "</s>"])
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder, max_shard_size="5GB")
+    tokenizer.save_pretrained(folder)

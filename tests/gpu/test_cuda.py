@@ -1,0 +1,110 @@
+"""The CUDA paths, through the real service on the first GPU. `make test-gpu` runs them."""
+
+import pynvml
+import pytest
+import torch
+
+from tests.rig import assert_same_weights, tensors
+from tests.stack import Stack
+from tests.tiny import FAMILIES, echo_rows, jsonl, make_model
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
+
+
+@pytest.fixture(scope="module")
+def gpu(tmp_path_factory, model_root):
+    with Stack(tmp_path_factory.mktemp("gpu"), model_root) as stack:
+        stack.file_id = stack.start("serve", devices="0").upload(jsonl(echo_rows(100)))
+        yield stack
+
+
+def submit(stack, model, *, training=None, **fields):
+    training = {"max_steps": 12, "learning_rate": 4e-3} | (training or {})
+    return stack.submit(
+        {"model": str(model), "data": {"train": stack.file_id}, "training": training} | fields
+    )
+
+
+def assert_learnt_and_checked(stack, job_id):
+    job = stack.succeed(job_id)
+    report = stack.get(f"/jobs/{job_id}/report")
+    print(job["spec"]["dtype"], report["checks"])
+    assert report["verdict"] == "better"
+    assert all(check["conclusive"] and check["device"] == "cuda:0" for check in report["checks"])
+    return job
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_trains_with_qlora(gpu, tiny, family):
+    assert_learnt_and_checked(gpu, submit(gpu, tiny(family), quantization="nf4"))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"dtype": "bfloat16"},
+        {"dtype": "float16"},
+        {"dtype": "float32"},
+        {"dtype": "bfloat16", "lora": None},
+        {"dtype": "float16", "lora": None},
+        {"dtype": "float16", "quantization": "nf4"},
+        {"dtype": "bfloat16", "quantization": "int8"},
+        {
+            "dtype": "bfloat16",
+            "quantization": "nf4",
+            "lora": {"dora": True},
+            "chat_template": "chatml",
+        },
+        {
+            "dtype": "bfloat16",
+            "training": {"optimizer": "paged_adamw_8bit", "activation_checkpointing": True},
+        },
+    ],
+    ids=str,
+)
+def test_each_precision_is_honoured(gpu, tiny, settings):
+    job = assert_learnt_and_checked(gpu, submit(gpu, tiny(), **settings))
+    merged = tensors(gpu.artifact_path(job["id"], "merged"))
+    assert {tensor.dtype for tensor in merged.values()} == {getattr(torch, settings["dtype"])}
+
+
+def test_a_qlora_child_starts_where_its_parent_ended(gpu, tiny):
+    parent = gpu.succeed(submit(gpu, tiny(), quantization="nf4"))["id"]
+    child = gpu.succeed(submit(gpu, parent))["id"]
+    before, after = (gpu.get(f"/jobs/{job}/report")["held_out"] for job in (parent, child))
+    assert after["before"] == pytest.approx(before["after"], abs=1e-3)
+
+
+def test_a_stopped_job_resumes_to_the_same_weights(gpu, tiny):
+    settings = {"training": {"max_steps": 100, "learning_rate": 1e-3}, "lora": {"dropout": 0.1}}
+    straight = gpu.succeed(submit(gpu, tiny(), **settings))["id"]
+    stopped = submit(gpu, tiny(), **settings)
+    gpu.wait_for_step(stopped, 2)
+    gpu.stage_processes()[0].terminate()
+    assert gpu.succeed(stopped)["attempts"] == 2
+    assert_same_weights(*(gpu.artifact_path(job, "adapter") for job in (straight, stopped)))
+
+
+def test_running_out_of_memory_fails_the_job_with_the_mend(gpu, tiny):
+    """Another program takes the card's memory after the plan is made."""
+    wide = make_model(
+        gpu.folder / "wide", hidden_size=2048, intermediate_size=16_384, num_hidden_layers=4
+    )
+    hog = torch.empty(torch.cuda.mem_get_info()[0] - 2 * 2**30, dtype=torch.uint8, device="cuda")
+    error = gpu.wait(submit(gpu, wide, lora=None))["error"]
+    del hog
+    torch.cuda.empty_cache()
+    assert error["code"] == "out_of_memory" and "micro_batch_tokens" in error["message"]
+    gpu.succeed(submit(gpu, tiny()))
+
+
+def test_an_idle_worker_holds_no_gpu_memory_and_its_stages_are_forked(gpu, tiny):
+    pynvml.nvmlInit()
+    card = pynvml.nvmlDeviceGetHandleByIndex(0)
+    before = pynvml.nvmlDeviceGetMemoryInfo(card).used
+    gpu.succeed(submit(gpu, tiny()))
+    gpu.wait_until_idle()
+    assert pynvml.nvmlDeviceGetMemoryInfo(card).used - before < 2**26
+    on_card = {process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(card)}
+    assert not on_card & {process.pid for process in gpu.descendants()}
+    assert "An import started CUDA" not in gpu.output("serve")

@@ -1,0 +1,90 @@
+"""Real PostgreSQL and Redis servers, on free ports, for the length of a test."""
+
+import os
+import pwd
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psycopg
+import pytest
+
+
+def wait_for(condition, what, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"Timed out waiting for {what}."
+        time.sleep(0.05)
+    return found
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def missing(what):
+    """Skips the test, except where everything is meant to be installed."""
+    (pytest.fail if os.environ.get("REQUIRE_SERVERS") else pytest.skip)(f"{what} is not installed")
+
+
+def _program(name):
+    debian = sorted(Path("/usr/lib/postgresql").glob(f"*/bin/{name}"))
+    return str(debian[-1]) if debian else shutil.which(name) or missing(name)
+
+
+def _accepts(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+class Redis:
+    def __init__(self):
+        self._program, self._port = _program("redis-server"), free_port()
+        self.url = f"redis://127.0.0.1:{self._port}/0"
+
+    def start(self):
+        command = [self._program, "--bind", "127.0.0.1", "--port", str(self._port), "--save", ""]
+        self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        wait_for(lambda: _accepts(self._port), "Redis")
+
+    def stop(self):
+        self._process.kill()
+        self._process.wait()
+
+
+@contextmanager
+def redis():
+    server = Redis()
+    server.start()
+    try:
+        yield server
+    finally:
+        server.stop()
+
+
+@contextmanager
+def postgresql():
+    """Yields its URL."""
+    initdb, pg_ctl, port = _program("initdb"), _program("pg_ctl"), free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"check": True, "stdout": subprocess.DEVNULL, "cwd": folder}
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
+            options["user"] = pwd.getpwnam("nobody").pw_uid
+            os.chown(folder, options["user"], -1)
+        data = ["-D", f"{folder}/data"]
+        subprocess.run(
+            [initdb, *data, "-U", "tunery", "-A", "trust", "-E", "UTF8", "-N"], **options
+        )
+        settings = f"-p {port} -h 127.0.0.1 -k {folder} -F"
+        subprocess.run([pg_ctl, *data, "-o", settings, "-l", "log", "-w", "start"], **options)
+        url = f"postgresql://tunery@127.0.0.1:{port}/postgres"
+        try:
+            psycopg.connect(url).close()
+            yield url
+        finally:
+            subprocess.run([pg_ctl, *data, "-m", "immediate", "-w", "stop"], **options)
