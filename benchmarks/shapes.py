@@ -38,6 +38,7 @@ SHAPES = {
 
 def write_model(name: str, folder: Path) -> None:
     """In bfloat16, as models are published."""
+    hf.logging.disable_progress_bar()
     tokenizer, config = make_tokenizer(), SHAPES[name]()
     config.bos_token_id, config.pad_token_id = tokenizer.bos_token_id, None
     config.eos_token_id = tokenizer.convert_tokens_to_ids(["<|end|>", "</s>"])

@@ -23,6 +23,7 @@ class Settings(BaseSettings):
     remote_code: Annotated[list[str], NoDecode] = []
     max_upload_bytes: int = Field(10 * 2**30, gt=0)
     lease_seconds: float = Field(30, ge=2)
+    heartbeat_file: Path | None = None
     plan_wait_seconds: float = Field(60, ge=0)
 
     @field_validator("home")

@@ -99,8 +99,8 @@ class Runner:
         while not self._stopped.wait(self._lease_seconds / 6):
             try:
                 self._beat()
-            except DBAPIError as error:
-                logger.warning("Could not renew leases: %s", error.orig)
+            except Exception as error:  # whatever it was, the next beat must still come
+                logger.warning("Could not renew leases: %s", getattr(error, "orig", error))
 
     def _beat(self) -> None:
         with self._database.write() as tx:
@@ -114,3 +114,5 @@ class Runner:
             tx.add(worker)
             for supervisor in list(self._active):
                 supervisor.lease.renew(tx, self._lease_seconds)
+        if heartbeat_file := self._context.service.settings.heartbeat_file:
+            heartbeat_file.touch()

@@ -1,5 +1,6 @@
 """The stages after training: write the exports, then, in another process, check and seal them."""
 
+import gc
 import shutil
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def write_exports(job: Job, weights: Path) -> None:
         grow_embedding(base, job.plan.vocabulary.embedding_rows)
         model = merge(base, weights, dtype)
     else:
-        model = job.load(sources.local(weights, remote_code=job.base.remote_code), dtype=dtype)
+        model = job.load(job.own(weights), dtype=dtype)
         cast_parameters(model, dtype)
     job.save_whole(model, job.exports / "merged", job.plan.steps)
 
@@ -44,6 +45,7 @@ def check_exports(job: Job, report: Reporter) -> Report:
     checks = []
     for name in job.spec.exports or []:
         checks.append(check_export(name, job.exports / name, job.plan, start, trained, job.device))
+        gc.collect()  # a model is full of cycles, and the next must not load beside it
         torch.cuda.empty_cache()
     if not all(check.conclusive for check in checks):
         message = (

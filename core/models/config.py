@@ -1,5 +1,6 @@
 """A model without its weights: config, tokenizer, stop tokens and the shape of its modules."""
 
+import copy
 import json
 from typing import Any
 
@@ -100,7 +101,9 @@ def skeleton(source: ModelSource, config: PreTrainedConfig) -> PreTrainedModel:
     try:
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(
-                config, attn_implementation="eager", trust_remote_code=source.remote_code
+                copy.deepcopy(config),
+                attn_implementation="eager",
+                trust_remote_code=source.remote_code,
             )
     except Exception as error:
         raise _unloadable(source, "architecture", error) from error

@@ -66,10 +66,9 @@ def dequantize_to_cpu(model: PreTrainedModel, dtype: torch.dtype) -> None:
         layer = model.get_submodule(name)
         weight = dequantize_bnb_weight(layer.weight, getattr(layer, "state", None)).to("cpu", dtype)
         with torch.device("meta"):
-            if getattr(layer, "source_cls", None) is Conv1D:
+            plain = torch.nn.Linear(layer.in_features, layer.out_features)
+            if issubclass(layer.source_cls, Conv1D):
                 plain, weight = Conv1D(layer.out_features, layer.in_features), weight.T.contiguous()
-            else:
-                plain = torch.nn.Linear(layer.in_features, layer.out_features)
         plain.weight, plain.bias = torch.nn.Parameter(weight), layer.bias
         model.set_submodule(name, plain)
     model.hf_quantizer.remove_quantization_config(model)

@@ -1,11 +1,13 @@
-"""Peak memory and disk, estimated from a model's shapes. `benchmarks/memory.py` measures both."""
+"""Peak memory and disk, estimated from a model's shape.
+
+The terms count what autograd keeps. `Calibration` holds what can only be measured, which
+`benchmarks/memory.py` does.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from transformers import PreTrainedModel
-
-from core.models.modules import weighted_modules
+from core.planning.shape import Shape
 from core.spec.job import Optimizer
 from core.spec.weights import DTYPE_BYTES, Attention, Dtype, EightBit, FourBit
 
@@ -17,46 +19,31 @@ OPTIMIZER_BYTES: dict[Optimizer, float] = {
     "adafactor": 0.1,
     "sgd": 0,
 }
+# TRL's loss works on one tile of the logits at a time.
+TILE_TOKENS, TILE_VOCABULARY = 4096, 32_768
 
 
 @dataclass(frozen=True)
-class Shape:
-    """The sizes that memory depends on."""
+class Calibration:
+    process_bytes: int  # Python and the libraries, or the CUDA context
+    tile_bytes: float  # for each logit in a tile
+    margin: float  # on all but the process: what the allocator loses
 
+
+CALIBRATIONS = {
+    "cpu": Calibration(process_bytes=570 * MIB, tile_bytes=33, margin=1.04),
+    "cuda": Calibration(process_bytes=1300 * MIB, tile_bytes=4, margin=1.04),
+}
+
+
+@dataclass(frozen=True)
+class Adapter:
     parameters: int
-    linear_parameters: int  # what quantisation shrinks
-    largest_linear: int
-    layers: int
-    hidden: int
-    heads: int
-    head_size: int
-    mlp: int  # the width that a token passes through
-    vocabulary: int
-
-    @classmethod
-    def of(cls, model: PreTrainedModel) -> "Shape":
-        config = model.config.get_text_config()
-        linear = [
-            model.get_submodule(name).weight.numel()
-            for name, kind in weighted_modules(model).items()
-            if kind == "linear"
-        ]
-        vocabulary, hidden = model.get_output_embeddings().weight.shape
-        heads = getattr(config, "num_attention_heads", None) or 1
-        mlp = getattr(config, "moe_intermediate_size", None)
-        mlp = mlp or getattr(config, "intermediate_size", None) or 4 * hidden
-        return cls(
-            parameters=model.num_parameters(),
-            linear_parameters=sum(linear),
-            largest_linear=max(linear, default=0),
-            layers=config.num_hidden_layers,
-            hidden=hidden,
-            heads=heads,
-            head_size=getattr(config, "head_dim", None) or hidden // heads,
-            mlp=(max(mlp) if isinstance(mlp, list) else mlp)
-            * (getattr(config, "num_experts_per_tok", None) or 1),
-            vocabulary=vocabulary,
-        )
+    inputs: int  # the widths that the targets read and write, summed over the whole model
+    outputs: int
+    dropout: bool = False
+    dora: bool = False
+    trains_head: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,22 +54,51 @@ class Load:
     dtype: Dtype
     attention: Attention
     quantization: FourBit | EightBit | None
-    adapter_parameters: int | None  # None: all weights train
+    adapter: Adapter | None  # None: all weights train
     optimizer: Optimizer
     checkpointing: bool
     tokens: int  # in one micro-batch, with padding
+    batch_tokens: int
     longest: int
 
 
 def peak_memory(shape: Shape, load: Load) -> int:
-    size = DTYPE_BYTES[load.dtype]
-    layer = load.tokens * size * (10 * shape.hidden + 4 * shape.mlp)
-    kept = layer * (1 if load.checkpointing else shape.layers)
-    return int(600 * MIB + weight_bytes(shape, load) + state_bytes(shape, load) + kept)
+    calibration = CALIBRATIONS[load.kind]
+    peak = max(_training_bytes(shape, load), _loading_bytes(shape, load))
+    return int(calibration.process_bytes + calibration.margin * peak)
 
 
-def weight_bytes(shape: Shape, load: Load) -> float:
-    if load.adapter_parameters is None:
+def disk_bytes(shape: Shape, load: Load, checkpoints: int, merges: int, export: Dtype) -> int:
+    checkpoint = _trainable(shape, load) * (4 + OPTIMIZER_BYTES[load.optimizer])
+    adapter = 4 * load.adapter.parameters if load.adapter else 0
+    return int(checkpoints * checkpoint + merges * shape.parameters * DTYPE_BYTES[export] + adapter)
+
+
+def _trainable(shape: Shape, load: Load) -> int:
+    return load.adapter.parameters if load.adapter else shape.parameters
+
+
+def _training_bytes(shape: Shape, load: Load) -> float:
+    """The backward pass peaks at its start, with every activation, or at its end."""
+    size, gradients = DTYPE_BYTES[load.dtype], 4 * _trainable(shape, load)
+    held = _weight_bytes(shape, load) + _trainable(shape, load) * OPTIMIZER_BYTES[load.optimizer]
+    layer = load.tokens * _layer_bytes(shape, load)
+    residual = load.tokens * shape.hidden * (size if load.adapter else 4)
+    kept = shape.layers * (residual if load.checkpointing else layer) + 3 * residual
+    if size == 2 and not load.checkpointing:  # autocast's 16-bit copies of the trained weights
+        kept += 2 * (load.adapter.parameters if load.adapter else shape.linear_parameters)
+    in_layer = layer * load.checkpointing + load.tokens * _working_bytes(shape, load)
+    if load.quantization:
+        in_layer += shape.largest_linear * size
+
+    earlier_gradients = gradients if load.tokens < load.batch_tokens else 0
+    at_start = earlier_gradients + kept + max(_head_bytes(shape, load), in_layer)
+    at_end = gradients + max(in_layer, 2 * _head_gradient_bytes(shape, load))
+    return held + max(at_start, at_end)
+
+
+def _weight_bytes(shape: Shape, load: Load) -> float:
+    if load.adapter is None:
         return 4 * shape.parameters
     size = DTYPE_BYTES[load.dtype]
     linear: float = size
@@ -91,17 +107,56 @@ def weight_bytes(shape: Shape, load: Load) -> float:
     elif load.quantization:
         linear = 1
     others = shape.parameters - shape.linear_parameters
-    return others * size + shape.linear_parameters * linear + 4 * load.adapter_parameters
+    return others * size + shape.linear_parameters * linear + 4 * load.adapter.parameters
 
 
-def state_bytes(shape: Shape, load: Load) -> float:
-    """Gradients and the optimizer's moments."""
-    trainable = shape.parameters if load.adapter_parameters is None else load.adapter_parameters
-    return trainable * (4 + OPTIMIZER_BYTES[load.optimizer])
+def _layer_bytes(shape: Shape, load: Load) -> float:
+    """What one token leaves in one layer for the backward pass."""
+    size, adapter = DTYPE_BYTES[load.dtype], load.adapter
+    kept: float = 4 * shape.normalized * (1 if adapter else 2)  # norms work in float32
+    kept += size * (4 * shape.attention + shape.mlp_tensors * shape.mlp)
+    if _holds_scores(shape, load):
+        copies = (size == 2) + shape.soft_capped + 2 * shape.attention_dropout
+        kept += shape.heads * load.longest * (4 + size * copies)
+
+    # A trained layer keeps its input. In float32 those with one input share it; autocast copies.
+    inputs: float = 2 * shape.hidden + shape.mlp
+    if size == 2:
+        inputs = adapter.inputs / shape.layers if adapter else inputs + 3 * shape.hidden
+    elif adapter:
+        inputs = min(inputs, adapter.inputs / shape.layers)
+    kept += size * inputs
+    if adapter and adapter.dropout:
+        kept += (1 if size == 2 else 5) * adapter.inputs / shape.layers
+    if adapter and adapter.dora:
+        kept += 2 * size * adapter.outputs / shape.layers
+    return kept
 
 
-def disk_bytes(shape: Shape, load: Load, checkpoints: int, merges: int, export: Dtype) -> int:
-    trainable = shape.parameters if load.adapter_parameters is None else load.adapter_parameters
-    checkpoint = trainable * (4 + OPTIMIZER_BYTES[load.optimizer])
-    exports = merges * shape.parameters * DTYPE_BYTES[export] + 4 * (load.adapter_parameters or 0)
-    return int(checkpoints * checkpoint + exports)
+def _working_bytes(shape: Shape, load: Load) -> float:
+    """What one token needs for a moment, inside one layer."""
+    scores = shape.heads * load.longest * 12 * _holds_scores(shape, load)
+    return max(scores, shape.mlp * (3 * DTYPE_BYTES[load.dtype] + 4 * bool(load.adapter)))
+
+
+def _holds_scores(shape: Shape, load: Load) -> bool:
+    """SDPA's fused kernel for CPUs has no dropout."""
+    return load.attention == "eager" or (load.kind == "cpu" and shape.attention_dropout)
+
+
+def _head_bytes(shape: Shape, load: Load) -> float:
+    tile = min(load.tokens, TILE_TOKENS) * min(shape.vocabulary, TILE_VOCABULARY)
+    return tile * CALIBRATIONS[load.kind].tile_bytes + _head_gradient_bytes(shape, load)
+
+
+def _head_gradient_bytes(shape: Shape, load: Load) -> int:
+    trains = load.adapter is None or load.adapter.trains_head
+    return 4 * shape.vocabulary * shape.hidden * trains
+
+
+def _loading_bytes(shape: Shape, load: Load) -> float:
+    """On a CPU the merge is made in the same memory, and a file being converted is in it too."""
+    size = DTYPE_BYTES[load.dtype] if load.adapter else 4
+    if load.kind == "cuda":
+        return _weight_bytes(shape, load) + 4 * shape.largest_linear
+    return shape.parameters * (size + shape.stored_bytes * (size != shape.stored_bytes))

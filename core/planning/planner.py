@@ -16,7 +16,8 @@ from core.models.modules import check_names, module_groups
 from core.planning import precision, schedule
 from core.planning.advice import advise
 from core.planning.lineage import Lineage, resolve_lineage
-from core.planning.memory import Load, Shape, disk_bytes, peak_memory
+from core.planning.memory import Adapter, Load, disk_bytes, peak_memory
+from core.planning.shape import Shape
 from core.planning.sizing import fit
 from core.spec.algorithms import Merge
 from core.spec.hardware import Device
@@ -43,9 +44,9 @@ def make_plan(task: PlanTask) -> Plan:
     data = _read_data(spec, tokenizer, vocabulary, task, note)
     if not data.has_conversations:
         vocabulary.trained_token_ids = tokenizer.convert_tokens_to_ids(vocabulary.added_tokens)
-    lora = _outline_lora(spec, lineage.start, model, vocabulary)
+    lora, adapter = _outline_lora(spec, lineage.start, model, vocabulary)
 
-    load = fit(shape, _load(spec, lora, data, device), spec.training, device)
+    load = fit(shape, _load(spec, adapter, data, device), spec.training, device)
     steps = 0
     if not isinstance(spec.algorithm, Merge):
         rows = data.summary.rows
@@ -171,33 +172,43 @@ def _read_data(
 
 def _outline_lora(
     spec: JobSpec, start: Start, model: PreTrainedModel, vocabulary: Vocabulary
-) -> LoraPlan | None:
+) -> tuple[LoraPlan | None, Adapter | None]:
+    """What the adapter touches, for the user and for the memory estimate."""
     if not spec.trains:
-        return LoraPlan(modules=[], trainable_parameters=0)
+        return LoraPlan(modules=[], trainable_parameters=0), Adapter(0, 0, 0)
     if spec.lora is None:
-        return None
+        return None, None
     if start.adapter and start.adapter_use == "train":
         wrapped = outline_adapter(model, sources.with_weights(start.adapter))
     else:
         with model.device:
             wrapped = add_adapter(model, spec.lora, vocabulary.trained_token_ids)
-    return LoraPlan(
-        modules=wrapped.targeted_module_names + wrapped.targeted_parameter_names,
-        trainable_parameters=sum(p.numel() for p in wrapped.parameters() if p.requires_grad),
+    parameters = sum(p.numel() for p in wrapped.parameters() if p.requires_grad)
+    targets = [layer for layer in wrapped.modules() if getattr(layer, "lora_A", None)]
+    adapter = Adapter(
+        parameters,
+        inputs=sum(layer.in_features for layer in targets),
+        outputs=sum(layer.out_features for layer in targets),
+        dropout=spec.lora.dropout > 0,
+        dora=spec.lora.dora,
+        trains_head=any(p.requires_grad for p in wrapped.get_output_embeddings().parameters()),
     )
+    modules = wrapped.targeted_module_names + wrapped.targeted_parameter_names
+    return LoraPlan(modules=modules, trainable_parameters=parameters), adapter
 
 
-def _load(spec: JobSpec, lora: LoraPlan | None, data: PreparedData, device: Device) -> Load:
+def _load(spec: JobSpec, adapter: Adapter | None, data: PreparedData, device: Device) -> Load:
     assert spec.dtype != "auto" and spec.attention != "auto"
     return Load(
         kind=device.kind,
         dtype=spec.dtype,
         attention=spec.attention,
         quantization=spec.quantization,
-        adapter_parameters=lora.trainable_parameters if lora else None,
+        adapter=adapter,
         optimizer=spec.training.optimizer,
         checkpointing=False,
         tokens=data.padded_batch_tokens,
+        batch_tokens=data.padded_batch_tokens,
         longest=data.longest_sequence,
     )
 

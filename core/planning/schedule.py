@@ -32,7 +32,7 @@ def resolve_training(
     training: TrainingSpec, algorithm: Sft, rows: RowCounts, load: Load
 ) -> TrainingSpec:
     steps = count_steps(training, rows)
-    is_lora = load.adapter_parameters is not None
+    is_lora = load.adapter is not None
     default_rate = algorithm.lora_learning_rate if is_lora else algorithm.full_learning_rate
     # A forward pass costs about a third of a step, so this keeps evaluation near a tenth.
     affordable = 3 * steps * training.batch_size // (10 * max(rows.eval, 1))

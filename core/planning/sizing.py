@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from core.errors import TuneryError
-from core.planning.memory import Load, Shape, peak_memory
+from core.planning.memory import Adapter, Load, peak_memory
+from core.planning.shape import Shape
 from core.spec.hardware import Device
 from core.spec.job import TrainingSpec
 from core.spec.weights import FourBit
@@ -18,7 +19,7 @@ HEADROOM = 0.9
 
 
 def fit(shape: Shape, load: Load, training: TrainingSpec, device: Device) -> Load:
-    """The fastest load that fits. `load.tokens` comes in as the most that a batch can hold."""
+    """The fastest load that fits."""
     options = list(_options(load, training))
     for share in (HEADROOM, 1.0):
         for option in options:
@@ -30,7 +31,7 @@ def fit(shape: Shape, load: Load, training: TrainingSpec, device: Device) -> Loa
 def _options(load: Load, training: TrainingSpec) -> Iterator[Load]:
     asked = training.activation_checkpointing
     for checkpointing in (False, True) if asked == "auto" else (bool(asked),):
-        tokens = min(load.tokens, training.micro_batch_tokens or ENOUGH_TOKENS[load.kind])
+        tokens = min(load.batch_tokens, training.micro_batch_tokens or ENOUGH_TOKENS[load.kind])
         while True:
             yield replace(load, checkpointing=checkpointing, tokens=max(tokens, load.longest))
             if training.micro_batch_tokens or tokens <= load.longest:
@@ -59,10 +60,12 @@ def _savings(shape: Shape, load: Load) -> Iterator[tuple[Load, dict[str, Any]]]:
         load = replace(load, checkpointing=True, tokens=load.longest)
     settings: dict[str, Any] = {"training": training} if training else {}
     yield load, settings
-    if load.adapter_parameters is None:
+    if load.adapter is None:
         settings["lora"] = {"r": 16}
-        rank_16 = 16 * shape.layers * (11 * shape.hidden + 3 * shape.mlp)
-        yield (load := replace(load, adapter_parameters=rank_16)), settings
+        inputs = shape.layers * (5 * shape.hidden + shape.attention + shape.mlp)
+        outputs = shape.layers * (2 * shape.hidden + 3 * shape.attention + 2 * shape.mlp)
+        load = replace(load, adapter=Adapter(16 * (inputs + outputs), inputs, outputs))
+        yield load, settings
     if not isinstance(load.quantization, FourBit):
         quantized = replace(load, quantization=FourBit(method="nf4"))
         if peak_memory(shape, quantized) < peak_memory(shape, load):

@@ -22,7 +22,7 @@ def expired(tx: Transaction) -> list[Job | PlanRequest]:
     found: list[Job | PlanRequest] = []
     for table in (Job, PlanRequest):
         lapsed = (table.status == "running") & (table.lease_expires_at < tx.now)
-        found += tx.scalars(select(table).where(lapsed))  # type: ignore[arg-type]
+        found += tx.scalars(select(table).where(lapsed))
     return found
 
 

@@ -44,8 +44,12 @@ class Job:
     def base(self) -> ModelSource:
         """The model under this job's own adapter or training."""
         if self.starts_from_merge:
-            return sources.local(self._merged_start, remote_code=self.plan.start.base.remote_code)
+            return self.own(self._merged_start)
         return self.plan.start.base
+
+    def own(self, folder: Path) -> ModelSource:
+        """A whole model that this job wrote. It needs remote code if its base does."""
+        return sources.local(folder, remote_code=self.plan.start.base.remote_code)
 
     def load(self, source: ModelSource | None = None, **changes: Any) -> PreTrainedModel:
         """The base, or `source`, with the plan's settings."""

@@ -13,7 +13,6 @@ from core.errors import TuneryError
 from core.evaluation.evidence import Evidence, observe
 from core.evaluation.probe import Probe, mean_kl
 from core.folders import find_damage
-from core.models import sources
 from core.models.loading import grow_embedding
 from core.models.lora import add_adapter, load_adapter
 from core.models.provenance import Provenance
@@ -88,7 +87,7 @@ def _model_to_train(job: Job, checkpoint: Path | None) -> Any:
         job.write_merged_start()
     if job.spec.lora is None:
         # In float32 under autocast: 16-bit weights would round most updates away.
-        saved = checkpoint and sources.local(checkpoint, remote_code=job.base.remote_code)
+        saved = job.own(checkpoint) if checkpoint else None
         model = job.load(saved, dtype="float32")
         grow_embedding(model, vocabulary.embedding_rows)
         return model
