@@ -159,4 +159,7 @@ def _loading_bytes(shape: Shape, load: Load) -> float:
     size = DTYPE_BYTES[load.dtype] if load.adapter else 4
     if load.kind == "cuda":
         return _weight_bytes(shape, load) + 4 * shape.largest_linear
-    return shape.parameters * (size + shape.stored_bytes * (size != shape.stored_bytes))
+    in_file = shape.parameters + shape.vocabulary * shape.hidden
+    if load.quantization:  # its layers were converted one by one, long before the merge
+        in_file = shape.parameters - shape.linear_parameters
+    return shape.parameters * size + in_file * shape.stored_bytes * (size != shape.stored_bytes)
