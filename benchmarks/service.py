@@ -88,8 +88,9 @@ def large_plan(stack: Stack, rows: bytes, megabytes: int) -> None:
     plan.join()
     seconds, count = results[0]
     print(
-        f"Plan of {megabytes} MB ({count:,} rows): {seconds:.0f} s, {seconds / megabytes:.2f} s/MB; "
-        f"peak memory: API {peak_megabytes(stack.processes['api'].pid):.0f} MB, "
+        f"Plan of {megabytes} MB ({count:,} rows): {seconds:.0f} s, "
+        f"{seconds / megabytes:.2f} s/MB; peak memory: "
+        f"API {peak_megabytes(stack.processes['api'].pid):.0f} MB, "
         f"planner {planner_peak:.0f} MB"
     )
     stack.http.delete(f"/files/{file_id}")

@@ -62,7 +62,7 @@ def test_the_installed_package_runs_a_job_outside_the_checkout(tmp_path, model_r
         assert stack.stop("serve") == 0
 
 
-def compose_config(secrets):
+def compose_config(secrets, folder):
     has_plugin = (
         shutil.which("docker")
         and not subprocess.run(["docker", "compose", "version"], capture_output=True).returncode
@@ -73,13 +73,14 @@ def compose_config(secrets):
         else [shutil.which("docker-compose") or servers.missing("docker compose")]
     )
     environment = {name: os.environ[name] for name in ("PATH", "HOME")} | secrets
-    command = [*program, "--env-file", os.devnull, "--profile", "cpu", "config"]
+    (folder / "empty.env").touch()
+    command = [*program, "--env-file", folder / "empty.env", "--profile", "cpu", "config"]
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("secret", SECRETS)
-def test_compose_has_no_default_secret(secret):
-    refused = compose_config({name: value for name, value in SECRETS.items() if name != secret})
+def test_compose_has_no_default_secret(secret, tmp_path):
+    refused = compose_config({name: value for name, value in SECRETS.items() if name != secret}, tmp_path)
     assert refused.returncode and f"Set {secret} in .env" in refused.stderr
 
 
@@ -94,7 +95,7 @@ def test_the_commands_and_health_checks_of_the_compose_file_run_a_job(tmp_path, 
         with psycopg.connect(url, autocommit=True) as connection:
             connection.execute("CREATE DATABASE tunery")
         # The containers' hosts and ports become free ports on this machine.
-        text = compose_config(SECRETS).stdout.replace("$$", "$").replace("/tmp/", f"{tmp_path}/")
+        text = compose_config(SECRETS, tmp_path).stdout.replace("$$", "$").replace("/tmp/", f"{tmp_path}/")
         ports = {
             "5432": re.search(r":(\d+)/", url)[1],
             "6379": servers.free_port(),
