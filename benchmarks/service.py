@@ -75,13 +75,14 @@ def large_plan(stack: Stack, rows: bytes, megabytes: int) -> None:
     with tempfile.TemporaryFile() as file:
         file.writelines(rows for _ in range(round(megabytes * 1e6 / len(rows))))
         file_id = stack.upload(file)
-    results, planner_peak = [], 0.0
+    results, planner_peak, processor = [], 0.0, 0.0
     plan = threading.Thread(target=lambda: results.append(time_plan(stack, file_id)))
     plan.start()
     [planner] = wait_for(stack.stage_processes, "the planner")
     while plan.is_alive():
         try:
             planner_peak = peak_megabytes(planner.pid)
+            processor = sum(planner.cpu_times()[:2])
         except (OSError, TypeError, psutil.Error):
             break  # it has ended
         plan.join(0.2)
@@ -89,7 +90,7 @@ def large_plan(stack: Stack, rows: bytes, megabytes: int) -> None:
     seconds, count = results[0]
     print(
         f"Plan of {megabytes} MB ({count:,} rows): {seconds:.0f} s, "
-        f"{seconds / megabytes:.2f} s/MB; peak memory: "
+        f"{processor:.0f} s of processor time; peak memory: "
         f"API {peak_megabytes(stack.processes['api'].pid):.0f} MB, "
         f"planner {planner_peak:.0f} MB"
     )
