@@ -34,7 +34,7 @@ def unsupported(param: str, message: str) -> TuneryError:
 
 # By words: safetensors gives no error number, and torch.save has words of its own.
 _DISK_FULL = ("No space left on device", "Disk quota exceeded", "disk is full", "unexpected pos")
-_NO_MEMORY = ("MemoryError", "can't allocate memory")
+_NO_MEMORY = ("MemoryError", "can't allocate memory", "out of memory")
 
 
 def explain(error: BaseException) -> TuneryError:

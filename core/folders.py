@@ -86,7 +86,7 @@ def inside_roots(name: str, roots: list[Path], setting: str, param: str | None =
             code="path_not_allowed",
             param=param,
         )
-    if not path.exists():
+    if not os.path.exists(path):  # noqa: PTH110  (Path.exists raises on a name that is too long)
         raise TuneryError(
             f"'{name}' does not exist on the worker. Check the path.", code="not_found", param=param
         )

@@ -109,7 +109,7 @@ class Rig:
         folder = self.folder / f"job-{next(self._numbers)}"
         for part in ("prepared", "attempt"):
             (folder / part).mkdir(parents=True)
-        training = QUICK | (training or {})
+        training = {} if spec.get("algorithm") == "merge" else QUICK | (training or {})
         plan = self.plan(model, rows, output=folder / "prepared", training=training, **spec)
         task = JobTask(
             job_id=folder.name,

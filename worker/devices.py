@@ -67,6 +67,7 @@ def _gpu(handle: object) -> Device:
         kind="cuda",
         name=pynvml.nvmlDeviceGetName(handle),
         memory_bytes=pynvml.nvmlDeviceGetMemoryInfo(handle).total,
+        host_memory_bytes=_cpu().memory_bytes,
         capability=major + minor / 10,
         fast_bfloat16=major >= 8,
         flash_attention=major >= 8 and importlib.util.find_spec("flash_attn") is not None,

@@ -1,6 +1,7 @@
 """Supervising stages under a lease: what planning and training have in common."""
 
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from sqlalchemy.exc import DBAPIError, InterfaceError, InternalError, OperationalError
 
-from core.errors import TuneryError
+from core.errors import TuneryError, explain
 from core.folders import remove
 from core.service import Service
 from core.spec.protocol import Failed, Finished, Stopped, Update
@@ -48,6 +49,7 @@ class Supervisor(Generic[Leased]):
         self.lease: Lease[Leased] = lease
         self.context, self.storage, self.job_id = context, context.service.storage, job_id
         self.can_checkpoint = False  # whether the running stage has work to save before it stops
+        self._is_ending = False
 
     def work(self) -> None:
         raise NotImplementedError
@@ -70,7 +72,8 @@ class Supervisor(Generic[Leased]):
             try:
                 self.work()
             except Exception as error:
-                self.tidy()  # first, since a full disk may hold the database too
+                self.tidy()
+                self._is_ending = True
                 self._end(error)
         self._tidy_if_deleted()
 
@@ -95,6 +98,8 @@ class Supervisor(Generic[Leased]):
                 with self.context.service.database.write() as tx:
                     return change(tx, self.lease.row(tx))
             except _OUTAGES as error:
+                if explain(error).code == "disk_full" and not self._is_ending:
+                    raise explain(error) from error  # failing the work frees its space
                 _log_outage(error)
                 if self.context.stopping.wait(1):
                     raise LeaseLost from error
@@ -103,11 +108,13 @@ class Supervisor(Generic[Leased]):
         """Runs a stage in a new process, copying its updates to SQL."""
         if self.context.stopping.is_set():
             raise Interrupted
-        self._log(f"--- {time.strftime('%F %T')} {stage} ---\n".encode())
+        if self.job_id:
+            self._log(f"--- {time.strftime('%F %T')} {stage} ---\n".encode())
         with closing(self.context.forks.start(stage, task, gpus, self._log)) as child:
             outcome = self._follow(child)
         if isinstance(outcome, Failed):
-            self._log(f"{outcome.message}\n".encode())
+            if self.job_id:
+                self._log(f"{outcome.message}\n".encode())
             raise TuneryError(outcome.message, code=outcome.code, param=outcome.param)
         if isinstance(outcome, Stopped):
             raise Interrupted
@@ -132,6 +139,8 @@ class Supervisor(Generic[Leased]):
                 if not self.can_checkpoint:
                     raise Interrupted
                 child.say(STOP)
+        if not isinstance(outcome, Finished):
+            self.tidy()  # first, since what is half written may have filled the database's disk
         self.write(lambda tx, row: self._record_all(tx, row, updates))
         if outcome is None and child.ending == LAPSED:
             raise Lapsed
@@ -157,7 +166,8 @@ class Supervisor(Generic[Leased]):
             self.record(tx, row, update)
 
     def _log(self, lines: bytes) -> None:
-        if self.job_id is None or not lines:
+        if self.job_id is None:
+            sys.stderr.write(lines.decode(errors="replace"))  # the worker's own log
             return
         path = self.storage.log(self.job_id)
         # A full disk must not hide the message that says so.

@@ -11,8 +11,8 @@ from typing import Any, cast
 
 from transformers import PreTrainedTokenizerBase
 
-from core.data.example import Message
-from core.data.template import RowError, bad_template, render
+from core.data.example import Message, ToolCall
+from core.data.template import RowError, bad_template, leading_bos, render
 from core.spec.plan import Vocabulary
 
 Tools = list[dict[str, Any]]
@@ -30,6 +30,10 @@ class ChatFormat:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, vocabulary: Vocabulary) -> None:
         self._tokenizer = tokenizer
         self._terminator = vocabulary.terminator
+        writes_bos = (
+            "bos_token" in str(tokenizer.chat_template) and leading_bos(tokenizer) is not None
+        )
+        self._bos = tokenizer.bos_token if writes_bos else None
         added = tokenizer.added_tokens_decoder
         stops = [added[stop].content for stop in vocabulary.stop_ids if stop in added]
         self._stop = re.compile("|".join(map(re.escape, [vocabulary.terminator, *stops])))
@@ -43,6 +47,9 @@ class ChatFormat:
             if part not in self._kept:
                 self._check_kept(part)
         messages = [self._without_stop(message) for message in messages]
+        if self._bos:  # a row that was formatted by hand; the template writes BOS itself
+            first = messages[0]["content"].removeprefix(self._bos)
+            messages[0] = cast(Message, {**messages[0], "content": first})
         turns = [self._turn(messages[: index + 1], tools) for index in trained]
         _check_nothing_lost(messages, trained, turns)
         return turns
@@ -131,6 +138,7 @@ def _parts_used(messages: list[Message], tools: Tools) -> list[str]:
     used = {
         "system messages": any(message["role"] == "system" for message in messages),
         "tool calls": any("tool_calls" in message for message in messages),
+        "several tool calls in one reply": any(m.get("tool_calls", [])[1:] for m in messages),
         "tool definitions": bool(tools),
         "tool results": any(message["role"] == "tool" for message in messages),
         "reasoning": any("reasoning_content" in message for message in messages),
@@ -165,13 +173,16 @@ def _tool(name: str) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def _call(place: str) -> Message:
-    function: Any = {"name": "find", "arguments": {"place": place}}
-    return {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [{"type": "function", "id": "call00001", "function": function}],
-    }
+def _call(*places: str) -> Message:
+    calls: list[ToolCall] = [
+        {
+            "type": "function",
+            "id": f"call0000{n}",
+            "function": {"name": "find", "arguments": {"place": place}},
+        }
+        for n, place in enumerate(places, 1)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
 _ASK: Message = {"role": "user", "content": "Where?"}
@@ -181,6 +192,7 @@ _PROBES: dict[str, tuple[list[Message], Tools]] = {
     "system messages": ([{"role": "system", "content": _MARK}, _ASK], []),
     "tool definitions": ([_ASK], [_tool(_MARK)]),
     "tool calls": ([_ASK, _call(_MARK)], [_tool("find")]),
+    "several tool calls in one reply": ([_ASK, _call("here", _MARK, "there")], [_tool("find")]),
     "tool results": ([_ASK, _call("here"), _RESULT], [_tool("find")]),
     "reasoning": ([_ASK, _THOUGHT], []),
 }

@@ -56,6 +56,6 @@ def _file(source: str | PathData | SampleData, task: PlanTask) -> Path:
 
 
 def _hub_location(source: HubData, task: PlanTask) -> str:
-    if source.hub.startswith(("/", ".", "~")) or Path(source.hub).exists():
+    if source.hub.startswith(("/", ".", "~")):
         return str(inside_roots(source.hub, task.access.data_roots, "TUNERY_DATA_ROOTS"))
     return source.hub

@@ -2,7 +2,6 @@
 
 import re
 import signal
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +24,10 @@ _RESERVED = {"messages", "tools", "add_generation_prompt"}
 
 class RowError(Exception):
     """This one row cannot be turned into tokens. The message names the cause and the mend."""
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, which Jinja swallows while it works out constants."""
 
 
 def leading_bos(tokenizer: PreTrainedTokenizerBase) -> int | None:
@@ -99,8 +102,8 @@ def render(
         raise bad_template(f"has a syntax error on line {error.lineno}: {error}") from error
     except MemoryError as error:
         raise bad_template("ran out of memory") from error
-    except TuneryError:
-        raise
+    except _OutOfTime as error:
+        raise bad_template(f"ran for over {RENDER_SECONDS:g} s on one row") from error
     except Exception as error:
         raise RowError(
             f"The chat template refuses it: {error}. Mend the row, or set "
@@ -122,11 +125,9 @@ def bad_template(problem: str) -> TuneryError:
 @contextmanager
 def _time_limit() -> Iterator[None]:
     """Counts processor time, so that a busy box fails no template."""
-    if threading.current_thread() is not threading.main_thread():
-        raise TuneryError("Templates run on the main thread only.", code="internal_error")
 
     def expire(*_: object) -> None:
-        raise bad_template(f"ran for over {RENDER_SECONDS:g} s on one row")
+        raise _OutOfTime
 
     previous = signal.signal(signal.SIGPROF, expire)
     signal.setitimer(signal.ITIMER_PROF, RENDER_SECONDS)

@@ -14,7 +14,7 @@ from core.data.template import (
     leading_bos,
     render,
 )
-from core.errors import TuneryError
+from core.errors import TuneryError, unsupported
 from core.spec.job import JobSpec
 from core.spec.plan import Vocabulary
 from core.spec.weights import SpecialTokens
@@ -67,6 +67,12 @@ def fit_vocabulary(
 def _set_special_tokens(
     tokenizer: PreTrainedTokenizerBase, asked: SpecialTokens, own_stop_ids: list[int]
 ) -> None:
+    if asked.bos not in (None, tokenizer.bos_token) and leading_bos(tokenizer) is not None:
+        raise unsupported(
+            "special_tokens.bos",
+            f"This tokenizer starts all text with {tokenizer.bos_token} whatever is set, so "
+            "inference would differ from training. Leave this out.",
+        )
     roles = {"bos_token": asked.bos, "eos_token": asked.eos, "pad_token": asked.pad}
     tokenizer.add_special_tokens({role: token for role, token in roles.items() if token})
     tokenizer.add_tokens(asked.additional, special_tokens=True)

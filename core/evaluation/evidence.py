@@ -1,5 +1,6 @@
 """What the training process measures, for a fresh process to judge the exports against."""
 
+import hashlib
 import os
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -23,6 +24,7 @@ class Evidence:
     probe: list[tuple[list[int], list[int]]]
     log_probs: torch.Tensor
     kl_rounding: float = 0.0
+    adapter_sha256: str | None = None
     held_out_losses: torch.Tensor | None = None  # summed over each example's trained tokens
     held_out_tokens: torch.Tensor | None = None
 
@@ -47,6 +49,14 @@ def observe(model: Any, probe: Probe, plan: Plan, *, with_rounding: bool) -> Evi
             with rounding_noise(model, _coarsest_epsilon(plan)):
                 evidence.kl_rounding = mean_kl(evidence.log_probs, probe.log_probs(model))
     return evidence
+
+
+def digest(tensors: dict[str, torch.Tensor]) -> str:
+    """Of an adapter's own tensors, so that it is known exactly however little it has moved."""
+    sha256 = hashlib.sha256()
+    for name in sorted(name for name in tensors if "lora_" in name):
+        sha256.update(tensors[name].detach().float().cpu().contiguous().numpy())
+    return sha256.hexdigest()
 
 
 def _coarsest_epsilon(plan: Plan) -> float:

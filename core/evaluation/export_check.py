@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import load_peft_weights
 
 from core.errors import TuneryError
-from core.evaluation.evidence import Evidence
+from core.evaluation.evidence import Evidence, digest
 from core.evaluation.probe import Probe, mean_kl
 from core.models import sources
 from core.models.config import load_tokenizer, own_stop_ids
@@ -41,6 +42,11 @@ def check_export(
             f"is {kl_export:.3g} nats from the trained model, and at most {threshold:.3g} passes "
             f"(the starting model is at {kl_start:.3g})",
         )
+    if (
+        name == "adapter"
+        and digest(load_peft_weights(str(folder), "cpu")) != trained.adapter_sha256
+    ):
+        raise _failed(name, "does not hold the trained tensors")
     return ExportCheck(
         artifact=name,
         device=str(model.device),

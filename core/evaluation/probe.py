@@ -67,10 +67,10 @@ def mean_kl(reference: torch.Tensor, other: torch.Tensor) -> float:
 @contextmanager
 def rounding_noise(model: torch.nn.Module, epsilon: float) -> Iterator[None]:
     """Shake each linear layer's output as rounding its weights to steps of `epsilon` would."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator(next(model.parameters()).device).manual_seed(0)
 
     def shake(_module: torch.nn.Module, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
-        noise = torch.rand(output.shape, generator=generator).to(output.device) - 0.5
+        noise = torch.rand(output.shape, generator=generator, device=output.device) - 0.5
         return (output * (1 + 2 * epsilon * noise)).to(output.dtype)
 
     layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear | Conv1D)]

@@ -49,6 +49,9 @@ tags: [tunery, {{ spec.algorithm.name }}]
 | Verdict | {{ report.verdict }} |
 | KL from the trained model | {{ "%.2g (the starting model: %.2g; the limit: %.2g)" | format(
     check.kl_export, check.kl_start, check.threshold) }} |
+{% if not check.conclusive %}
+| Check | Inconclusive: training moved the model by no more than rounding does |
+{% endif %}
 | Libraries | {{ libraries }} |
 
 ## Use

@@ -35,7 +35,7 @@ def write_exports(job: Job, weights: Path) -> None:
         grow_embedding(base, job.plan.vocabulary.embedding_rows)
         model = merge(base, weights, dtype)
     else:
-        model = job.load(job.own(weights), dtype=dtype)
+        model = job.load(job.own(weights), dtype=dtype, device="cpu")
         cast_parameters(model, dtype)
     job.save_whole(model, job.exports / "merged", job.plan.steps)
 

@@ -79,11 +79,11 @@ def own_stop_ids(sources: list[ModelSource], config: PreTrainedConfig) -> list[i
     stops = getattr(config.get_text_config(), "eos_token_id", None)
     for source in reversed(sources):
         path = small_files(source) / "generation_config.json"
-        if (
-            path.is_file()
-            and (said := json.loads(path.read_bytes()).get("eos_token_id")) is not None
-        ):
-            stops = said
+        try:
+            said = json.loads(path.read_bytes()).get("eos_token_id") if path.is_file() else None
+        except (ValueError, AttributeError) as error:
+            raise _unloadable(source, "generation config", error) from error
+        stops = stops if said is None else said
     return [stops] if isinstance(stops, int) else list(stops or [])
 
 
@@ -107,6 +107,20 @@ def skeleton(source: ModelSource, config: PreTrainedConfig) -> PreTrainedModel:
             )
     except Exception as error:
         raise _unloadable(source, "architecture", error) from error
+
+
+def check_same_weights(published: PreTrainedModel, overridden: PreTrainedModel) -> None:
+    shapes = [
+        {name: tuple(weight.shape) for name, weight in model.named_parameters()}
+        for model in (published, overridden)
+    ]
+    if differing := sorted(name for name, _ in shapes[0].items() ^ shapes[1].items()):
+        raise TuneryError(
+            f"These overrides add, remove or resize weights, such as {differing[0]}, so the "
+            "model's files would not fit. Override only fields that leave its weights as they are.",
+            code="invalid_value",
+            param="config_overrides",
+        )
 
 
 def _unloadable(source: ModelSource, part: str, error: Exception) -> TuneryError:

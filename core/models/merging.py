@@ -1,6 +1,8 @@
 """Merging an adapter into its base, and saving a model that is ready for inference."""
 
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -11,6 +13,8 @@ from core.models.lora import load_adapter
 from core.models.quantization import dequantize_to_cpu
 from core.spec.weights import Dtype
 
+_MODES = ("do_sample", "num_beams", "return_dict_in_generate")
+
 
 def merge(base: PreTrainedModel, adapter: Path, dtype: Dtype) -> PreTrainedModel:
     """A quantised base is dequantised first: the adapter was fitted to those rounded values.
@@ -19,6 +23,8 @@ def merge(base: PreTrainedModel, adapter: Path, dtype: Dtype) -> PreTrainedModel
     """
     if getattr(base, "is_quantized", False):
         dequantize_to_cpu(base, getattr(torch, dtype))
+    elif getattr(torch, dtype).itemsize > base.dtype.itemsize:
+        base.to("cpu")  # the card was chosen for the smaller weights
     cast_parameters(base, dtype)
     was_tied = is_tied(base)
     model = load_adapter(base, adapter, trainable=False)
@@ -52,11 +58,7 @@ def set_for_inference(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]
 ) -> None:
     """Make the model's configs name the trained stop tokens, and be ones that save and load."""
-    kept = model.generation_config.to_diff_dict()
-    if not kept.get("do_sample"):
-        # Many hub models set these without sampling, and transformers refuses to save that.
-        kept = {name: value for name, value in kept.items() if name not in _SAMPLING}
-    kept.pop("_from_model_config", None)
+    kept = _valid_part(model.generation_config.to_diff_dict())
     tokens = {"eos_token_id": stop_ids, "pad_token_id": tokenizer.pad_token_id}
     if tokenizer.bos_token_id is not None:
         tokens["bos_token_id"] = tokenizer.bos_token_id
@@ -66,4 +68,12 @@ def set_for_inference(
     model.config.use_cache = text_config.use_cache = True
 
 
-_SAMPLING = {"temperature", "top_p", "top_k", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"}
+def _valid_part(settings: dict[str, Any]) -> dict[str, Any]:
+    """Many models set flags that do nothing in their mode, which transformers will not save."""
+    kept: dict[str, Any] = {}
+    for name in sorted(settings, key=lambda name: name not in _MODES):
+        with suppress(ValueError):
+            GenerationConfig(**kept, **{name: settings[name]}).validate(strict=True)
+            kept[name] = settings[name]
+    kept.pop("_from_model_config", None)
+    return kept

@@ -2,10 +2,20 @@
 
 from collections.abc import Iterator
 
+from core.planning.memory import CALIBRATIONS
 from core.spec.plan import Plan
 
 
 def advise(plan: Plan) -> Iterator[str]:
+    if plan.spec.trains:
+        yield from _on_training(plan)
+    if plan.vocabulary.template == "plain" and plan.spec.chat_template is None:
+        yield "The model has no chat template, so it gets `plain`, which travels with the export."
+    if not CALIBRATIONS[plan.device.kind].is_measured:
+        yield "The memory estimate is unmeasured on GPUs: it has not been compared with a real one."
+
+
+def _on_training(plan: Plan) -> Iterator[str]:
     rows, training = plan.rows, plan.spec.training
     if rows.rejected:
         yield f"{rows.rejected} of {rows.read} rows are left out: see `rejections`."
@@ -33,5 +43,3 @@ def advise(plan: Plan) -> Iterator[str]:
         5e-3 if plan.lora else 5e-4
     ) and training.optimizer != "sgd":
         yield f"A learning rate of {training.learning_rate:g} is high enough to wreck most models."
-    if plan.vocabulary.template == "plain" and plan.spec.chat_template is None:
-        yield "The model has no chat template, so it gets `plain`, which travels with the export."

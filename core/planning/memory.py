@@ -28,11 +28,12 @@ class Calibration:
     process_bytes: int  # Python and the libraries, or the CUDA context
     tile_bytes: float  # for each logit in a tile
     margin: float  # on all but the process: what the allocator loses
+    is_measured: bool
 
 
 CALIBRATIONS = {
-    "cpu": Calibration(process_bytes=570 * MIB, tile_bytes=33, margin=1.04),
-    "cuda": Calibration(process_bytes=1300 * MIB, tile_bytes=4, margin=1.04),
+    "cpu": Calibration(process_bytes=570 * MIB, tile_bytes=33, margin=1.04, is_measured=True),
+    "cuda": Calibration(process_bytes=1300 * MIB, tile_bytes=4, margin=1.04, is_measured=False),
 }
 
 

@@ -9,20 +9,27 @@ from core.data.vocabulary import fit_vocabulary
 from core.errors import TuneryError, unsupported
 from core.evaluation.probe import PROBE_TOKENS
 from core.models import sources
-from core.models.config import load_config, load_tokenizer, own_stop_ids, skeleton
+from core.models.config import (
+    check_same_weights,
+    load_config,
+    load_tokenizer,
+    own_stop_ids,
+    skeleton,
+)
 from core.models.loading import embedding_rows, grow_embedding
-from core.models.lora import add_adapter, check_lora, outline_adapter
-from core.models.modules import check_names, module_groups
+from core.models.lora import outline_adapter
+from core.models.modules import module_groups
 from core.planning import precision, schedule
+from core.planning.adapter import check_adapter, outline
 from core.planning.advice import advise
 from core.planning.lineage import Lineage, resolve_lineage
 from core.planning.memory import Adapter, Load, disk_bytes, peak_memory
 from core.planning.shape import Shape
-from core.planning.sizing import fit
+from core.planning.sizing import check_merge_fits, fit
 from core.spec.algorithms import Merge
 from core.spec.hardware import Device
 from core.spec.job import Export, JobSpec
-from core.spec.plan import DataSummary, LoraPlan, ModelModules, Plan, Start, Vocabulary
+from core.spec.plan import DataSummary, ModelModules, Plan, Start, Vocabulary
 from core.spec.protocol import PlanTask
 
 Warn = Callable[[str], None]
@@ -38,15 +45,17 @@ def make_plan(task: PlanTask) -> Plan:
     lineage = resolve_lineage(spec, task, note)
     model = _starting_skeleton(lineage.start)
     spec = _resolve_settings(spec, lineage, model, device, note)
+    check_adapter(spec, lineage.start, model, device)
     tokenizer = load_tokenizer(lineage.start.tokenizer)
     vocabulary = _fit_vocabulary(spec, lineage.start, model, tokenizer, note)
     shape = Shape.of(model)
     data = _read_data(spec, tokenizer, vocabulary, task, note)
     if not data.has_conversations:
         vocabulary.trained_token_ids = tokenizer.convert_tokens_to_ids(vocabulary.added_tokens)
-    lora, adapter = _outline_lora(spec, lineage.start, model, vocabulary)
+    lora, adapter = outline(spec, lineage.start, model, vocabulary.trained_token_ids)
 
     load = fit(shape, _load(spec, adapter, data, device), spec.training, device)
+    check_merge_fits(spec, lineage.start, shape, device)
     steps = 0
     if not isinstance(spec.algorithm, Merge):
         rows = data.summary.rows
@@ -70,7 +79,7 @@ def make_plan(task: PlanTask) -> Plan:
         disk_bytes=_disk_needed(spec, lineage.start, shape, load, steps, task),
         warnings=list(warnings)[:MAX_WARNINGS],
     )
-    plan.warnings += advise(plan) if spec.trains else []
+    plan.warnings += advise(plan)
     if task.output:
         tokenizer.save_pretrained(task.output / "tokenizer")
     return plan
@@ -100,9 +109,11 @@ def _skeleton(start: Start) -> PreTrainedModel:
 def _starting_skeleton(start: Start) -> PreTrainedModel:
     """The base's skeleton, with the embedding as large as its adapter, if any, needs."""
     model = _skeleton(start)
+    if start.config_overrides:
+        check_same_weights(skeleton(start.base, load_config(start.base, {})), model)
     if start.adapter:
-        outline = outline_adapter(_skeleton(start), sources.with_weights(start.adapter))
-        grow_embedding(model, outline.config.get_text_config().vocab_size)
+        wrapped = outline_adapter(_skeleton(start), sources.with_weights(start.adapter))
+        grow_embedding(model, wrapped.config.get_text_config().vocab_size)
     return model
 
 
@@ -111,11 +122,6 @@ def _resolve_settings(
 ) -> JobSpec:
     dtype = precision.choose_dtype(spec, device, note)
     precision.check_optimizer(spec, device)
-    if lineage.lora and lineage.start.adapter_use != "train":
-        check_lora(model, lineage.lora)
-    if spec.quantization:
-        skipped = spec.quantization.skip_modules
-        check_names(model, skipped, {"linear", "head"}, "quantization.skip_modules")
     exports: list[Export] = ["adapter", "merged"] if lineage.lora else ["merged"]
     if not set(spec.exports or []) <= set(exports):
         raise unsupported("exports", 'This job trains no adapter. Export "merged" alone.')
@@ -168,33 +174,6 @@ def _read_data(
     if spec.data is None:
         return PreparedData(DataSummary(), PROBE_TOKENS, PROBE_TOKENS, has_conversations=False)
     return DataPass(spec.data, spec.training, tokenizer, vocabulary, task, note).run()
-
-
-def _outline_lora(
-    spec: JobSpec, start: Start, model: PreTrainedModel, vocabulary: Vocabulary
-) -> tuple[LoraPlan | None, Adapter | None]:
-    """What the adapter touches, for the user and for the memory estimate."""
-    if not spec.trains:
-        return LoraPlan(modules=[], trainable_parameters=0), Adapter(0, 0, 0)
-    if spec.lora is None:
-        return None, None
-    if start.adapter and start.adapter_use == "train":
-        wrapped = outline_adapter(model, sources.with_weights(start.adapter))
-    else:
-        with model.device:
-            wrapped = add_adapter(model, spec.lora, vocabulary.trained_token_ids)
-    parameters = sum(p.numel() for p in wrapped.parameters() if p.requires_grad)
-    targets = [layer for layer in wrapped.modules() if getattr(layer, "lora_A", None)]
-    adapter = Adapter(
-        parameters,
-        inputs=sum(layer.in_features for layer in targets),
-        outputs=sum(layer.out_features for layer in targets),
-        dropout=spec.lora.dropout > 0,
-        dora=spec.lora.dora,
-        trains_head=any(p.requires_grad for p in wrapped.get_output_embeddings().parameters()),
-    )
-    modules = wrapped.targeted_module_names + wrapped.targeted_parameter_names
-    return LoraPlan(modules=modules, trainable_parameters=parameters), adapter
 
 
 def _load(spec: JobSpec, adapter: Adapter | None, data: PreparedData, device: Device) -> Load:

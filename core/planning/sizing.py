@@ -9,8 +9,9 @@ from core.errors import TuneryError
 from core.planning.memory import Adapter, Load, peak_memory
 from core.planning.shape import Shape
 from core.spec.hardware import Device
-from core.spec.job import TrainingSpec
-from core.spec.weights import FourBit
+from core.spec.job import JobSpec, TrainingSpec
+from core.spec.plan import Start
+from core.spec.weights import DTYPE_BYTES, FourBit
 
 # Beyond these, more tokens in a pass add padding and memory but no speed.
 ENOUGH_TOKENS = {"cpu": 512, "cuda": 16_384}
@@ -26,6 +27,21 @@ def fit(shape: Shape, load: Load, training: TrainingSpec, device: Device) -> Loa
             if peak_memory(shape, option) <= share * device.memory_bytes:
                 return option
     raise _too_large(shape, options[-1], device)
+
+
+def check_merge_fits(spec: JobSpec, start: Start, shape: Shape, device: Device) -> None:
+    """A merge that is larger than the weights on the card is made in the box's own memory."""
+    assert spec.dtype != "auto" and spec.export_dtype != "auto"
+    size = DTYPE_BYTES[spec.export_dtype]
+    is_larger = spec.quantization or start.adapter_quantization or size > DTYPE_BYTES[spec.dtype]
+    needed, host = shape.parameters * size, device.host_memory_bytes
+    if "merged" in (spec.exports or []) and is_larger and host and needed > HEADROOM * host:
+        raise TuneryError(
+            f"The merge needs {needed / 2**30:.1f} GiB of the box's own memory, which has "
+            f'{host / 2**30:.1f} GiB. Set "exports": ["adapter"], or a smaller export_dtype.',
+            code="does_not_fit",
+            param="exports",
+        )
 
 
 def _options(load: Load, training: TrainingSpec) -> Iterator[Load]:

@@ -24,6 +24,7 @@ class Section(Record):
     def _refuse_unknown_fields(cls, given: Any) -> Any:
         for field in given if isinstance(given, dict) else ():
             if field not in cls.model_fields:
+                field = field.encode(errors="backslashreplace").decode()
                 mend = did_you_mean(field, cls.model_fields)
                 mend = mend or f" Known fields: {', '.join(cls.model_fields)}."
                 raise PydanticCustomError(

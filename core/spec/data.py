@@ -94,9 +94,9 @@ class DataSpec(Section):
     """Held-out data. Null holds out a seeded share of `train`."""
     eval_fraction: float = Field(0.1, ge=0, le=0.5)
     """The share of `train` to hold out when `eval` is null. 0 holds out nothing."""
-    max_eval_rows: int = Field(500, ge=1)
+    max_eval_rows: int = Field(500, ge=1, le=10**12)
     """The cap on that share, in rows."""
-    max_rows: int | None = Field(None, ge=1)
+    max_rows: int | None = Field(None, ge=1, le=10**12)
     """Read only the first rows of each source, for a quick trial."""
     columns: Columns | None = None
     """Which column plays which role, where detection cannot tell."""

@@ -16,6 +16,8 @@ class Device(Record):
     """The maker's name for it."""
     memory_bytes: int
     """All of its memory."""
+    host_memory_bytes: int | None = None
+    """For a GPU, the memory of its box."""
     capability: float = 0.0
     """A GPU's CUDA compute capability."""
     fast_bfloat16: bool = False

@@ -141,6 +141,12 @@ class JobSpec(Section):
             raise _invalid("data", 'Required. Upload a file, then give {"train": "<its id>"}.')
         if not self.trains and self.data is not None:
             raise _invalid("data", "A merge trains on nothing. Leave `data` out.")
+        if not self.trains and self.lora not in (None, LoraSpec()):
+            raise _invalid("lora", "A merge takes the adapter as it is. Leave `lora` out.")
+        if not self.trains and self.training.model_dump(
+            exclude_defaults=True, exclude={"max_length"}
+        ):
+            raise _invalid("training", "A merge trains nothing. Leave `training` out.")
         if self.trains and self.lora is None and self.quantization is not None:
             raise _invalid(
                 "quantization", "Quantised weights cannot train. Set `lora`, or leave this out."

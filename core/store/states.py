@@ -57,7 +57,9 @@ def requeue(tx: Transaction, job: Job, outcome: str, why: str) -> None:
 
 
 def succeed(tx: Transaction, job: Job, report: Json) -> None:
-    _move(tx, job, "succeeded", "The exports passed their checks.")
+    is_conclusive = all(check["conclusive"] for check in report["checks"])
+    doubt = "" if is_conclusive else ", which were inconclusive: the model barely moved"
+    _move(tx, job, "succeeded", f"The exports passed their checks{doubt}.")
     job.report = report
 
 

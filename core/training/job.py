@@ -26,12 +26,8 @@ class Job:
         self.trained_evidence = task.attempt_folder / "trained.pt"
         self.exports = task.exports
         self._merged_start = task.job_folder / "artifacts" / "base"
-        if self.device == "cuda" and not torch.cuda.is_available():
-            raise TuneryError(
-                f"torch {torch.__version__} on the worker cannot use its GPU. Install a CUDA build "
-                "that matches the driver, or start the worker with --devices cpu.",
-                code="device_unavailable",
-            )
+        if self.device == "cuda":
+            _check_gpu()
         self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
             task.prepared / "tokenizer", trust_remote_code=self.plan.start.tokenizer.remote_code
         )
@@ -121,3 +117,17 @@ class Job:
             config_overrides=self.plan.start.config_overrides,
             holds_qlora_update=self.plan.start.holds_qlora_update,
         ).write(folder)
+
+
+def _check_gpu() -> None:
+    """By running a kernel: `is_available` says yes to a driver or a card that is too old."""
+    try:
+        (torch.ones(1, device="cuda") + 1).item()
+    except (AssertionError, RuntimeError) as error:
+        if "out of memory" in str(error):
+            raise
+        raise TuneryError(
+            f"torch {torch.__version__} on the worker cannot use its GPU ({str(error)[:200]}). "
+            "Install a build that matches the driver and the card, or pass --devices cpu.",
+            code="device_unavailable",
+        ) from error

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import get_peft_model_state_dict
 from transformers import PrinterCallback, set_seed
 
 from core.algorithms import TRAINERS
 from core.data.token_file import read_tokens
 from core.errors import TuneryError
-from core.evaluation.evidence import Evidence, observe
+from core.evaluation.evidence import Evidence, digest, observe
 from core.evaluation.probe import Probe, mean_kl
 from core.folders import find_damage
 from core.models.loading import grow_embedding
@@ -49,6 +50,9 @@ def train(job: Job, report: Reporter, stop: Callable[[], bool]) -> Path | None:
 
     trained = _measure(trainer, probe, examples["eval"], job.plan.steps, report)
     _check_learnt(job, trained)
+    if job.spec.lora:
+        tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
+        trained.adapter_sha256 = digest(tensors)
     trained.save(job.trained_evidence)
     return monitor.last_checkpoint or checkpoint
 

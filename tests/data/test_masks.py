@@ -276,6 +276,20 @@ def test_what_a_template_drops_fails_the_plan_and_names_one_that_keeps_it(part, 
     assert isinstance(Tokens(chat_template="chatml").encode(row), Encoded)
 
 
+def test_a_template_that_keeps_only_the_first_of_several_calls_fails_the_plan():
+    calls = [call("weather", {"city": city}) for city in ("Paris", "Rome")]
+    tokens = real("gptoss", ["<|start|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>"])
+    with pytest.raises(TuneryError, match="several tool calls in one reply"):
+        tokens.encode(chat("a", {"tool_calls": calls}))
+
+
+def test_a_row_formatted_by_hand_keeps_one_bos_and_bos_cannot_be_swapped():
+    row = {"prompt": "<s>[INST] a [/INST]", "completion": "red</s>"}
+    assert Tokens(chat_template="raw").text(row) == "<s>[INST] a [/INST]red</s>"
+    with pytest.raises(TuneryError, match="starts all text with <s>"):
+        Tokens(special_tokens={"bos": "<B>"})
+
+
 def test_weight_zero_stays_as_untrained_context():
     row = chat("a", {"content": "red", "weight": 0}, "b", "blue")
     assert Tokens().trained(row) == ["blue<|end|>"] and "red<|end|>" in Tokens().text(row)
@@ -305,11 +319,14 @@ def test_sft_trains_on_the_chosen_side_and_on_good_replies_alone():
             "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
             "ran for over",
         ),
+        ("{{ 9 ** (9 ** 9) }}", "ran for over"),
         ("{{ messages[0].content * 20000000 }}", "wrote over"),
     ],
 )
 def test_a_bad_template_is_refused_with_its_cause(template, problem, monkeypatch):
-    monkeypatch.setattr("core.data.template.RENDER_SECONDS", 0.3 if "range" in template else 5)
+    monkeypatch.setattr(
+        "core.data.template.RENDER_SECONDS", 0.3 if problem == "ran for over" else 5
+    )
     with pytest.raises(TuneryError, match=problem):
         Tokens(chat_template=template)
 

@@ -198,6 +198,21 @@ def test_the_plan_lists_matched_modules_and_counts_parameters(rig, tiny):
         ("llama", {"config_overrides": {"auto_map": {}}}, "config_overrides.auto_map", "no field"),
         ("llama", {"config_overrides": {"hidden_size": "big"}}, "config_overrides", "refuses"),
         ("llama", {"lora": None, "exports": ["adapter"]}, "exports", "no adapter"),
+        ("llama", {"config_overrides": {"intermediate_size": 9}}, "config_overrides", "resize"),
+        ("llama", {"config_overrides": {"num_hidden_layers": 0}}, "config_overrides", "remove"),
+        (
+            "llama",
+            {"quantization": "nf4", "lora": {"modules_to_save": ["down_proj"]}},
+            "lora.modules_to_save",
+            "skip_modules",
+        ),
+        ("gpt2", {"dtype": "bfloat16", "lora": {"bias": "all"}}, "lora.bias", "16-bit norm"),
+        (
+            "gpt2",
+            {"dtype": "bfloat16", "quantization": "nf4", "lora": {"bias": "lora_only"}},
+            "lora.bias",
+            "rounds the biases",
+        ),
         ("llama", {"revision": "main"}, "revision", "no revisions"),
     ],
 )
@@ -258,6 +273,22 @@ def test_memory_decides_the_micro_batch_and_checkpointing(rig):
         )
     assert [checkpointing for checkpointing, _ in chosen] == [False, False, True]
     assert chosen[0][1] > chosen[1][1]
+
+
+def test_a_merge_that_the_boxs_memory_cannot_hold_is_refused(rig):
+    model = with_config(rig.folder / "8b", **LLAMA_8B)
+    rig.device = gpu(8.6, host_memory_bytes=16 * 2**30)
+    for spec in ({"quantization": "nf4"}, {"export_dtype": "float32"}):
+        with pytest.raises(TuneryError, match="of the box's own memory"):
+            rig.plan(model, **spec)
+    assert rig.plan(model, quantization="nf4", exports=["adapter"]).spec.exports == ["adapter"]
+
+
+def test_names_too_long_for_a_file_system_are_not_found(rig, tiny):
+    with pytest.raises(TuneryError, match="does not exist"):
+        rig.plan(tiny(), data={"train": {"path": str(rig.folder / ("x" * 300))}})
+    with pytest.raises(TuneryError):
+        rig.plan(tiny(), data={"train": {"hub": "x" * 300}})
 
 
 def test_a_job_that_no_device_holds_is_refused_with_settings_that_do_fit(rig):

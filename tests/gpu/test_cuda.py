@@ -45,6 +45,7 @@ def test_every_family_trains_with_qlora(gpu, tiny, family):
         {"dtype": "bfloat16"},
         {"dtype": "float16"},
         {"dtype": "float32"},
+        {"dtype": "bfloat16", "export_dtype": "float32"},
         {"dtype": "bfloat16", "lora": None},
         {"dtype": "float16", "lora": None},
         {"dtype": "float16", "quantization": "nf4"},
@@ -65,7 +66,9 @@ def test_every_family_trains_with_qlora(gpu, tiny, family):
 def test_each_precision_is_honoured(gpu, tiny, settings):
     job = assert_learnt_and_checked(gpu, submit(gpu, tiny(), **settings))
     merged = tensors(gpu.artifact_path(job["id"], "merged"))
-    assert {tensor.dtype for tensor in merged.values()} == {getattr(torch, settings["dtype"])}
+    assert {tensor.dtype for tensor in merged.values()} == {
+        getattr(torch, settings.get("export_dtype", settings["dtype"]))
+    }
 
 
 def test_a_qlora_child_starts_where_its_parent_ended(gpu, tiny):

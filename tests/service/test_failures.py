@@ -92,11 +92,16 @@ def test_a_full_disk_fails_the_job_and_the_worker_takes_the_next(tmp_path, model
 
         blocker = stack.submit(spec(stack, training={"max_steps": 10**6}))
         stack.wait_for_step(blocker, 1)
-        planned = stack.submit(spec(stack, training=too_many | {"max_steps": 15}))
-        stack.wait(planned, lambda job: job["status"] == "queued")
-        filler = stack.upload(bytes(12 * 2**20))
+        # The first fills the disk at once; the second, a checkpoint at a time.
+        planned = [
+            stack.submit(spec(stack, training=too_many | {"max_steps": 5}, lora=lora))
+            for lora in (None, {})
+        ]
+        for job_id in planned:
+            stack.wait(job_id, lambda job: job["status"] == "queued")
+        filler = stack.upload(bytes(int(14.5 * 2**20)))
         stack.post(f"/jobs/{blocker}/cancel")
-        assert error_of(stack, planned)["code"] == "disk_full"
+        assert [error_of(stack, job_id)["code"] for job_id in planned] == ["disk_full"] * 2
         assert stack.http.delete(f"/files/{filler}").status_code == 200
         stack.succeed(stack.submit(spec(stack)))
 

@@ -80,7 +80,9 @@ def compose_config(secrets, folder):
 
 @pytest.mark.parametrize("secret", SECRETS)
 def test_compose_has_no_default_secret(secret, tmp_path):
-    refused = compose_config({name: value for name, value in SECRETS.items() if name != secret}, tmp_path)
+    refused = compose_config(
+        {name: value for name, value in SECRETS.items() if name != secret}, tmp_path
+    )
     assert refused.returncode and f"Set {secret} in .env" in refused.stderr
 
 
@@ -95,7 +97,11 @@ def test_the_commands_and_health_checks_of_the_compose_file_run_a_job(tmp_path, 
         with psycopg.connect(url, autocommit=True) as connection:
             connection.execute("CREATE DATABASE tunery")
         # The containers' hosts and ports become free ports on this machine.
-        text = compose_config(SECRETS, tmp_path).stdout.replace("$$", "$").replace("/tmp/", f"{tmp_path}/")
+        text = (
+            compose_config(SECRETS, tmp_path)
+            .stdout.replace("$$", "$")
+            .replace("/tmp/", f"{tmp_path}/")
+        )
         ports = {
             "5432": re.search(r":(\d+)/", url)[1],
             "6379": servers.free_port(),

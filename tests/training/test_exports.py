@@ -163,6 +163,11 @@ def test_an_update_within_rounding_is_called_inconclusive(rig, tiny):
     run = rig.run(tiny(), export_dtype="bfloat16", training={"learning_rate": 1e-6})
     assert not any(check.conclusive for check in run.report.checks)
     assert run.updates[-1].type == "check_inconclusive"
+    assert "Inconclusive" in (run.artifact("merged") / "README.md").read_text()
+    zeroed = {name: 0 * tensor for name, tensor in tensors(run.artifact("adapter")).items()}
+    save_file(zeroed, run.artifact("adapter") / "adapter_model.safetensors")
+    with pytest.raises(TuneryError, match="does not hold the trained tensors"):
+        run.check()
 
 
 @pytest.mark.parametrize(
@@ -204,11 +209,14 @@ def test_added_tokens_resize_the_embedding_and_survive_the_merge(rig, tiny, sett
 
 def test_the_export_is_ready_for_inference(rig):
     base = make_model(rig.folder / "base", use_cache=False)
-    (base / "generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": [1, 5]}')
+    idle_flags = {"temperature": 0.6, "length_penalty": 2.0, "early_stopping": True}
+    generation = idle_flags | {"eos_token_id": [1, 5], "repetition_penalty": 1.1}
+    (base / "generation_config.json").write_text(json.dumps(generation))
     merged = rig.run(base, config_overrides={"rms_norm_eps": 0.01}).artifact("merged")
     config = json.loads((merged / "config.json").read_text())
     assert (config["use_cache"], config["rms_norm_eps"]) == (True, 0.01)
-    assert json.loads((merged / "generation_config.json").read_text())["eos_token_id"] == [5, 1]
+    generation = json.loads((merged / "generation_config.json").read_text())
+    assert (generation["eos_token_id"], generation["repetition_penalty"]) == ([5, 1], 1.1)
     assert find_damage(merged) is None
     assert not list(merged.glob("*.pt*"))
 

@@ -150,3 +150,11 @@ def test_only_an_adapter_can_be_merged_and_it_takes_no_new_tokens(rig, tiny):
     make_tokenizer().save_pretrained(rig.folder / "adapter")
     with pytest.raises(TuneryError, match="cannot learn new tokens"):
         rig.plan(rig.folder / "adapter", chat_template="chatml")
+
+
+def test_an_adapter_on_the_output_head_is_merged_rather_than_trained_on(rig, tiny):
+    config = LoraConfig(r=2, target_modules=["q_proj", "lm_head"], init_lora_weights=False)
+    foreign_adapter(rig.folder / "adapter", tiny(), config)
+    with pytest.raises(TuneryError, match="targets the output head"):
+        rig.plan(rig.folder / "adapter")
+    assert rig.run(rig.folder / "adapter", lora=SMALL).report.checks[1].conclusive
