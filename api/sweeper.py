@@ -67,6 +67,7 @@ class Sweeper:
         if time.monotonic() - self._tidied_at < TIDY_SECONDS:
             return
         self._tidied_at = time.monotonic()
+        self._service.storage.keep_reserve()
         self._service.broker.prune()
         with self._service.database.write() as tx:
             recovery.forget_old(tx)

@@ -62,7 +62,6 @@ def small_plans(stack: Stack, file_id: str) -> None:
         median = statistics.median(times)
         print(f"Plan of {rows[0]} rows, {when}: median {median:.2f} s, most {max(times):.2f} s")
 
-    time_plan(stack, file_id)  # the model's files come into the cache
     say("idle")
     job_id = stack.submit({"model": MODEL, "data": {"train": file_id, "eval_fraction": 0}})
     stack.wait_for_step(job_id, 1)
@@ -101,13 +100,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a JSONL file")
     parser.add_argument("--megabytes", type=int, nargs="*", default=[100, 1000])
+    parser.add_argument("--large-only", action="store_true", help="needs no weights")
     arguments = parser.parse_args()
     rows = arguments.data.read_bytes() if arguments.data else made_up_rows()
     with tempfile.TemporaryDirectory() as folder, Stack(Path(folder)) as stack:
         starts = [time_api_start(stack) for _ in range(5)]
         print(f"API start: first {starts[0]:.2f} s, median {statistics.median(starts):.2f} s")
-        stack.start("api").start("worker", devices=None)
-        small_plans(stack, stack.upload(rows))
+        stack.start("api").start("worker")
+        file_id = stack.upload(rows)
+        time_plan(stack, file_id)  # the model's files come into the cache
+        if not arguments.large_only:
+            small_plans(stack, file_id)
         print(f"API peak memory so far: {peak_megabytes(stack.processes['api'].pid):.0f} MB")
         for megabytes in arguments.megabytes:
             large_plan(stack, rows, megabytes)

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Self
 
 from pydantic import ValidationError
+from sqlalchemy import event
+from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.exc import ArgumentError, OperationalError
 
 from core.broker import Broker
-from core.errors import TuneryError
+from core.errors import TuneryError, explain
 from core.settings import Settings
 from core.store.database import Database
 from core.store.migrate import migrate
@@ -28,6 +30,13 @@ class Service:
         storage = Storage(settings.home)
         database = Database(settings.database)
         migrate(database)
+        storage.keep_reserve()
+
+        @event.listens_for(database.engine, "handle_error")
+        def make_room(context: ExceptionContext) -> None:
+            if explain(context.original_exception).code == "disk_full":
+                storage.release_reserve()
+
         return cls(settings, storage, database, Broker(settings.broker))
 
 

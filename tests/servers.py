@@ -10,7 +10,6 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import psycopg
 import pytest
 
 
@@ -84,7 +83,6 @@ def postgresql():
         subprocess.run([pg_ctl, *data, "-o", settings, "-l", "log", "-w", "start"], **options)
         url = f"postgresql://tunery@127.0.0.1:{port}/postgres"
         try:
-            psycopg.connect(url).close()
             yield url
         finally:
             subprocess.run([pg_ctl, *data, "-m", "immediate", "-w", "stop"], **options)

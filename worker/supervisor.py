@@ -98,9 +98,7 @@ class Supervisor(Generic[Leased]):
                 with self.context.service.database.write() as tx:
                     return change(tx, self.lease.row(tx))
             except _OUTAGES as error:
-                if explain(error).code == "disk_full" and not self._is_ending:
-                    raise explain(error) from error  # failing the work frees its space
-                _log_outage(error)
+                self._note_outage(error)
                 if self.context.stopping.wait(1):
                     raise LeaseLost from error
 
@@ -157,9 +155,14 @@ class Supervisor(Generic[Leased]):
                 with database.read() as tx:
                     self.lease.check(tx)
         except _OUTAGES as error:
-            _log_outage(error)
+            self._note_outage(error)
             return False
         return True
+
+    def _note_outage(self, error: DBAPIError) -> None:
+        if explain(error).code == "disk_full" and not self._is_ending:
+            raise explain(error) from error  # waiting would not help; failing frees space
+        logger.warning("The database does not answer: %s", str(error.orig).partition("\n")[0])
 
     def _record_all(self, tx: Transaction, row: Leased, updates: list[Update]) -> None:
         for update in updates:
@@ -182,7 +185,3 @@ class Supervisor(Generic[Leased]):
             with suppress(*_OUTAGES), self.context.service.database.read() as tx:
                 if not job_exists(tx, self.job_id):
                     remove(self.storage.job(self.job_id))
-
-
-def _log_outage(error: DBAPIError) -> None:
-    logger.warning("The database does not answer: %s", str(error.orig).partition("\n")[0])

@@ -31,7 +31,7 @@ def resolve_lineage(spec: JobSpec, task: PlanTask, note: Callable[[str], None]) 
         lineage = _from_adapter(spec, task, named, provenance, note)
     else:
         lineage = _from_model(spec, task, named, provenance)
-    if lineage.quantization and lineage.start.holds_qlora_update:
+    if spec.trains and lineage.quantization and lineage.start.holds_qlora_update:
         raise unsupported(
             "quantization",
             "This job would quantise the merge of a QLoRA adapter, which erases what the adapter "

@@ -32,7 +32,7 @@ class Calibration:
 
 
 CALIBRATIONS = {
-    "cpu": Calibration(process_bytes=570 * MIB, tile_bytes=33, margin=1.04, is_measured=True),
+    "cpu": Calibration(process_bytes=600 * MIB, tile_bytes=33, margin=1.04, is_measured=True),
     "cuda": Calibration(process_bytes=1300 * MIB, tile_bytes=4, margin=1.04, is_measured=False),
 }
 

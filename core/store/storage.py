@@ -1,14 +1,18 @@
 """Where things lie under TUNERY_HOME.
 
 files/<file id>                  uploads
+reserve                          space that the database gets when the disk is full
 jobs/<job id>/job.log
 jobs/<job id>/plan-<n>/          the tokens and tokenizer that the plan made
 jobs/<job id>/attempt-<n>/       one attempt's work and checkpoints; no other writes there
 jobs/<job id>/artifacts/<name>/
 """
 
+import os
 import shutil
 from pathlib import Path
+
+RESERVE_BYTES = 2 * 2**20
 
 
 class Storage:
@@ -40,6 +44,15 @@ class Storage:
 
     def relative(self, path: Path) -> str:
         return path.relative_to(self.home).as_posix()
+
+    def keep_reserve(self) -> None:
+        """With it, a failure can be recorded and a job deleted on a disk that is full."""
+        reserve = self.home / "reserve"
+        if not reserve.exists() and self.free_bytes() > 2 * RESERVE_BYTES:
+            reserve.write_bytes(os.urandom(RESERVE_BYTES))  # zeros might be compressed away
+
+    def release_reserve(self) -> None:
+        (self.home / "reserve").unlink(missing_ok=True)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.home).free

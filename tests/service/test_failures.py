@@ -99,7 +99,7 @@ def test_a_full_disk_fails_the_job_and_the_worker_takes_the_next(tmp_path, model
         ]
         for job_id in planned:
             stack.wait(job_id, lambda job: job["status"] == "queued")
-        filler = stack.upload(bytes(int(14.5 * 2**20)))
+        filler = stack.upload(bytes(int(12.5 * 2**20)))
         stack.post(f"/jobs/{blocker}/cancel")
         assert [error_of(stack, job_id)["code"] for job_id in planned] == ["disk_full"] * 2
         assert stack.http.delete(f"/files/{filler}").status_code == 200
