@@ -32,7 +32,7 @@ class Calibration:
 
 
 CALIBRATIONS = {
-    "cpu": Calibration(process_bytes=600 * MIB, tile_bytes=33, margin=1.04, is_measured=True),
+    "cpu": Calibration(process_bytes=580 * MIB, tile_bytes=33, margin=1.04, is_measured=True),
     "cuda": Calibration(process_bytes=1300 * MIB, tile_bytes=4, margin=1.04, is_measured=False),
 }
 
@@ -163,4 +163,6 @@ def _loading_bytes(shape: Shape, load: Load) -> float:
     in_file = shape.parameters + shape.vocabulary * shape.hidden
     if load.quantization:  # its layers were converted one by one, long before the merge
         in_file = shape.parameters - shape.linear_parameters
-    return shape.parameters * size + in_file * shape.stored_bytes * (size != shape.stored_bytes)
+    converting = in_file * shape.stored_bytes * (size != shape.stored_bytes)
+    adapter = 8 * load.adapter.parameters if load.adapter else 0  # its file, and itself
+    return shape.parameters * size + converting + adapter
