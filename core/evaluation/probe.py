@@ -43,8 +43,8 @@ class Probe:
     def log_probs(self, model: Any) -> torch.Tensor:
         """[positions, vocabulary], in float32 on the CPU."""
         model.eval()
-        rows = [_logits_at(model, ids, positions) for ids, positions in self.sequences]
-        return torch.cat(rows).float().log_softmax(-1).cpu()
+        rows = (_logits_at(model, ids, positions) for ids, positions in self.sequences)
+        return torch.cat([logits.float().log_softmax(-1).cpu() for logits in rows])
 
 
 def _logits_at(model: Any, ids: list[int], positions: list[int]) -> torch.Tensor:
@@ -60,8 +60,11 @@ def mean_kl(reference: torch.Tensor, other: torch.Tensor) -> float:
     """KL(reference || other) for each position, averaged. Infinite if the vocabularies differ."""
     if reference.shape != other.shape:
         return float("inf")
-    reference, other = reference.double().log_softmax(-1), other.double().log_softmax(-1)
-    return (reference.exp() * (reference - other)).sum(-1).mean().clamp(min=0).item()
+    total = torch.zeros((), dtype=torch.float64)
+    for pair in zip(reference, other, strict=True):  # a row at a time: float64 copies are large
+        p, q = (row.double().log_softmax(-1) for row in pair)
+        total += (p.exp() * (p - q)).sum()
+    return (total / len(reference)).clamp(min=0).item()
 
 
 @contextmanager

@@ -7,6 +7,7 @@ The terms count what autograd keeps. `Calibration` holds what can only be measur
 from dataclasses import dataclass
 from typing import Literal
 
+from core.evaluation.probe import PROBE_TOKENS
 from core.planning.shape import Shape
 from core.spec.job import Optimizer
 from core.spec.weights import DTYPE_BYTES, Attention, Dtype, EightBit, FourBit
@@ -95,7 +96,8 @@ def _training_bytes(shape: Shape, load: Load) -> float:
     earlier_gradients = gradients if load.tokens < load.batch_tokens else 0
     at_start = earlier_gradients + kept + max(_head_bytes(shape, load), in_layer)
     at_end = gradients + max(in_layer, 2 * _head_gradient_bytes(shape, load))
-    return held + max(at_start, at_end)
+    probing = 4 * PROBE_TOKENS * shape.vocabulary * 4 * (load.kind == "cpu")  # four copies
+    return held + max(at_start, at_end, probing)
 
 
 def _weight_bytes(shape: Shape, load: Load) -> float:
