@@ -31,6 +31,8 @@ _ALLOCATORS = {
     "MALLOC_MMAP_THRESHOLD_": str(2**20),
     "THP_MEM_ALLOC_ENABLE": "1",  # huge pages pay for the page faults that the line above costs
 }
+# OpenMP's default spin makes training on a CPU many times slower while a plan shares the cores.
+_THREADS = {"GOMP_SPINCOUNT": "3000"}
 
 
 class ForkServer:
@@ -75,6 +77,7 @@ class ForkServer:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "worker.forkserver", str(its_end.fileno())],
                 env=_ALLOCATORS
+                | _THREADS
                 | inherited
                 | _ENVIRONMENT
                 | {"CUDA_VISIBLE_DEVICES": ",".join(self._gpus)},
