@@ -6,7 +6,7 @@ from functools import partial
 from core.folders import remove
 from core.spec.hardware import Device
 from core.spec.plan import Plan
-from core.spec.protocol import JobTask, TrainingStarted, Update
+from core.spec.protocol import JobTask, StepDone, Update
 from core.store import artifacts, checkpoints, progress, states
 from core.store.database import Transaction
 from core.store.leases import Lease
@@ -40,7 +40,7 @@ class Training(Supervisor[Job]):
         return finished.result
 
     def record(self, tx: Transaction, row: Job, update: Update) -> None:
-        self.can_checkpoint |= isinstance(update, TrainingStarted)
+        self.can_checkpoint |= isinstance(update, StepDone)
         keep_last = self._task.plan.spec.training.keep_checkpoints
         progress.record(tx, self.storage, row, update, keep_last)
 

@@ -55,7 +55,7 @@ def digest(tensors: dict[str, torch.Tensor]) -> str:
     """Of an adapter's own tensors, so that it is known exactly however little it has moved."""
     sha256 = hashlib.sha256()
     for name in sorted(name for name in tensors if "lora_" in name):
-        sha256.update(tensors[name].detach().float().cpu().contiguous().numpy())
+        sha256.update(tensors[name].detach().float().cpu().contiguous().numpy().data)
     return sha256.hexdigest()
 
 
