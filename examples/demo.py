@@ -50,6 +50,10 @@ def call(api: httpx.Client, method: str, path: str, **request: Any) -> dict[str,
 
 
 def fine_tune(api: httpx.Client) -> str:
+    # A demo that was interrupted would resume, ahead of this one.
+    unfinished = {"status": ["validating", "queued", "running"]}
+    for job in call(api, "GET", "/jobs", params=unfinished)["data"]:
+        call(api, "POST", f"/jobs/{job['id']}/cancel")
     train, held_out = (
         call(api, "POST", "/files", files={"file": ("tickets.jsonl", "\n".join(rows))})["id"]
         for rows in (TRAINING, HELD_OUT)
