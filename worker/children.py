@@ -29,7 +29,7 @@ _ENVIRONMENT = {
 _ALLOCATORS = {
     "PYTORCH_ALLOC_CONF": "expandable_segments:True",
     "MALLOC_MMAP_THRESHOLD_": str(2**20),
-    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages pay for the page faults that the line above costs
+    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages lessen the page faults that the line above costs
 }
 # OpenMP's default spin makes training on a CPU many times slower while a plan shares the cores.
 _THREADS = {"GOMP_SPINCOUNT": "3000"}
