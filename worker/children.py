@@ -14,25 +14,11 @@ from contextlib import suppress
 from typing import Any
 
 from core.spec.protocol import MESSAGE, Failed, Outcome, Update
+from worker.environment import stage_environment
 from worker.redaction import Redactor
 
 READY, BEAT, STOP, LAPSED = b"R", b".", b"S", "lapsed"
 logger = logging.getLogger("tunery")
-
-_ENVIRONMENT = {
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    # Libraries ask at import whether CUDA is there; by NVML, asking does not start it.
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
-}
-# Freed memory goes back or is reused whole, so that the peak is what the plan estimated.
-_ALLOCATORS = {
-    "PYTORCH_ALLOC_CONF": "expandable_segments:True",
-    "MALLOC_MMAP_THRESHOLD_": str(2**20),
-    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages lessen the page faults that the line above costs
-}
-# OpenMP's default spin makes training on a CPU many times slower while a plan shares the cores.
-_THREADS = {"GOMP_SPINCOUNT": "3000"}
 
 
 class ForkServer:
@@ -71,16 +57,10 @@ class ForkServer:
 
     def _launch(self) -> None:
         self._control, its_end = socket.socketpair()
-        # Children run users' templates and models' code, so they get no credentials of the service.
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("TUNERY_", "PG"))}
         with its_end:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "worker.forkserver", str(its_end.fileno())],
-                env=_ALLOCATORS
-                | _THREADS
-                | inherited
-                | _ENVIRONMENT
-                | {"CUDA_VISIBLE_DEVICES": ",".join(self._gpus)},
+                env=stage_environment(self._gpus),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[its_end.fileno()],
                 cwd="/",  # so that no hub id is taken for a folder

@@ -12,7 +12,7 @@ from core.models.provenance import Provenance
 from core.models.quantization import stored_quantization
 from core.spec.job import JobSpec
 from core.spec.plan import ModelSource, Start
-from core.spec.protocol import PlanTask
+from core.spec.protocol import Parent, PlanTask
 from core.spec.weights import EightBit, FourBit, LoraSpec
 
 
@@ -47,6 +47,7 @@ def _named(spec: JobSpec, task: PlanTask) -> ModelSource:
     for field in ("revision", "base_model"):
         if getattr(spec, field) is not None:
             raise unsupported(field, f"{task.parent.id} has its own base. Leave `{field}` out.")
+    assert isinstance(task.parent, Parent)
     return _own(task.parent.weights, task)
 
 
@@ -127,7 +128,7 @@ def _from_adapter(
     )
     if spec.quantization and not quantized:
         note("Quantising a merged adapter rounds away some of what it learnt.")
-    if task.parent and task.parent.merged:
+    if isinstance(task.parent, Parent) and task.parent.merged:
         start.base = start.tokenizer = _own(task.parent.merged, task)
         start.adapter = start.adapter_use = start.adapter_quantization = None
         start.config_overrides = spec.config_overrides

@@ -32,7 +32,9 @@ class DeviceNeeds(Record):
     kind: Literal["cpu", "cuda"]
     """The kind of device."""
     memory_bytes: int
-    """The estimated peak memory."""
+    """The estimated peak memory on each."""
+    count: int = 1
+    """How many such devices, all of one worker."""
     capability: float = 0.0
     """The lowest CUDA compute capability."""
     flash_attention: bool = False

@@ -8,10 +8,10 @@ from pydantic_core import PydanticCustomError
 from core.spec.algorithms import Algorithm, Merge, Sft
 from core.spec.base import Section
 from core.spec.data import DataSpec
+from core.spec.resources import Resources
 from core.spec.weights import Attention, Dtype, LoraSpec, Quantization, SpecialTokens
 
 Export = Literal["adapter", "merged"]
-Priority = Literal["low", "normal", "high"]
 Optimizer = Literal["adamw", "adamw_8bit", "paged_adamw_8bit", "adafactor", "sgd"]
 Metadata = dict[
     Annotated[str, Field(min_length=1, max_length=64)], Annotated[str, Field(max_length=512)]
@@ -65,15 +65,6 @@ class TrainingSpec(Section):
     keep_checkpoints: int = Field(2, ge=1, le=10**6)
     """How many of the latest checkpoints to keep. Tagged ones, and ones that another job starts
     from, are kept besides."""
-
-
-class Resources(Section):
-    """Devices and priority."""
-
-    devices: int = Field(1, ge=1, le=1)
-    """Devices to train on. A job runs on one."""
-    priority: Priority = "normal"
-    """Jobs start by priority, then by age."""
 
 
 class JobSpec(Section):

@@ -18,6 +18,7 @@ class Access(BaseModel):
     model_roots: list[Path] = []
     data_roots: list[Path] = []
     remote_code: list[str] = []
+    grader_roots: list[Path] = []
 
 
 class Parent(BaseModel):
@@ -28,10 +29,19 @@ class Parent(BaseModel):
     merged: Path | None = None
 
 
+class PendingParent(BaseModel):
+    """An earlier job that is planned and has not finished."""
+
+    id: str
+    plan: Plan
+    prepared: Path  # its plan's output
+
+
 class PlanTask(BaseModel):
     spec: dict[str, Any]  # as submitted
     files: dict[str, Path] = {}  # uploads by id
-    parent: Parent | None = None
+    parent: Parent | PendingParent | None = None
+    reward_models: dict[str, Parent | PendingParent] = {}  # the jobs that graders name, by id
     access: Access = Access()
     devices: list[Device]
     free_disk_bytes: int
@@ -45,6 +55,8 @@ class JobTask(BaseModel):
     job_folder: Path  # outlives attempts
     attempt_folder: Path
     checkpoints: list[Path] = []  # newest first
+    access: Access = Access()
+    checkpoint_seconds: float = 600
 
     @property
     def start_evidence(self) -> Path:
@@ -103,17 +115,32 @@ class TrainingStarted(BaseModel):
     step: int
 
 
+class Rollout(Record):
+    """A completion that RL sampled, and its scores."""
+
+    prompt: str
+    """The last user message."""
+    completion: str
+    """All that was sampled, thinking included."""
+    reward: float
+    """The weighted sum of the scores."""
+    scores: dict[str, float]
+    """Each grader's score, by name."""
+
+
 class StepDone(BaseModel):
     kind: Literal["step"] = "step"
     step: int
     metrics: dict[str, float | int | None]
     seconds_left: float
+    samples: list[Rollout] = []
 
 
 class HeldOutMeasured(BaseModel):
     kind: Literal["held_out"] = "held_out"
     step: int
-    loss: float | None
+    loss: float | None  # RL has none
+    metrics: dict[str, float | None] = {}  # such as eval_accuracy or eval_reward
 
 
 class CheckpointSaved(BaseModel):

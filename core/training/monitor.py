@@ -16,7 +16,6 @@ from core.spec.protocol import CheckpointSaved, HeldOutMeasured, Note, Reporter,
 from core.training.peak import peak_memory_bytes
 from core.training.trainer import ManagedTrainer
 
-CHECKPOINT_SECONDS = 600
 MAX_BAD_STEPS = 3
 # float16 overflows by design until its loss scale has halved far enough.
 MAX_BAD_STEPS_FLOAT16 = 25
@@ -46,7 +45,7 @@ class Monitor(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         step, every = state.global_step, self._job.spec.training.checkpoint_every
-        overdue = time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
+        overdue = time.monotonic() - self._saved_at > self._job.task.checkpoint_seconds
         control.should_training_stop |= self._stop()
         control.should_save = bool(
             control.should_training_stop or overdue or (every and step % every == 0)

@@ -1,0 +1,24 @@
+"""The environment of the processes that run stages."""
+
+import os
+
+_FIXED = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    # Libraries ask at import whether CUDA is there; by NVML, asking does not start it.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+}
+# Freed memory goes back or is reused whole, so that the peak is what the plan estimated.
+_ALLOCATORS = {
+    "PYTORCH_ALLOC_CONF": "expandable_segments:True",
+    "MALLOC_MMAP_THRESHOLD_": str(2**20),
+    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages lessen the page faults that the line above costs
+}
+# OpenMP's default spin makes training on a CPU many times slower while a plan shares the cores.
+_THREADS = {"GOMP_SPINCOUNT": "3000"}
+
+
+def stage_environment(gpus: list[str]) -> dict[str, str]:
+    # Stages run users' templates and models' code, so they get no credentials of the service.
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("TUNERY_", "PG"))}
+    return _ALLOCATORS | _THREADS | inherited | _FIXED | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
