@@ -66,10 +66,8 @@ def measure(cases: list[Case], kind: str, folder: Path) -> Iterator[tuple[Case, 
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             for name in {case.model for case in cases}:
                 pool.submit(write_model, name, folder / name).result()
-        words = random.Random(0).choices(WORDS, k=40_000)
-        file_id = stack.upload(jsonl([{"text": " ".join(words)}]))
         for case in cases:
-            job_id = stack.submit(_spec(case, kind, folder, file_id))
+            job_id = stack.submit(_spec(case, kind, folder, stack.upload(_rows(case))))
             job = stack.wait(job_id, lambda job: job["plan"])
             if job["error"] and job["error"]["code"] == "does_not_fit":
                 print(f"{case} is refused: {job['error']['message']}")
@@ -79,11 +77,21 @@ def measure(cases: list[Case], kind: str, folder: Path) -> Iterator[tuple[Case, 
             yield case, job["plan"]["memory_bytes"], peak
 
 
+def _rows(case: Case) -> bytes:
+    """Of unequal length, some past the limit, so that micro-batches differ in shape."""
+    draw = random.Random(0)
+
+    def words(least: float, most: float) -> str:
+        return " ".join(draw.choices(WORDS, k=int(case.length * draw.uniform(least, most))))
+
+    return jsonl([{"prompt": words(0.1, 0.3), "completion": words(0.1, 1.1)} for _ in range(200)])
+
+
 def _spec(case: Case, kind: str, folder: Path, file_id: str) -> dict:
     training = {
-        "max_steps": 2 if kind == "cpu" else 10**6,
+        "max_steps": 3 if kind == "cpu" else 10**6,
         "max_length": case.length,
-        "batch_size": case.batch,
+        "batch_size": 2 * case.batch,
         "micro_batch_tokens": case.length * case.batch,
         "activation_checkpointing": case.checkpointing,
         "keep_checkpoints": 1,

@@ -1,5 +1,6 @@
 """The work that a worker gives to child processes, by name. Each stage gets its own process."""
 
+import os
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -43,6 +44,8 @@ def _run(
             return {}
         case "train":
             job = Job(JobTask.model_validate(task))
+            if job.device == "cpu":
+                os.nice(10)  # it fills every core, and someone is waiting for each plan
             weights = train(job, report, stop) if job.spec.trains else observe_adapter(job)
             return None if weights is None else {"weights": str(weights)}
         case "export":

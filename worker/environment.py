@@ -11,8 +11,13 @@ _FIXED = {
 # Freed memory goes back or is reused whole, so that the peak is what the plan estimated.
 _ALLOCATORS = {
     "PYTORCH_ALLOC_CONF": "expandable_segments:True",
-    "MALLOC_MMAP_THRESHOLD_": str(2**20),
-    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages lessen the page faults that the line above costs
+    # torch aligns its blocks, and glibc's caches keep the offcuts, so that no freed block can
+    # serve the next of its size. Huge pages make it cheap to give memory back and take it again.
+    "GLIBC_TUNABLES": ":".join(
+        f"glibc.malloc.{setting}" for setting in ("tcache_count=0", "mxfast=0", "hugetlb=1")
+    ),
+    "MALLOC_MMAP_THRESHOLD_": str(4 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(32 * 2**20),
 }
 # OpenMP's default spin makes training on a CPU many times slower while a plan shares the cores.
 _THREADS = {"GOMP_SPINCOUNT": "3000"}

@@ -21,20 +21,21 @@ OPTIMIZER_BYTES: dict[Optimizer, float] = {
     "sgd": 0,
 }
 # TRL's loss works on one tile of the logits at a time.
-TILE_TOKENS, TILE_VOCABULARY = 4096, 32_768
+TILE_TOKENS = 4096
 
 
 @dataclass(frozen=True)
 class Calibration:
     process_bytes: int  # Python and the libraries, or the CUDA context
+    tile_vocabulary: int
     tile_bytes: float  # for each logit in a tile
     margin: float  # on all but the process: what the allocator loses
     is_measured: bool
 
 
 CALIBRATIONS = {
-    "cpu": Calibration(process_bytes=580 * MIB, tile_bytes=33, margin=1.04, is_measured=True),
-    "cuda": Calibration(process_bytes=1300 * MIB, tile_bytes=4, margin=1.04, is_measured=False),
+    "cpu": Calibration(580 * MIB, tile_vocabulary=2048, tile_bytes=33, margin=1.04, is_measured=True),
+    "cuda": Calibration(1300 * MIB, tile_vocabulary=32_768, tile_bytes=4, margin=1.04, is_measured=False),
 }
 
 
@@ -148,8 +149,9 @@ def _holds_scores(shape: Shape, load: Load) -> bool:
 
 
 def _head_bytes(shape: Shape, load: Load) -> float:
-    tile = min(load.tokens, TILE_TOKENS) * min(shape.vocabulary, TILE_VOCABULARY)
-    return tile * CALIBRATIONS[load.kind].tile_bytes + _head_gradient_bytes(shape, load)
+    calibration = CALIBRATIONS[load.kind]
+    tile = min(load.tokens, TILE_TOKENS) * min(shape.vocabulary, calibration.tile_vocabulary)
+    return tile * calibration.tile_bytes + _head_gradient_bytes(shape, load)
 
 
 def _head_gradient_bytes(shape: Shape, load: Load) -> int:

@@ -1,9 +1,12 @@
-"""The most memory that this process has held on its device."""
+"""The most memory that this process has held on its device, and keeping that low."""
 
+import ctypes
 import resource
 import sys
 
 import torch
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc's
 
 
 def peak_memory_bytes() -> int:
@@ -11,3 +14,10 @@ def peak_memory_bytes() -> int:
         return torch.cuda.max_memory_reserved()
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def release_heap(device: str) -> None:
+    """Small tensors come from the heap and large ones do not, so on a CPU the heap that a short
+    micro-batch has freed would stay resident beside the tensors of a long one."""
+    if device == "cpu" and _malloc_trim:
+        _malloc_trim(0)

@@ -21,12 +21,14 @@ from core.spec.protocol import Note, Reporter, TrainingStarted
 from core.training.job import Job
 from core.training.monitor import Monitor, diverged, measured
 from core.training.trainer import ManagedTrainer
+from core.training.trl_seams import tune_output_head
 
 
 def train(job: Job, report: Reporter, stop: Callable[[], bool]) -> Path | None:
     """Returns the last step's checkpoint, or None if `stop` ended the run before that."""
     # cuDNN's attention compiles anew for each batch shape.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    tune_output_head(job.device)
     checkpoint, step = _resume_point(job, report)
     set_seed(job.spec.training.seed)
     model = _model_to_train(job, checkpoint)

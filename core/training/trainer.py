@@ -11,6 +11,7 @@ from core.evaluation.probe import Probe
 from core.models.lora import has_frozen_embedding_copy
 from core.training.batches import Batch, split
 from core.training.job import Job
+from core.training.peak import release_heap
 
 HELD_OUT_ROWS_AT_ONCE = 256
 
@@ -45,6 +46,7 @@ class ManagedTrainer(Trainer):
         losses = []
         for micro_batch in micro_batches:
             del micro_batch["example"]
+            release_heap(self.job.device)
             losses.append(super().training_step(model, micro_batch, items))
         loss = torch.stack(losses).sum()
         self.step_loss = loss.item()
