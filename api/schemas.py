@@ -8,7 +8,7 @@ from core.spec.base import Record, Section
 from core.spec.hardware import Device
 from core.spec.job import JobSpec
 from core.spec.plan import Plan
-from core.spec.protocol import Progress
+from core.spec.protocol import Progress, Rollout
 from core.store.tables import JobStatus
 
 Item = TypeVar("Item")
@@ -74,6 +74,28 @@ class FileView(Record):
     """When."""
 
 
+class DependencyView(Record):
+    """An earlier job that a spec names."""
+
+    param: str
+    """The field that names it: `model`, or a grader's `model`."""
+    job_id: str
+    """The job."""
+    checkpoint_id: str | None
+    """Its checkpoint, if one is named in place of its result."""
+
+
+class Lineage(Record):
+    """A job's place in its chain."""
+
+    ancestors: list[str]
+    """The job that it starts from, the job that that one starts from, and so on."""
+    dependencies: list[DependencyView]
+    """The jobs that it starts from or grades by."""
+    children: list[str]
+    """The jobs that name it or its checkpoints, oldest first, as far as the caller may see them."""
+
+
 class JobView(Record):
     """A job."""
 
@@ -96,7 +118,10 @@ class JobView(Record):
     spec: JobSpec
     """The spec with its defaults; once planned, with all that is inherited or `auto` resolved."""
     plan: Plan | None
-    """What it trains on, and how. Null until it is planned."""
+    """What it trains on, and how. Null until it is planned. While the job is `waiting` this is
+    provisional: it is made again from its parent's result."""
+    lineage: Lineage
+    """The jobs that it needs, and that need it."""
     attempts: int
     """How many times it has been started on a device."""
     created_at: int
@@ -171,6 +196,17 @@ class MetricView(Record):
     """Over the last 20 steps."""
     device_memory_bytes: int
     """The peak so far: what torch has reserved on a GPU, or the resident memory on a CPU."""
+
+
+class SampleView(Rollout):
+    """A completion that RL sampled, and its scores."""
+
+    id: str
+    """Give this as `after` for the samples that follow it."""
+    object: Literal["sample"] = "sample"
+    """The kind of object."""
+    step: int
+    """The step that trained on it."""
 
 
 class CheckpointView(Record):

@@ -20,9 +20,11 @@ class Settings(BaseSettings):
     admin_key: SecretStr | None = None
     model_roots: Annotated[list[Path], NoDecode] = []
     data_roots: Annotated[list[Path], NoDecode] = []
+    grader_roots: Annotated[list[Path], NoDecode] = []
     remote_code: Annotated[list[str], NoDecode] = []
     max_upload_bytes: int = Field(10 * 2**30, gt=0)
     lease_seconds: float = Field(30, ge=2)
+    checkpoint_seconds: float = Field(600, gt=0)
     heartbeat_file: Path | None = None
     plan_wait_seconds: float = Field(60, ge=0)
 
@@ -31,7 +33,7 @@ class Settings(BaseSettings):
     def _absolute(cls, folder: Path) -> Path:
         return folder.expanduser().resolve()
 
-    @field_validator("model_roots", "data_roots", mode="before")
+    @field_validator("model_roots", "data_roots", "grader_roots", mode="before")
     @classmethod
     def _split_like_path(cls, given: Any) -> list[Path]:
         folders = given.split(os.pathsep) if isinstance(given, str) else given
@@ -60,5 +62,8 @@ class Settings(BaseSettings):
     @property
     def access(self) -> Access:
         return Access(
-            model_roots=self.model_roots, data_roots=self.data_roots, remote_code=self.remote_code
+            model_roots=self.model_roots,
+            data_roots=self.data_roots,
+            remote_code=self.remote_code,
+            grader_roots=self.grader_roots,
         )

@@ -40,7 +40,7 @@ def _run(
         case "modules":
             return list_modules(PlanTask.model_validate(task)).model_dump(mode="json")
         case "download":
-            download_weights(Start.model_validate(task))
+            download_weights(Start.model_validate(task["start"]))
             return {}
         case "train":
             job = Job(JobTask.model_validate(task))

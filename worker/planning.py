@@ -6,7 +6,7 @@ from functools import partial
 from core.folders import remove, seal
 from core.spec.hardware import Device
 from core.spec.protocol import PlanTask
-from core.store import plans, references, workers
+from core.store import dependencies, plans, references, workers
 from core.store.database import Transaction
 from core.store.leases import Lease
 from core.store.tables import Json, PlanRequest, User
@@ -23,6 +23,7 @@ class Planning(Supervisor[PlanRequest]):
     ) -> None:
         super().__init__(context, Lease(PlanRequest, plan.id, plan.attempt), plan.job_id)
         self.is_downloading = False
+        self._basis: dependencies.Basis = frozenset()
         self._stage, self._own_devices, self._on_download = plan.stage, own_devices, on_download
         self._output = self.storage.prepared(plan.job_id, plan.attempt) if plan.job_id else None
 
@@ -31,33 +32,63 @@ class Planning(Supervisor[PlanRequest]):
             self._output.mkdir(parents=True)
         task = self.write(self._task)
         result = self.run_stage(self._stage, task.model_dump(mode="json"), gpus=[]).result
-        self.write(partial(plans.record, result=result))
         if self._output:
             seal(self._output)
+        if self.write(partial(self._record, result=result)):
             self.is_downloading = True
             self._on_download()
-            self.run_stage("download", result["start"], gpus=[])
-        self.write(plans.succeed)
+            self.run_stage("download", result, gpus=[])
+            self.write(plans.succeed)
 
     def fail(self, tx: Transaction, row: PlanRequest, error: Json) -> None:
-        plans.fail(tx, row, error)
+        if self._is_outdated(tx, row):
+            plans.release(row)
+        else:
+            plans.fail(tx, row, error)
+            self._remove_outputs(tx, before=row.attempt + 1)
 
     def release(self, tx: Transaction, row: PlanRequest) -> None:
         plans.release(row)
 
     def tidy(self) -> None:
-        if self._output:
+        # Once the plan is recorded, other jobs may be planned from its folder.
+        if self._output and not self.is_downloading:
             remove(self._output)
 
+    def _record(self, tx: Transaction, plan: PlanRequest, result: Json) -> bool:
+        """Whether there are weights to fetch before the plan is done."""
+        if self._is_outdated(tx, plan):
+            plans.release(plan)
+            tx.after_commit(self.tidy)
+            return False
+        plans.record(tx, plan, result, is_provisional=bool(self._basis))
+        self._remove_outputs(tx, before=plan.attempt)
+        if self._basis or not self._output:
+            plans.succeed(tx, plan)
+            return False
+        return True
+
+    def _is_outdated(self, tx: Transaction, plan: PlanRequest) -> bool:
+        """A job that it waits for has finished or been planned anew, and so has lost the folder
+        that this attempt was reading."""
+        return bool(self._basis) and self._basis != dependencies.unfinished(tx, plan)
+
+    def _remove_outputs(self, tx: Transaction, before: int) -> None:
+        for attempt in range(1, before) if self.job_id else ():
+            tx.after_commit(partial(remove, self.storage.prepared(str(self.job_id), attempt)))
+
     def _task(self, tx: Transaction, plan: PlanRequest) -> PlanTask:
-        named = references.resolve(tx, self.storage, tx.get_one(User, plan.owner_id), plan.spec)
+        owner = tx.get_one(User, plan.owner_id)
+        self._basis = dependencies.unfinished(tx, plan)
+        models = references.models(tx, self.storage, owner, plan.spec)
         devices = [d for worker in workers.live_workers(tx) for d in workers.devices_of(worker)]
         return PlanTask(
             spec=plan.spec,
-            files=named.files,
-            parent=named.parent,
+            files=references.files(tx, self.storage, owner, plan.spec),
+            parent=models.pop("model", None),
+            reward_models={model.id: model for model in models.values()},
             access=self.context.service.settings.access,
-            devices=devices + self._own_devices,
+            devices=list({(d.worker, d.id): d for d in devices + self._own_devices}.values()),
             free_disk_bytes=self.storage.free_bytes(),
             output=self._output,
         )

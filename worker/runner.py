@@ -23,7 +23,8 @@ PLANS_AT_ONCE = 4
 
 class Runner:
     def __init__(self, service: Service, devices: list[Device]) -> None:
-        self.id, self._devices = new_id("worker"), devices
+        self.id = new_id("worker")
+        self._devices = [device.model_copy(update={"worker": self.id}) for device in devices]
         self._database, self._lease_seconds = service.database, service.settings.lease_seconds
         gpus = [device.id for device in devices if device.kind == "cuda"]
         self._context = Context(service, ForkServer(gpus, self._lease_seconds), threading.Event())

@@ -61,13 +61,17 @@ class Training(Supervisor[Job]):
         for path in self.storage.job(job.id).glob("attempt-*/*"):
             if path not in kept:
                 tx.after_commit(partial(remove, path))
+        assert job.plan.prepared_attempt
+        settings = self.context.service.settings
         return JobTask(
             job_id=job.id,
             plan=Plan.model_validate(job.plan.result),
-            prepared=self.storage.prepared(job.id, job.plan.attempt),
+            prepared=self.storage.prepared(job.id, job.plan.prepared_attempt),
             job_folder=self.storage.job(job.id),
             attempt_folder=self._folder,
             checkpoints=kept,
+            access=settings.access,
+            checkpoint_seconds=settings.checkpoint_seconds,
         )
 
     def _succeed(self, tx: Transaction, job: Job, report: Json) -> None:

@@ -1,4 +1,4 @@
-"""What happened to a job: events, metrics and the log."""
+"""What happened to a job: events, metrics, samples and the log."""
 
 import asyncio
 import time
@@ -8,22 +8,23 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query, Request
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from fastapi.sse import EventSourceResponse, format_sse_event
-from sqlalchemy import select
+from sqlalchemy import select, tuple_
 from starlette.concurrency import run_in_threadpool
 
 from api import downloads
 from api.dependencies import Caller, JobId, TheService
-from api.paging import LongLimit, page
-from api.schemas import EventView, MetricView, Page
+from api.paging import Limit, LongLimit, page
+from api.schemas import EventView, MetricView, Page, SampleView
 from core.service import Service
 from core.store.accounts import find
 from core.store.states import ENDED
-from core.store.tables import Event, Job, Metric
+from core.store.tables import Event, Job, Metric, Sample
 
 router = APIRouter(prefix="/jobs/{job_id}", tags=["History"])
 POLL_SECONDS = 0.25
 KEEP_ALIVE_SECONDS = 15
 _EVENT_ID = r"^evt-[0-9]{1,18}$"
+_SAMPLE_ID = r"^sample-[0-9]{1,10}-[0-9]{1,10}$"
 
 
 @router.get(
@@ -109,6 +110,31 @@ def list_metrics(
     with service.database.read() as tx:
         find(tx, user, Job, job_id)
         return page(tx, query, limit, lambda row: MetricView(step=row.step, **row.values))
+
+
+@router.get("/samples")
+def list_samples(
+    job_id: JobId,
+    service: TheService,
+    user: Caller,
+    after: Annotated[str | None, Query(pattern=_SAMPLE_ID, description="A sample's id.")] = None,
+    step: Annotated[int | None, Query(ge=1, le=2**31, description="Only this step's.")] = None,
+    limit: Limit = 100,
+) -> Page[SampleView]:
+    """Some of the completions that RL sampled, with each grader's score, oldest first."""
+    query = select(Sample).where(Sample.job_id == job_id).order_by(Sample.step, Sample.number)
+    if after:
+        last = tuple(map(int, after.split("-")[1:]))
+        query = query.where(tuple_(Sample.step, Sample.number) > last)
+    if step:
+        query = query.where(Sample.step == step)
+    with service.database.read() as tx:
+        find(tx, user, Job, job_id)
+        return page(tx, query, limit, _sample_view)
+
+
+def _sample_view(row: Sample) -> SampleView:
+    return SampleView(id=f"sample-{row.step}-{row.number}", step=row.step, **row.rollout)
 
 
 @router.get("/logs", response_class=PlainTextResponse)

@@ -1,6 +1,7 @@
 """Jobs."""
 
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request
@@ -10,12 +11,14 @@ from sqlalchemy.orm import selectinload
 from api.dependencies import Caller, JobId, Notify, TheService
 from api.errors import error_type
 from api.examples import SpecBody
-from api.paging import After, Limit, newest_first, page
-from api.schemas import Deleted, JobView, Page
+from api.lineage import lineages
+from api.paging import After, Limit, newest_first
+from api.schemas import Deleted, JobView, Lineage, Page
 from core.errors import TuneryError, did_you_mean
 from core.spec.report import Report
 from core.store import jobs, states
 from core.store.accounts import find, visible_to
+from core.store.database import Transaction
 from core.store.tables import Job, JobLabel, JobStatus, User
 
 router = APIRouter(prefix="/jobs", tags=["Jobs"])
@@ -36,7 +39,7 @@ def submit_job(spec: SpecBody, service: TheService, user: Caller, notify: Notify
     """Store a job and answer at once. A worker then plans it against the model and all of the
     data; it fails with the cause, or queues."""
     with service.database.write() as tx:
-        view = _view(jobs.submit(tx, service.storage, user, spec))
+        view = _view_one(tx, user, jobs.submit(tx, user, spec))
     notify()
     return view
 
@@ -64,7 +67,8 @@ def list_jobs(
         labelled = select(JobLabel.job_id).where(JobLabel.key == key, JobLabel.value == value)
         query = query.where(Job.id.in_(labelled))
     with service.database.read() as tx:
-        return page(tx, newest_first(tx, query, Job, after), limit, _view)
+        rows = tx.scalars(newest_first(tx, query, Job, after).limit(limit + 1)).all()
+        return Page(data=_views(tx, user, rows[:limit]), has_more=len(rows) > limit)
 
 
 def _labels(request: Request) -> dict[str, str]:
@@ -87,7 +91,7 @@ def _labels(request: Request) -> dict[str, str]:
 def get_job(job_id: JobId, service: TheService, user: Caller) -> JobView:
     """One job, with its status, progress and plan."""
     with service.database.read() as tx:
-        return _view(find(tx, user, Job, job_id))
+        return _view_one(tx, user, find(tx, user, Job, job_id))
 
 
 @router.post("/{job_id}/cancel")
@@ -96,13 +100,13 @@ def cancel_job(job_id: JobId, service: TheService, user: Caller) -> JobView:
     with service.database.write() as tx:
         job = find(tx, user, Job, job_id)
         states.cancel(tx, job)
-        return _view(job)
+        return _view_one(tx, user, job)
 
 
 @router.delete("/{job_id}")
 def delete_job(job_id: JobId, service: TheService, user: Caller) -> Deleted:
     """Delete a job that has ended, with its checkpoints and artifacts. Refused while another job
-    names it as `model`."""
+    starts from it or grades by it."""
     with service.database.write() as tx:
         jobs.delete_job(tx, service.storage, find(tx, user, Job, job_id))
     return Deleted(id=job_id, object="job")
@@ -119,7 +123,16 @@ def get_report(job_id: JobId, service: TheService, user: Caller) -> Report:
     return Report.model_validate(job.report)
 
 
-def _view(job: Job) -> JobView:
+def _view_one(tx: Transaction, user: User, job: Job) -> JobView:
+    return _views(tx, user, [job])[0]
+
+
+def _views(tx: Transaction, user: User, rows: Sequence[Job]) -> list[JobView]:
+    lineage = lineages(tx, user, [job.id for job in rows])
+    return [_view(job, lineage[job.id]) for job in rows]
+
+
+def _view(job: Job, lineage: Lineage) -> JobView:
     plan = job.plan.result
     fields: dict[str, Any] = {
         "id": job.id,
@@ -131,6 +144,7 @@ def _view(job: Job) -> JobView:
         "error": job.error and job.error | {"type": error_type(job.error["code"])},
         "spec": plan["spec"] if plan else job.spec,
         "plan": plan,
+        "lineage": lineage,
         "attempts": job.attempt,
         "created_at": int(job.created_at),
         "started_at": job.started_at and int(job.started_at),

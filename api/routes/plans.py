@@ -15,7 +15,7 @@ from api.schemas import PendingPlan, PlanView
 from core.errors import TuneryError
 from core.service import Service
 from core.spec.plan import ModelModules
-from core.store import plans, references, workers
+from core.store import plans, workers
 from core.store.accounts import find
 from core.store.tables import Json, PlanRequest, User
 
@@ -63,11 +63,11 @@ async def list_modules(
 
 def _request(service: Service, user: User, stage: str, spec: Json) -> str:
     with service.database.write() as tx:
-        references.resolve(tx, service.storage, user, spec)
+        plan = plans.request(tx, user, stage, spec)
         if not workers.live_workers(tx):
             message = "No worker is running, and plans are made by workers. Start `tunery worker`."
             raise TuneryError(message, code="no_worker")
-        return plans.request(tx, user, stage, spec).id
+        return plan.id
 
 
 def _read(service: Service, user: User, plan_id: str) -> PlanRequest:

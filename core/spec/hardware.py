@@ -6,16 +6,18 @@ from core.spec.base import Record
 
 
 class Device(Record):
-    """One GPU, or a worker's CPU."""
+    """One GPU, or one slot of a worker's CPU."""
 
     id: str
-    """`cpu`, or the GPU's UUID."""
+    """The GPU's UUID; or `cpu`, and `cpu-1` and so on for further slots."""
+    worker: str | None = None
+    """The id of the worker that has it."""
     kind: Literal["cpu", "cuda"]
     """The kind of device."""
     name: str
     """The maker's name for it."""
     memory_bytes: int
-    """All of its memory."""
+    """All of a GPU's memory, or a slot's equal part of the box's."""
     host_memory_bytes: int | None = None
     """For a GPU, the memory of its box."""
     capability: float = 0.0

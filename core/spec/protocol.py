@@ -68,7 +68,9 @@ class JobTask(BaseModel):
 
 
 class Progress(Record):
-    """How far a job has come."""
+    """How far a job has come. An algorithm may add held-out measures of its own."""
+
+    model_config = {"extra": "allow"}
 
     stage: Literal["planning", "downloading", "loading", "training", "exporting", "checking"] | None
     """What is being done. Null when nothing is."""
@@ -80,6 +82,12 @@ class Progress(Record):
     """The latest step's training loss."""
     eval_loss: float | None = None
     """The latest held-out loss."""
+    reward: float | None = None
+    """In RL, the latest step's mean reward."""
+    eval_reward: float | None = None
+    """In RL, the latest held-out mean reward."""
+    eval_accuracy: float | None = None
+    """For preferences, the latest share of held-out examples that the model gets right."""
     tokens_per_second: float | None = None
     """Tokens, without padding, over the recent steps."""
     seconds_left: float | None = None

@@ -11,9 +11,15 @@ Strategy = Literal["data_parallel", "sharded", "layers"]
 
 
 class Resources(Section):
-    """Devices and priority."""
+    """Devices, priority and time."""
 
-    devices: int = Field(1, ge=1, le=1)
-    """Devices to train on. A job runs on one."""
+    devices: int = Field(1, ge=1, le=64)
+    """Devices to train on, all of one worker."""
+    strategy: Literal["auto", Strategy] = "auto"
+    """How several devices share the work: a whole copy on each (`data_parallel`), a share of every
+    weight on each (`sharded`), or some layers on each, in one process (`layers`)."""
     priority: Priority = "normal"
-    """Jobs start by priority, then by age."""
+    """Jobs start by priority, then by fair share, then by age."""
+    time_limit_seconds: int | None = Field(None, ge=1, le=10**9)
+    """The most time on its devices, over all attempts. At the limit the job saves a checkpoint and
+    fails; it can be retried from there with a higher one."""

@@ -6,7 +6,7 @@ from sqlalchemy import select
 
 from core.folders import remove
 from core.spec.protocol import CheckpointSaved
-from core.store import states
+from core.store import dependencies, states
 from core.store.database import Transaction
 from core.store.storage import Storage
 from core.store.tables import Attempt, Checkpoint, Job, new_id
@@ -36,7 +36,7 @@ def register(
 
 
 def _prune(tx: Transaction, storage: Storage, job: Job, step: int, keep: int) -> None:
-    needed = set(tx.scalars(select(Job.parent_checkpoint_id).where(Job.parent_id == job.id)))
+    needed = dependencies.needed_checkpoints(tx, job.id)
     # Any beyond this step are damaged, and must not push out the good ones.
     for checkpoint in [c for c in newest_first(tx, job.id) if c.step <= step][keep:]:
         if checkpoint.tag is None and checkpoint.id not in needed:

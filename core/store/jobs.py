@@ -6,7 +6,7 @@ from core.errors import TuneryError
 from core.folders import remove
 from core.spec.job import JobSpec
 from core.spec.protocol import Progress
-from core.store import plans, references, states
+from core.store import dependencies, plans, references, states
 from core.store.database import Transaction
 from core.store.storage import Storage
 from core.store.tables import File, Job, JobLabel, PlanRequest, User, new_id
@@ -14,9 +14,8 @@ from core.store.tables import File, Job, JobLabel, PlanRequest, User, new_id
 PRIORITIES = {"low": -1, "normal": 0, "high": 1}
 
 
-def submit(tx: Transaction, storage: Storage, user: User, spec: JobSpec) -> Job:
+def submit(tx: Transaction, user: User, spec: JobSpec) -> Job:
     submitted = spec.as_submitted()
-    named = references.resolve(tx, storage, user, submitted)
     job = Job(
         id=new_id("job"),
         owner_id=user.id,
@@ -24,8 +23,6 @@ def submit(tx: Transaction, storage: Storage, user: User, spec: JobSpec) -> Job:
         status="validating",
         priority=PRIORITIES[spec.resources.priority],
         spec=submitted,
-        parent_id=named.parent_job_id,
-        parent_checkpoint_id=named.parent_checkpoint_id,
         progress=Progress(stage=None).model_dump(),
         created_at=tx.now,
     )
@@ -40,9 +37,10 @@ def submit(tx: Transaction, storage: Storage, user: User, spec: JobSpec) -> Job:
 def delete_job(tx: Transaction, storage: Storage, job: Job) -> None:
     if job.status not in states.ENDED:
         raise TuneryError(f"The job is {job.status}. Cancel it first.", code="conflict")
-    if child := tx.scalar(select(Job.id).where(Job.parent_id == job.id).limit(1)):
+    if child := dependencies.a_dependent(tx, job.id):
         raise TuneryError(
-            f"{child} starts from this job, and may need its weights. Delete that one first.",
+            f"{child} starts from this job or grades by it, and may need its weights. "
+            + ("Delete that one first." if child.startswith("job-") else "Wait for that plan."),
             code="conflict",
         )
     tx.execute(delete(Job).where(Job.id == job.id))
@@ -51,10 +49,11 @@ def delete_job(tx: Transaction, storage: Storage, job: Job) -> None:
 
 def delete_file(tx: Transaction, storage: Storage, file: File) -> None:
     """A planned job has its own copy of the tokens, so only planning holds a file."""
-    for plan in tx.scalars(select(PlanRequest).where(PlanRequest.status.in_(plans.OPEN))):
+    for plan in tx.scalars(select(PlanRequest).where(dependencies.is_unsettled())):
         if file.id in references.file_ids(plan.spec).values():
             raise TuneryError(
-                f"{plan.job_id or plan.id} is still being planned from this file. Wait for it.",
+                f"{plan.job_id or plan.id} has still to be planned from this file. Wait for it, "
+                "or cancel it.",
                 code="conflict",
             )
     tx.delete(file)

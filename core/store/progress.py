@@ -14,7 +14,7 @@ from core.store import checkpoints
 from core.store.database import Transaction
 from core.store.states import add_event, set_progress
 from core.store.storage import Storage
-from core.store.tables import Event, Job, Metric
+from core.store.tables import Event, Job, Metric, Sample
 
 PROGRESS_EVENT_SECONDS = 5
 
@@ -25,29 +25,29 @@ def record(tx: Transaction, storage: Storage, job: Job, update: Update, keep_las
             add_event(tx, job, update.type, update.message, update.level, **update.data)
         case TrainingStarted(step=step):
             # Steps past the checkpoint are about to be trained, and reported, again.
-            tx.execute(delete(Metric).where(Metric.job_id == job.id, Metric.step > step))
+            for table in (Metric, Sample):
+                tx.execute(delete(table).where(table.job_id == job.id, table.step > step))
             set_progress(job, stage="training", step=step)
             if step:
                 add_event(tx, job, "resumed", f"Resumed from step {step}.", step=step)
         case StepDone():
             _record_step(tx, job, update)
-        case HeldOutMeasured(step=step, loss=loss):
-            if metric := tx.get(Metric, (job.id, step)):
-                metric.values = metric.values | {"eval_loss": loss}
-            set_progress(job, eval_loss=loss)
-            message = f"Held-out loss at step {step}: {_shown(loss)}."
-            add_event(tx, job, "held_out", message, step=step, eval_loss=loss)
+        case HeldOutMeasured():
+            _record_held_out(tx, job, update)
         case CheckpointSaved():
             checkpoints.register(tx, storage, job, update, keep_last)
 
 
 def _record_step(tx: Transaction, job: Job, done: StepDone) -> None:
     tx.merge(Metric(job_id=job.id, step=done.step, values=done.metrics))
-    loss = done.metrics["loss"]
+    for number, rollout in enumerate(done.samples):
+        tx.merge(Sample(job_id=job.id, step=done.step, number=number, rollout=rollout.model_dump()))
+    loss, reward = done.metrics["loss"], done.metrics.get("reward")
     set_progress(
         job,
         step=done.step,
         loss=loss,
+        reward=reward,
         tokens_per_second=done.metrics["tokens_per_second"],
         seconds_left=done.seconds_left,
     )
@@ -55,8 +55,21 @@ def _record_step(tx: Transaction, job: Job, done: StepDone) -> None:
     last_said = tx.scalar(said.order_by(Event.number.desc()).limit(1)) or 0
     total = job.progress["total_steps"]
     if tx.now - last_said >= PROGRESS_EVENT_SECONDS or done.step == total:
-        message = f"Step {done.step} of {total}: loss {_shown(loss)}."
+        rewarded = "" if reward is None else f", reward {reward:.4f}"
+        message = f"Step {done.step} of {total}: loss {_shown(loss)}{rewarded}."
         add_event(tx, job, "progress", message, **job.progress)
+
+
+def _record_held_out(tx: Transaction, job: Job, held_out: HeldOutMeasured) -> None:
+    step, measures = held_out.step, held_out.metrics
+    if held_out.loss is not None or not measures:  # RL has no held-out loss
+        measures = {"eval_loss": held_out.loss} | measures
+    if metric := tx.get(Metric, (job.id, step)):
+        metric.values = metric.values | measures
+    set_progress(job, **measures)
+    shown = [f"{name.removeprefix('eval_')} {_shown(value)}" for name, value in measures.items()]
+    message = f"Held out, at step {step}: {', '.join(shown)}."
+    add_event(tx, job, "held_out", message, "info", step=step, **measures)
 
 
 def _shown(loss: float | None) -> str:

@@ -1,25 +1,17 @@
-"""The ids inside a spec: uploads, and the job or checkpoint that it starts from."""
+"""The ids inside a spec: uploads, and the jobs or checkpoints that it starts from or grades by."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 from sqlalchemy import select
 
 from core.errors import TuneryError
-from core.spec.protocol import Parent
+from core.spec.plan import Plan
+from core.spec.protocol import Parent, PendingParent
 from core.store.accounts import find, visible_to
 from core.store.database import Transaction
 from core.store.storage import Storage
-from core.store.tables import Artifact, Checkpoint, File, Job, Json, User
-
-
-@dataclass(frozen=True)
-class References:
-    files: dict[str, Path]
-    parent: Parent | None = None
-    parent_job_id: str | None = None
-    parent_checkpoint_id: str | None = None
+from core.store.tables import Artifact, Checkpoint, Dependency, File, Job, Json, User
 
 
 def file_ids(spec: Json) -> dict[str, str]:
@@ -28,50 +20,86 @@ def file_ids(spec: Json) -> dict[str, str]:
     return {f"data.{key}": data[key] for key in ("train", "eval") if isinstance(data.get(key), str)}
 
 
-def resolve(tx: Transaction, storage: Storage, user: User, spec: Json) -> References:
-    files = {
+def model_ids(spec: Json) -> dict[str, str]:
+    """The jobs and checkpoints that a spec, or a trial of graders, names, by field."""
+    named = {"model": spec.get("model")}
+    for prefix, section in (("", spec), ("algorithm.", spec.get("algorithm"))):
+        graders = section.get("graders") if isinstance(section, dict) else None
+        for index, grader in enumerate(graders or []):
+            if isinstance(grader, dict) and grader.get("type") == "reward_model":
+                named[f"{prefix}graders.{index}.model"] = grader.get("model")
+    return {k: v for k, v in named.items() if v and re.fullmatch(r"(job|ckpt)-[^/]+", v)}
+
+
+def files(tx: Transaction, storage: Storage, user: User, spec: Json) -> dict[str, Path]:
+    return {
         file_id: storage.file(find(tx, user, File, file_id, param).id)
         for param, file_id in file_ids(spec).items()
     }
-    model = spec["model"]
-    if re.fullmatch(r"ckpt-[^/]+", model):
-        checkpoint = _checkpoint(tx, user, model)
-        parent = Parent(id=model, weights=storage.home / checkpoint.path)
-        return References(files, parent, checkpoint.job_id, checkpoint.id)
-    if re.fullmatch(r"job-[^/]+", model):
-        return References(
-            files, _result_of(tx, storage, find(tx, user, Job, model, "model")), model
-        )
-    return References(files)
 
 
-def _checkpoint(tx: Transaction, user: User, checkpoint_id: str) -> Checkpoint:
-    named = select(Checkpoint).join(Job).where(Checkpoint.id == checkpoint_id)
-    checkpoint = tx.scalar(named.where(visible_to(user, Job)))
+def check(tx: Transaction, user: User, spec: Json, *, can_wait: bool) -> list[Dependency]:
+    """Refuses an id that the user cannot see, or a job that will give no model."""
+    for param, file_id in file_ids(spec).items():
+        find(tx, user, File, file_id, param)
+    found = []
+    for param, named in model_ids(spec).items():
+        row = _find_model(tx, user, named, param)
+        if isinstance(row, Checkpoint):
+            found.append(Dependency(param=param, needed_id=row.job_id, checkpoint_id=row.id))
+            continue
+        if row.status in ("failed", "cancelled") or not (can_wait or row.status == "succeeded"):
+            raise TuneryError(
+                f"The status of {row.id} is {row.status}. Name a job that "
+                f"{'can still succeed' if can_wait else 'has succeeded'}, or one of this job's "
+                "checkpoints.",
+                code="invalid_reference",
+                param=param,
+            )
+        found.append(Dependency(param=param, needed_id=row.id))
+    return found
+
+
+def models(
+    tx: Transaction, storage: Storage, user: User, spec: Json
+) -> dict[str, Parent | PendingParent]:
+    """What stands for each job or checkpoint that the spec names, by field."""
+    return {
+        param: _as_parent(tx, storage, _find_model(tx, user, named, param))
+        for param, named in model_ids(spec).items()
+    }
+
+
+def _find_model(tx: Transaction, user: User, named: str, param: str) -> Job | Checkpoint:
+    if named.startswith("job-"):
+        return find(tx, user, Job, named, param)
+    visible = select(Checkpoint).join(Job).where(visible_to(user, Job))
+    checkpoint = tx.scalar(visible.where(Checkpoint.id == named))
     if checkpoint is None:
         raise TuneryError(
-            f"There is no checkpoint '{checkpoint_id}'. A job keeps only its latest, and those "
+            f"There is no checkpoint '{named}'. A job keeps only its latest, and those "
             "that are tagged: see GET /v1/jobs/{id}/checkpoints.",
             code="invalid_reference",
-            param="model",
+            param=param,
         )
     return checkpoint
 
 
+def _as_parent(tx: Transaction, storage: Storage, row: Job | Checkpoint) -> Parent | PendingParent:
+    if isinstance(row, Checkpoint):
+        return Parent(id=row.id, weights=storage.home / row.path)
+    if row.status == "succeeded":
+        return _result_of(tx, storage, row)
+    assert row.plan.prepared_attempt, "a plan is claimed only once those that it needs are made"
+    prepared = storage.prepared(row.id, row.plan.prepared_attempt)
+    return PendingParent(id=row.id, plan=Plan.model_validate(row.plan.result), prepared=prepared)
+
+
 def _result_of(tx: Transaction, storage: Storage, job: Job) -> Parent:
-    if job.status != "succeeded":
-        raise TuneryError(
-            f"The status of {job.id} is {job.status}. Name a job that has succeeded, or one of "
-            "this job's checkpoints.",
-            code="invalid_reference",
-            param="model",
-        )
     artifacts = tx.scalars(select(Artifact).where(Artifact.job_id == job.id))
     folders = {artifact.name: storage.home / artifact.path for artifact in artifacts}
     # The last checkpoint has the weights unrounded, and the adapter whether exported or not.
-    last = (
-        select(Checkpoint.path).where(Checkpoint.job_id == job.id).order_by(Checkpoint.step.desc())
-    )
-    checkpoint = tx.scalar(last.limit(1))
+    is_last = (Checkpoint.job_id == job.id) & (Checkpoint.step == job.progress["total_steps"])
+    checkpoint = tx.scalar(select(Checkpoint.path).where(is_last))
     weights = folders.get("adapter") or (storage.home / checkpoint if checkpoint else None)
     return Parent(id=job.id, weights=weights or folders["merged"], merged=folders.get("merged"))

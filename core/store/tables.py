@@ -17,6 +17,7 @@ from sqlalchemy import (
     MetaData,
     Text,
     UniqueConstraint,
+    false,
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
@@ -127,9 +128,6 @@ class Job(Base):
     status: Mapped[JobStatus]
     priority: Mapped[int]
     spec: Mapped[Json]  # as submitted
-    parent_id: Mapped[str | None] = mapped_column(ForeignKey("jobs.id"), index=True)
-    # No foreign key: with `parent_id` set, the checkpoint's job cannot go, and pruning checks this.
-    parent_checkpoint_id: Mapped[str | None] = mapped_column(index=True)
     needs: Mapped[Json | None]  # from the plan, so that a claim reads no plans
     attempt: Mapped[int] = mapped_column(default=0)  # the fence: only this attempt may write
     lease_expires_at: Mapped[float | None]
@@ -156,7 +154,7 @@ class JobLabel(Base):
 
 
 class PlanRequest(Base):
-    """Light work for a worker: a job's plan, a plan alone, or a list of a model's modules."""
+    """Light work for a worker: a job's plan, a plan alone, a model's modules, or a grading."""
 
     __tablename__ = "plans"
     __table_args__ = (
@@ -175,8 +173,25 @@ class PlanRequest(Base):
     lost_attempts: Mapped[int] = mapped_column(default=0)
     lease_expires_at: Mapped[float | None]
     result: Mapped[Json | None]
+    prepared_attempt: Mapped[int | None]  # whose folder holds the tokens of `result`
+    # Made from the plans of jobs that have not finished, and to be made again when they have.
+    is_provisional: Mapped[bool] = mapped_column(default=False, server_default=false(), index=True)
     error: Mapped[Json | None]
     created_at: Mapped[float]
+
+
+class Dependency(Base):
+    """An earlier job that a plan's spec names. A plan alone holds it only until it is answered."""
+
+    __tablename__ = "dependencies"
+
+    plan_id: Mapped[str] = mapped_column(
+        ForeignKey("plans.id", ondelete="CASCADE"), primary_key=True
+    )
+    param: Mapped[str] = mapped_column(primary_key=True)
+    needed_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), index=True)
+    # No foreign key: the checkpoint's job cannot go, and pruning checks this.
+    checkpoint_id: Mapped[str | None]
 
 
 class Attempt(Base):
@@ -214,6 +229,17 @@ class Metric(Base):
     job_id: Mapped[str] = _job_key(primary_key=True)
     step: Mapped[int] = mapped_column(primary_key=True)
     values: Mapped[Json]
+
+
+class Sample(Base):
+    """A completion that RL sampled in a step, with its scores."""
+
+    __tablename__ = "samples"
+
+    job_id: Mapped[str] = _job_key(primary_key=True)
+    step: Mapped[int] = mapped_column(primary_key=True)
+    number: Mapped[int] = mapped_column(primary_key=True)
+    rollout: Mapped[Json]
 
 
 class Checkpoint(Base):

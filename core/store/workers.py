@@ -14,7 +14,7 @@ def live_workers(tx: Transaction) -> list[Worker]:
 
 
 def devices_of(worker: Worker) -> list[Device]:
-    return [Device.model_validate(device) for device in worker.devices]
+    return [Device.model_validate(device | {"worker": worker.id}) for device in worker.devices]
 
 
 def running_on(tx: Transaction) -> dict[tuple[str, str], str]:

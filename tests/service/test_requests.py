@@ -114,7 +114,7 @@ def test_one_users_files_and_jobs_are_not_found_by_another(api):
         ({"algorithm": "merge", "data": None, "lora": {"r": 2}}, "lora", "as it is"),
         ({"algorithm": "merge", "data": None, "training": {"epochs": 2}}, "training", "nothing"),
         ({"data": {"train": {"sample": "tickets"}, "max_rows": 10**20}}, "data.max_rows", "less"),
-        ({"resources": {"devices": 2}}, "resources.devices", "less than or equal to 1"),
+        ({"resources": {"devices": 65}}, "resources.devices", "less than or equal to 64"),
         ({"name": "a\0b"}, "name", "NUL"),
         ({"metadata": {"k": 1}}, "metadata.k", "string"),
     ],

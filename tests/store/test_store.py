@@ -7,64 +7,30 @@ from sqlalchemy import CheckConstraint, inspect, select, text, update
 from sqlalchemy.exc import IntegrityError
 
 from core.errors import TuneryError
-from core.spec.hardware import Device, DeviceNeeds
-from core.spec.job import JobSpec
-from core.store import accounts, jobs, plans, recovery, states, workers
-from core.store.database import Database, wal_is_safe
+from core.spec.hardware import DeviceNeeds
+from core.store import recovery, states
+from core.store.database import wal_is_safe
 from core.store.leases import Lease, LeaseLost
 from core.store.migrate import migrate
 from core.store.scheduling import Waiting, choose
-from core.store.storage import Storage
-from core.store.tables import Attempt, Base, Job, User
-from tests import servers
+from core.store.tables import Attempt, Base, Job
+from tests.store.steps import CPU, plan_all, run, submit
 from worker.redaction import Redactor
 
 pytestmark = pytest.mark.xdist_group("store")
-CPU = Device(id="cpu", kind="cpu", name="CPU", memory_bytes=100)
-SPEC = JobSpec.model_validate({"model": "a/b", "data": {"train": {"sample": "tickets"}}})
 
 
-@pytest.fixture(scope="module")
-def postgresql_url():
-    with servers.postgresql() as url:
-        yield url
-
-
-@pytest.fixture(params=["sqlite", "postgresql"])
-def empty(request, tmp_path):
-    if request.param == "sqlite":
-        database = Database(f"sqlite:///{tmp_path}/test.db")
-    else:
-        database = Database(request.getfixturevalue("postgresql_url").replace(":", "+psycopg:", 1))
-        with database.write() as tx:
-            tx.execute(text("DROP SCHEMA public CASCADE; CREATE SCHEMA public"))
-    yield database
-    database.engine.dispose()
-
-
-@pytest.fixture
-def database(empty):
-    migrate(empty)
-    with empty.write() as tx:
-        accounts.set_admin_key(tx, "key")
-    return empty
-
-
-def queue_job(database, folder):
+def queue_job(database):
     with database.write() as tx:
-        job = jobs.submit(tx, Storage(folder), tx.scalars(select(User)).one(), SPEC)
-        plan = plans.claim(tx, 30)
-        plans.record(
-            tx, plan, {"device": {"kind": "cpu", "memory_bytes": 1}, "steps": 1, "warnings": []}
-        )
-        plans.succeed(tx, plan)
+        job = submit(tx)
+        plan_all(tx)
     return job.id
 
 
 def claim(database, lease_seconds=30):
     with database.write() as tx:
-        claimed = workers.claim(tx, "worker", [CPU], lease_seconds)
-    return claimed and Lease(Job, claimed[0].id, claimed[0].attempt)
+        job = run(tx, lease_seconds)
+    return job and Lease(Job, job.id, job.attempt)
 
 
 def reap(database):
@@ -93,15 +59,15 @@ def test_a_database_from_a_newer_release_is_refused(database):
         migrate(database)
 
 
-def test_each_job_is_claimed_once_however_many_ask(database, tmp_path):
-    queued = [queue_job(database, tmp_path) for _ in range(10)]
+def test_each_job_is_claimed_once_however_many_ask(database):
+    queued = [queue_job(database) for _ in range(10)]
     with ThreadPoolExecutor(8) as pool:
         leases = [lease for lease in pool.map(lambda _: claim(database), range(24)) if lease]
     assert sorted(lease.id for lease in leases) == sorted(queued)
 
 
-def test_a_stale_attempt_can_neither_write_nor_renew(database, tmp_path):
-    queue_job(database, tmp_path)
+def test_a_stale_attempt_can_neither_write_nor_renew(database):
+    queue_job(database)
     stale = claim(database, lease_seconds=-1)
     assert reap(database).status == "queued"
     current = claim(database)
@@ -113,8 +79,8 @@ def test_a_stale_attempt_can_neither_write_nor_renew(database, tmp_path):
     assert reap(database).status == "running"
 
 
-def test_only_losses_without_progress_use_up_a_jobs_attempts(database, tmp_path):
-    job_id, statuses = queue_job(database, tmp_path), []
+def test_only_losses_without_progress_use_up_a_jobs_attempts(database):
+    job_id, statuses = queue_job(database), []
     for made_progress in (False, False, True, False, False, False):
         lease = claim(database, lease_seconds=-1)
         with database.write() as tx:
@@ -123,8 +89,8 @@ def test_only_losses_without_progress_use_up_a_jobs_attempts(database, tmp_path)
     assert statuses == ["queued"] * 5 + ["failed"] and reap(database).error["code"] == "worker_lost"
 
 
-def test_an_ended_job_stays_ended_and_the_database_holds_the_invariants(database, tmp_path):
-    queue_job(database, tmp_path)
+def test_an_ended_job_stays_ended_and_the_database_holds_the_invariants(database):
+    queue_job(database)
     for broken in ({"status": "running"}, {"status": "failed"}, {"status": "resting"}):
         with pytest.raises(IntegrityError), database.write() as tx:
             tx.execute(update(Job).values(**broken))

@@ -1,0 +1,72 @@
+"""Which jobs and plans need which earlier jobs, as parent or as reward model."""
+
+from collections.abc import Collection
+
+from sqlalchemy import ColumnElement, Select, exists, select
+from sqlalchemy.orm import aliased
+
+from core.store.database import Transaction
+from core.store.tables import Dependency, Job, PlanRequest
+
+Basis = frozenset[tuple[str, int | None]]
+
+
+def unfinished(tx: Transaction, plan: PlanRequest) -> Basis:
+    """The jobs that `plan` waits for, each with the attempt whose plan stands in for it."""
+    rows = tx.execute(
+        select(Job.id, PlanRequest.prepared_attempt)
+        .join(Dependency, Dependency.needed_id == Job.id)
+        .join(PlanRequest, PlanRequest.job_id == Job.id)
+        .where(Dependency.plan_id == plan.id, _is_awaited())
+    )
+    return frozenset((job_id, attempt) for job_id, attempt in rows)
+
+
+def can_be_planned() -> ColumnElement[bool]:
+    """Of a plan request: every job that it waits for has a plan of its own."""
+    theirs = aliased(PlanRequest)
+    return ~exists().where(
+        Dependency.plan_id == PlanRequest.id,
+        Dependency.needed_id == Job.id,
+        theirs.job_id == Job.id,
+        theirs.prepared_attempt.is_(None),
+        _is_awaited(),
+    )
+
+
+def waiting_for(tx: Transaction, job: Job) -> list[PlanRequest]:
+    """The plans that name the job's result, and are yet to be made from it."""
+    named = _plans_naming(job.id).where(Dependency.checkpoint_id.is_(None))
+    return list(tx.scalars(select(PlanRequest).where(PlanRequest.id.in_(named), is_unsettled())))
+
+
+def is_unsettled() -> ColumnElement[bool]:
+    """Of a plan request: a worker has still to read its spec and its files."""
+    return PlanRequest.status.in_(("pending", "running")) | PlanRequest.is_provisional
+
+
+def a_dependent(tx: Transaction, job_id: str) -> str | None:
+    """The id of some job, or plan in the making, that needs this job or a checkpoint of it."""
+    plan = tx.scalar(select(PlanRequest).where(PlanRequest.id.in_(_plans_naming(job_id))).limit(1))
+    return (plan.job_id or plan.id) if plan else None
+
+
+def needed_checkpoints(tx: Transaction, job_id: str) -> set[str | None]:
+    """Their ids; None among them if the job's result is needed."""
+    return set(tx.scalars(select(Dependency.checkpoint_id).where(Dependency.needed_id == job_id)))
+
+
+def of_jobs(tx: Transaction, job_ids: Collection[str]) -> dict[str, list[Dependency]]:
+    found: dict[str, list[Dependency]] = {job_id: [] for job_id in job_ids}
+    rows = select(PlanRequest.job_id, Dependency).join(Dependency).order_by(Dependency.param)
+    for job_id, dependency in tx.execute(rows.where(PlanRequest.job_id.in_(job_ids))):
+        found[str(job_id)].append(dependency)
+    return found
+
+
+def _plans_naming(job_id: str) -> Select[str]:
+    return select(Dependency.plan_id).where(Dependency.needed_id == job_id)
+
+
+def _is_awaited() -> ColumnElement[bool]:
+    return Dependency.checkpoint_id.is_(None) & (Job.status != "succeeded")
