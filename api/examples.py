@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import Body
 from fastapi.openapi.models import Example
 
+from core.spec.graders import GraderTrial
 from core.spec.job import JobSpec
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,3 +39,8 @@ SPECS = {
     ),
 }
 SpecBody = Annotated[JobSpec, Body(openapi_examples=SPECS)]
+_GRADING = Example(
+    summary="A right answer, after thinking",
+    value={"graders": ["exact"], "completion": "<think>6 times 7</think>42", "reference": "42"},
+)
+TrialBody = Annotated[GraderTrial, Body(openapi_examples={"exact": _GRADING})]

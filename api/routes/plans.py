@@ -1,4 +1,4 @@
-"""Plans alone, and a model's modules: light work that a worker does while the caller waits."""
+"""Light work that a worker does while the caller waits: a plan, a model's modules, a grading."""
 
 import asyncio
 import time
@@ -10,10 +10,11 @@ from starlette.concurrency import run_in_threadpool
 
 from api.dependencies import Caller, Notify, TheService
 from api.errors import error_response, error_type
-from api.examples import MODEL, SpecBody
+from api.examples import MODEL, SpecBody, TrialBody
 from api.schemas import PendingPlan, PlanView
 from core.errors import TuneryError
 from core.service import Service
+from core.spec.graders import GraderTrialResult
 from core.spec.plan import ModelModules
 from core.store import plans, workers
 from core.store.accounts import find
@@ -35,13 +36,17 @@ async def make_plan(spec: SpecBody, service: TheService, user: Caller, notify: N
     return await _wait(service, user, plan_id)
 
 
-@router.get("/plans/{plan_id}", response_model=PlanView | ModelModules, responses=_NOT_YET)
+@router.get(
+    "/plans/{plan_id}",
+    response_model=PlanView | ModelModules | GraderTrialResult,
+    responses=_NOT_YET,
+)
 def get_plan(
     plan_id: Annotated[str, Path(description="The id from a 202 answer.")],
     service: TheService,
     user: Caller,
 ) -> Any:
-    """The answer that a request for a plan or for modules did not wait for. Kept for a day."""
+    """The answer that a request for a plan, modules or a grading did not wait for. Kept a day."""
     return _answer(_read(service, user, plan_id))
 
 
@@ -57,6 +62,16 @@ async def list_modules(
 ) -> Any:
     """A model's modules, for choosing `lora.targets` and `lora.modules_to_save`."""
     plan_id = await run_in_threadpool(_request, service, user, "modules", {"model": model})
+    notify()
+    return await _wait(service, user, plan_id)
+
+
+@router.post("/graders/try", response_model=GraderTrialResult, responses=_NOT_YET)
+async def try_graders(trial: TrialBody, service: TheService, user: Caller, notify: Notify) -> Any:
+    """Score one sample answer as an RL job would. A reward model runs on the worker's CPU; if it
+    is a job, that job must have succeeded."""
+    given = trial.model_dump(mode="json", exclude_unset=True)
+    plan_id = await run_in_threadpool(_request, service, user, "grade", given)
     notify()
     return await _wait(service, user, plan_id)
 
@@ -93,7 +108,8 @@ def _answer(plan: PlanRequest) -> Any:
         is_ours = error_type(error.code) == "server_error" and error.code != "disk_full"
         return error_response(error, 500 if is_ours else 422)
     if plan.status == "succeeded" and plan.result:
-        is_plan = plan.stage == "plan"
-        return PlanView(id=plan.id, **plan.result) if is_plan else ModelModules(**plan.result)
+        if plan.stage == "plan":
+            return PlanView(id=plan.id, **plan.result)
+        return (ModelModules if plan.stage == "modules" else GraderTrialResult)(**plan.result)
     pending = PendingPlan(id=plan.id, status="running" if plan.status == "running" else "pending")
     return JSONResponse(pending.model_dump(), 202, {"Location": f"/v1/plans/{plan.id}"})

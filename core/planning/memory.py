@@ -34,8 +34,12 @@ class Calibration:
 
 
 CALIBRATIONS = {
-    "cpu": Calibration(580 * MIB, tile_vocabulary=2048, tile_bytes=33, margin=1.04, is_measured=True),
-    "cuda": Calibration(1300 * MIB, tile_vocabulary=32_768, tile_bytes=4, margin=1.04, is_measured=False),
+    "cpu": Calibration(
+        580 * MIB, tile_vocabulary=2048, tile_bytes=33, margin=1.04, is_measured=True
+    ),
+    "cuda": Calibration(
+        1300 * MIB, tile_vocabulary=32_768, tile_bytes=4, margin=1.04, is_measured=False
+    ),
 }
 
 
