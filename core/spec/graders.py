@@ -5,9 +5,9 @@ import json
 import math
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
-import regex  # type: ignore[import-untyped, unused-ignore]
+import regex
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -259,13 +259,13 @@ def pattern_problem(template: str) -> str | None:
 @functools.lru_cache(maxsize=256)  # a spec is validated again whenever its job is read
 def schema_problem(text: str) -> str | None:
     # Slow to import, and few jobs need it.
-    import jsonschema  # type: ignore[import-untyped, unused-ignore]
+    import jsonschema
 
     schema = json.loads(text)
     draft: Any = jsonschema.Draft202012Validator
     try:
         if "$schema" in schema:
-            draft = jsonschema.validators.validator_for(schema, default=None)
+            draft = jsonschema.validators.validator_for(schema, default=cast(Any, None))
         if draft is None:
             return "`$schema` names no known draft. Leave it out to get draft 2020-12."
         draft.check_schema(schema)

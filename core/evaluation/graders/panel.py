@@ -1,0 +1,153 @@
+"""A job's graders together: scores by grader, and their weighted sum."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+from core.errors import TuneryError, explain
+from core.evaluation.graders import json_text, numeric, text
+from core.evaluation.graders.answer import Answer, GraderFault, as_score
+from core.evaluation.graders.plugins import find_plugin
+from core.evaluation.graders.process import GraderProcess
+from core.evaluation.graders.rows import pattern_of, reference_of
+from core.spec.graders import (
+    Grader,
+    JsonGrader,
+    PythonGrader,
+    RegexGrader,
+    RewardModelGrader,
+    with_unique_labels,
+)
+from core.spec.protocol import Access
+
+ScoreWithModel = Callable[[RewardModelGrader, list[Answer]], list[float]]
+
+_IN_THIS_PROCESS: dict[str, Callable[[Any, Answer], float]] = {
+    "exact": text.exact,
+    "contains": text.contains,
+    "numeric": numeric.numeric,
+    "json": json_text.valid_json,
+    "similarity": text.similarity,
+    "length": text.length,
+    "think_format": text.think_format,
+}
+_READS_FROM_THE_ROW: dict[str, Callable[[Any, Answer], object]] = {
+    "exact": reference_of,
+    "contains": reference_of,
+    "regex": pattern_of,
+    "numeric": numeric.reference_number,
+    "similarity": reference_of,
+}
+
+
+@dataclass(frozen=True)
+class Grades:
+    rewards: list[float]  # for each answer, the weighted sum of its scores
+    scores: dict[str, list[float]]  # by label, before the weights
+
+
+class Panel:
+    """Its child processes end when it is closed or dropped, or when this process ends.
+
+    `param` is where the graders stand in the request, for errors.
+    """
+
+    def __init__(
+        self,
+        graders: list[Grader],
+        access: Access,
+        score_with_model: ScoreWithModel,
+        param: str = "algorithm.graders",
+    ) -> None:
+        self._graders = with_unique_labels(graders)
+        self._score_with_model, self._param = score_with_model, param
+        self.labels = [grader.label for grader in self._graders]
+        self._scorers: dict[int, Callable[[Answer], float]] = {}
+        with ExitStack() as processes:
+            for index, grader in enumerate(self._graders):
+                with self._blame(index, "cannot be used", code="invalid_grader"):
+                    if process := _start_process(grader, access):
+                        processes.callback(process.close)
+                        self._scorers[index] = process
+                    elif not isinstance(grader, RewardModelGrader):
+                        score = _IN_THIS_PROCESS[grader.type]
+                        self._scorers[index] = functools.partial(score, grader)
+            self._processes = processes.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._processes.close()
+
+    def check_row(self, answer: Answer) -> None:
+        """Raises RowError if the row lacks what a grader needs. The completion is not read."""
+        for grader in self._graders:
+            try:
+                if read := _READS_FROM_THE_ROW.get(grader.type):
+                    read(grader, answer)
+            except GraderFault as fault:
+                # Not at the top: it brings transformers, which would slow each grader's start.
+                from core.data.template import RowError
+
+                raise RowError(f"The grader '{grader.label}' cannot use it. {fault}") from None
+
+    def grade(self, answers: list[Answer]) -> Grades:
+        scores = {label: self._scores(index, answers) for index, label in enumerate(self.labels)}
+        rewards = [0.0] * len(answers)
+        for index, grader in enumerate(self._graders):
+            for row, score in enumerate(scores[grader.label]):
+                rewards[row] += grader.weight * score
+                if not math.isfinite(rewards[row]):
+                    with self._blame(index, _failed_on([answers[row]])):
+                        raise GraderFault(f"Its score of {score:g} overflows. Scale it down.")
+        return Grades(rewards, scores)
+
+    def _scores(self, index: int, answers: list[Answer]) -> list[float]:
+        grader, given = self._graders[index], None
+        if isinstance(grader, RewardModelGrader) and answers:
+            with self._blame(index, _failed_on(answers)):
+                given = list(self._score_with_model(grader, answers))
+                if len(given) != len(answers):
+                    raise GraderFault(f"It gave {len(given)} scores for {len(answers)} answers.")
+        scores = []
+        for row, answer in enumerate(answers):
+            with self._blame(index, _failed_on([answer])):
+                scores.append(as_score(given[row] if given else self._scorers[index](answer)))
+        return scores
+
+    @contextmanager
+    def _blame(self, index: int, what: str, code: str = "grader_failed") -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            known = explain(error)
+            if not isinstance(error, GraderFault) and known.code != "internal_error":
+                raise  # a lack of memory, or a model that cannot load, has its own code and mend
+            cause = error if isinstance(error, GraderFault) else f"It raised {known.message}."
+            raise TuneryError(
+                f"The grader '{self.labels[index]}' {what}. {cause}",
+                code=code,
+                param=f"{self._param}.{index}",
+            ) from error
+
+
+def _start_process(grader: Grader, access: Access) -> GraderProcess | None:
+    if isinstance(grader, PythonGrader):
+        return GraderProcess(grader, find_plugin(grader.plugin, access.grader_roots))
+    if isinstance(grader, RegexGrader) or (isinstance(grader, JsonGrader) and grader.json_schema):
+        return GraderProcess(grader)
+    return None
+
+
+def _failed_on(answers: list[Answer]) -> str:
+    lines = sorted({answer.line for answer in answers if answer.line is not None})
+    if len(lines) > 1:
+        return f"failed on lines {', '.join(map(str, lines[:10]))}{' and more' * (len(lines) > 10)}"
+    return f"failed on line {lines[0]}" if lines else "failed"

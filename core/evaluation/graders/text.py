@@ -1,0 +1,80 @@
+"""Graders of an answer's text and shape."""
+
+import unicodedata
+from collections import Counter
+from itertools import pairwise
+
+import regex
+from rapidfuzz.distance import Indel
+
+from core.evaluation.graders.answer import END_THINK, THINK, Answer, GraderFault
+from core.evaluation.graders.rows import reference_of
+from core.spec.graders import (
+    ContainsGrader,
+    ExactGrader,
+    LengthGrader,
+    SimilarityGrader,
+    ThinkFormatGrader,
+)
+
+# In scripts that put no spaces between words, each character counts as one.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_WORD = regex.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
+# No language has one, and normalising it takes quadratic time.
+_PILE_OF_MARKS = regex.compile(r"\p{M}{31}")
+
+
+def exact(grader: ExactGrader, answer: Answer) -> float:
+    text, reference = _both(grader, answer)
+    return float(text == reference)
+
+
+def contains(grader: ContainsGrader, answer: Answer) -> float:
+    text, reference = _both(grader, answer)
+    return float(reference in text)
+
+
+def similarity(grader: SimilarityGrader, answer: Answer) -> float:
+    text, reference = _both(grader, answer)
+    if text == reference:  # also where it has too few words for the metric
+        return 1.0
+    if grader.metric == "fuzzy":
+        return Indel.normalized_similarity(text, reference)
+    words, wanted = _WORD.findall(text), _WORD.findall(reference)
+    if grader.metric == "rouge_2":
+        words, wanted = list(pairwise(words)), list(pairwise(wanted))
+    if not words or not wanted:
+        return 0.0
+    if grader.metric == "rouge_l":
+        return Indel.normalized_similarity(words, wanted)
+    return 2 * (Counter(words) & Counter(wanted)).total() / (len(words) + len(wanted))
+
+
+def length(grader: LengthGrader, answer: Answer) -> float:
+    size = answer.tokens if grader.unit == "tokens" else len(answer.text)
+    if size is None:
+        raise GraderFault('The length in tokens is not known. Give `tokens`, or use "characters".')
+    if grader.max is not None and not answer.finished:  # it would have gone on
+        return 0.0
+    beyond = max((grader.min or 0) - size, 0 if grader.max is None else size - grader.max, 0)
+    return max(0.0, 1 - beyond / (grader.margin or 1))
+
+
+def think_format(_: ThinkFormatGrader, answer: Answer) -> float:
+    whole = (THINK * answer.opened_thinking + answer.completion).lstrip()
+    if not whole.startswith(THINK) or whole.count(THINK) != 1 or whole.count(END_THINK) != 1:
+        return 0.0
+    thinking = whole.removeprefix(THINK).partition(END_THINK)[0]
+    return float(bool(thinking.strip() and answer.text))
+
+
+def _both(
+    grader: ExactGrader | ContainsGrader | SimilarityGrader, answer: Answer
+) -> tuple[str, str]:
+    text, reference = _composed(answer.text), _composed(reference_of(grader, answer))
+    return (text.casefold(), reference.casefold()) if grader.ignore_case else (text, reference)
+
+
+def _composed(text: str) -> str:
+    """In one Unicode form: many tokenizers normalise, and their models can write no other."""
+    return text if _PILE_OF_MARKS.search(text) else unicodedata.normalize("NFC", text)

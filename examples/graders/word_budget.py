@@ -1,0 +1,16 @@
+"""A grader plug-in. With this folder in TUNERY_GRADER_ROOTS, a job can ask for
+
+{"type": "python", "plugin": "word_budget", "args": {"words": 20}}
+"""
+
+from typing import Any
+
+
+def grade(answer: Any, words: int = 50) -> float:
+    """1 within the budget, and less the further the answer runs over it.
+
+    A row can set its own budget in a column `words`.
+    """
+    budget = int(answer.columns.get("words") or words)
+    used = len(answer.text.split())
+    return min(1.0, budget / used) if used else 0.0
