@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from core.errors import TuneryError
+from core.evaluation.grader_trial import run_trial
 from core.export.stages import check_exports, write_exports
 from core.planning.planner import download_weights, list_modules, make_plan
-from core.spec.plan import Start
+from core.spec.plan import Plan
 from core.spec.protocol import Failed, Finished, JobTask, Outcome, PlanTask, Reporter, Stopped
 from core.training.job import Job
+from core.training.launch import train_on_ranks
 from core.training.peak import peak_memory_bytes
 from core.training.run import observe_adapter, train
 
@@ -39,14 +41,13 @@ def _run(
             return make_plan(PlanTask.model_validate(task)).model_dump(mode="json")
         case "modules":
             return list_modules(PlanTask.model_validate(task)).model_dump(mode="json")
+        case "grade":
+            return run_trial(PlanTask.model_validate(task)).model_dump(mode="json")
         case "download":
-            download_weights(Start.model_validate(task["start"]))
+            download_weights(Plan.model_validate(task))
             return {}
         case "train":
-            job = Job(JobTask.model_validate(task))
-            if job.device == "cpu":
-                os.nice(10)  # it fills every core, and someone is waiting for each plan
-            weights = train(job, report, stop) if job.spec.trains else observe_adapter(job)
+            weights = _train(JobTask.model_validate(task), report, stop)
             return None if weights is None else {"weights": str(weights)}
         case "export":
             write_exports(Job(JobTask.model_validate(task)), Path(task["weights"]))
@@ -54,3 +55,14 @@ def _run(
         case "check":
             return check_exports(Job(JobTask.model_validate(task)), report).model_dump(mode="json")
     raise ValueError(f"There is no stage named {stage}.")
+
+
+def _train(task: JobTask, report: Reporter, stop: Callable[[], bool]) -> Path | None:
+    spec = task.plan.spec
+    if task.plan.device.kind == "cpu":
+        os.nice(10)  # it fills every core, and someone is waiting for each plan
+    if not spec.trains:
+        return observe_adapter(Job(task))
+    if spec.resources.devices > 1 and spec.resources.strategy != "layers":
+        return train_on_ranks(task, report, stop)
+    return train(Job(task), report, stop)

@@ -11,7 +11,15 @@ from safetensors.torch import load_file
 from core.export.stages import check_exports, write_exports
 from core.planning.planner import make_plan
 from core.spec.hardware import Device
-from core.spec.protocol import Access, CheckpointSaved, JobTask, Parent, PlanTask, StepDone
+from core.spec.protocol import (
+    Access,
+    CheckpointSaved,
+    JobTask,
+    Parent,
+    PendingParent,
+    PlanTask,
+    StepDone,
+)
 from core.training.job import Job
 from core.training.run import observe_adapter, train
 from tests.tiny import echo_rows, jsonl
@@ -41,6 +49,12 @@ class Run:
     def checkpoints(self):
         return [update.folder for update in self.updates if isinstance(update, CheckpointSaved)]
 
+    @property
+    def samples(self):
+        return [
+            s for update in self.updates if isinstance(update, StepDone) for s in update.samples
+        ]
+
     def artifact(self, name):
         return self.task.attempt_folder / "exports" / name
 
@@ -49,6 +63,9 @@ class Run:
         return Parent(
             id="job-1", weights=weights, merged=self.artifact("merged") if merged else None
         )
+
+    def as_pending(self):
+        return PendingParent(id="job-1", plan=self.plan, prepared=self.task.prepared)
 
     def train(self, stop_after=None):
         job = Job(self.task)
@@ -79,8 +96,10 @@ class Run:
 
 class Rig:
     def __init__(self, folder, roots, device=CPU):
-        self.folder, self.device = folder, device
-        self.access = Access(model_roots=[*roots, folder], data_roots=[folder])
+        self.folder, self.device, self.count = folder, device, 1
+        self.access = Access(
+            model_roots=[*roots, folder], data_roots=[folder], grader_roots=[folder]
+        )
         self._numbers = itertools.count()
 
     def file(self, rows):
@@ -88,7 +107,9 @@ class Rig:
         path.write_bytes(rows if isinstance(rows, bytes) else jsonl(rows))
         return {"path": str(path)}
 
-    def plan_task(self, model, rows=None, *, data=None, parent=None, output=None, **spec):
+    def plan_task(
+        self, model, rows=None, *, data=None, parent=None, reward_models=None, output=None, **spec
+    ):
         if spec.get("algorithm") != "merge":
             spec["data"] = {"train": self.file(echo_rows() if rows is None else rows)} | (
                 data or {}
@@ -96,8 +117,9 @@ class Rig:
         return PlanTask(
             spec={"model": str(model), **spec},
             parent=parent,
+            reward_models=reward_models or {},
             access=self.access,
-            devices=[self.device],
+            devices=[self.device.model_copy(update={"id": f"d{n}"}) for n in range(self.count)],
             free_disk_bytes=2**40,
             output=output,
         )
@@ -117,11 +139,24 @@ class Rig:
             prepared=folder / "prepared",
             job_folder=folder,
             attempt_folder=folder / "attempt",
+            access=self.access,
         )
         return Run(JobTask.model_validate_json(task.model_dump_json()))
 
     def run(self, model, rows=None, **spec):
         return self.prepare(model, rows, **spec).train().export().check()
+
+
+def batches_of(trainer_class, monkeypatch):
+    """A list that gets each micro-batch that such a trainer takes a loss on."""
+    batches, mean_loss = [], trainer_class.mean_loss
+
+    def spy(trainer, batch, outputs):
+        batches.append(batch | {"log_probs": getattr(outputs, "log_probs", None)})
+        return mean_loss(trainer, batch, outputs)
+
+    monkeypatch.setattr(trainer_class, "mean_loss", spy)
+    return batches
 
 
 def tensors(folder):

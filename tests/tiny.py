@@ -94,5 +94,45 @@ def echo_rows(count=40, seed=0):
     ]
 
 
+def make_encoder(folder, family="distilbert"):
+    """With BERT's kind of tokenizer: CLS and SEP, and no BOS, EOS or chat template."""
+    backend = Tokenizer(models.WordPiece(unk_token="[UNK]"))
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
+    roles = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
+    backend.train_from_iterator(
+        CORPUS, trainers.WordPieceTrainer(special_tokens=[*roles.values()], show_progress=False)
+    )
+    backend.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    tokenizer = transformers.TokenizersBackend(tokenizer_object=backend, **roles)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"hidden_dim" if family == "distilbert" else "intermediate_size": 64}
+    tokens = dict.fromkeys(["bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"])
+    config = transformers.AutoConfig.for_model(
+        family,
+        vocab_size=len(tokenizer),
+        max_position_embeddings=64,
+        initializer_range=0.1,
+        pad_token_id=0,
+        **sizes | tokens,
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def pair_rows(count=40):
+    """The better reply names a colour, and the worse an animal. Their lengths differ."""
+    return [
+        {
+            "prompt": row["prompt"],
+            "chosen": WORDS[index % 3] + " today" * (index % 4),
+            "rejected": WORDS[3 + index % 3] + " today" * (index % 5),
+        }
+        for index, row in enumerate(echo_rows(count))
+    ]
+
+
 def jsonl(rows):
     return "".join(json.dumps(row) + "\n" for row in rows).encode()

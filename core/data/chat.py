@@ -43,6 +43,21 @@ class ChatFormat:
 
     def turns(self, messages: list[Message], tools: Tools, trained: list[int]) -> list[Turn]:
         """One turn for each index in `trained`."""
+        messages = self._checked(messages, tools)
+        turns = [self._turn(messages[: index + 1], tools) for index in trained]
+        _check_nothing_lost(messages, trained, turns)
+        return turns
+
+    def text(self, messages: list[Message], tools: Tools, *, prompt: bool) -> str:
+        """As `apply_chat_template` writes it; with `prompt`, up to where a reply would start."""
+        messages = self._checked(messages, tools)
+        text = self._render(messages, tools, prompt=prompt)
+        _check_holds(text, _asked(messages), "prompt")
+        if not prompt:
+            _check_holds(text, [messages[-1]["content"].rpartition("</think>")[2]], "reply")
+        return text
+
+    def _checked(self, messages: list[Message], tools: Tools) -> list[Message]:
         for part in _parts_used(messages, tools):
             if part not in self._kept:
                 self._check_kept(part)
@@ -50,9 +65,7 @@ class ChatFormat:
         if self._bos:  # a row that was formatted by hand; the template writes BOS itself
             first = messages[0]["content"].removeprefix(self._bos)
             messages[0] = cast(Message, {**messages[0], "content": first})
-        turns = [self._turn(messages[: index + 1], tools) for index in trained]
-        _check_nothing_lost(messages, trained, turns)
-        return turns
+        return messages
 
     def _turn(self, messages: list[Message], tools: Tools) -> Turn:
         prompt = self._render(messages[:-1], tools, prompt=True)
@@ -152,8 +165,11 @@ def _check_nothing_lost(messages: list[Message], trained: list[int], turns: list
         texts = [reply.get("reasoning_content", ""), *re.split("</?think>", reply["content"])]
         texts += [call["function"]["name"] for call in reply.get("tool_calls", [])]
         _check_holds(turn.reply, texts, "reply")
-    asked = [m["content"] for m in messages[: trained[-1]] if m["role"] in ("system", "user")]
-    _check_holds(turns[-1].prompt, asked, "prompt")
+    _check_holds(turns[-1].prompt, _asked(messages[: trained[-1]]), "prompt")
+
+
+def _asked(messages: list[Message]) -> list[str]:
+    return [message["content"] for message in messages if message["role"] in ("system", "user")]
 
 
 def _check_holds(rendered: str, texts: list[str], what: str) -> None:

@@ -13,16 +13,15 @@ from core.data.sources import OpenSource
 from core.data.split import hold_out
 from core.data.tally import Tally
 from core.data.token_file import TokenWriter
-from core.data.tokens import Encoded, Encoder, LeftOut
+from core.data.tokens import Encoded, LeftOut, RowEncoder
 from core.errors import TuneryError
 from core.spec.data import DataSource, DataSpec
 from core.spec.job import TrainingSpec
-from core.spec.plan import DataSummary, Source, Vocabulary
+from core.spec.plan import DataSummary, Source
 from core.spec.protocol import PlanTask
 
 _BATCH_ROWS = 512
 _BATCH_CHARACTERS = 2**20
-_NO_REPLY_LEFT = "No reply token fits within training.max_length. Raise it, or shorten the prompt."
 
 
 @dataclass(frozen=True)
@@ -41,12 +40,12 @@ class DataPass:
         data: DataSpec,
         training: TrainingSpec,
         tokenizer: PreTrainedTokenizerBase,
-        vocabulary: Vocabulary,
+        encoder: RowEncoder,
         task: PlanTask,
         note: Callable[[str], None],
     ) -> None:
         self._data, self._training, self._task, self._note = data, training, task, note
-        self._encoder = Encoder(tokenizer, vocabulary, training.max_length)
+        self._encoder = encoder
         self._tally = Tally(tokenizer)
         self._writer = TokenWriter(task.output) if task.output else None
 
@@ -99,7 +98,7 @@ class DataPass:
                 )
             if isinstance(row, Encoded):
                 tally.measure(row)
-                row = row if row.examples else LeftOut(row.line, _NO_REPLY_LEFT)
+                row = row if row.examples else LeftOut(row.line, row.why_empty)
             if isinstance(row, Encoded):
                 tally.use(row)
                 examples += row.examples

@@ -33,6 +33,7 @@ class Tally:
         self._tokens = array("i")
         self._trained = array("i")
         self._row_lengths = array("i")
+        self._is_bad = array("b")
         self._rejections: dict[tuple[Source, str], Rejection] = {}
 
     @property
@@ -62,15 +63,21 @@ class Tally:
         self.has_conversations |= not row.is_document
         for example in row.examples:
             first = example[0]
-            prompt = first.ids if row.is_document else first.ids[: first.trained.index(True)]
+            is_all_prompt = row.is_document or True not in first.trained
+            prompt = first.ids if is_all_prompt else first.ids[: first.trained.index(True)]
+            self._is_bad.append(first.about.get("side") == "bad")
             self.prompt_hashes.append(_hash(prompt))
             self._example_hashes.append(_hash([i for sequence in example for i in sequence.ids]))
             self._tokens.append(sum(len(sequence.ids) for sequence in example))
             self._trained.append(sum(sum(sequence.trained) for sequence in example))
             self.longest_sequence = max(self.longest_sequence, *(len(s.ids) for s in example))
         if self.summary.rows.used <= PREVIEW_ROWS:
-            shown = row.examples[0]
-            self.summary.preview += [PreviewRow(line=row.line, spans=self._spans(s)) for s in shown]
+            is_labelled = row.examples[0][0].about.get("side") in ("good", "bad")
+            self.summary.preview += [
+                PreviewRow(line=row.line, spans=self._spans(s), side=s.about.get("side"))
+                for example in row.examples[: 2 if is_labelled else 1]
+                for s in example
+            ]
 
     def finish(self, held_out: np.ndarray) -> DataSummary:
         summary, training = self.summary, ~held_out
@@ -79,6 +86,7 @@ class Tally:
         rows.read = rows.used + rows.rejected
         rows.train, rows.eval = int(training.sum()), int(held_out.sum())
         rows.duplicates = rows.train - len(np.unique(np.asarray(self._example_hashes)[training]))
+        rows.labelled_bad = int(np.asarray(self._is_bad)[training].sum())
         prompts = np.asarray(self.prompt_hashes)
         rows.eval_overlap = int(np.isin(prompts[held_out], prompts[training]).sum())
         summary.tokens = TokenCounts(

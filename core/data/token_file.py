@@ -1,5 +1,6 @@
 """The file that carries a plan's tokens to its job, so that what was previewed is what trains."""
 
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,11 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 _SCHEMA = pa.schema(
-    {"input_ids": pa.list_(pa.list_(pa.int32())), "trained": pa.list_(pa.list_(pa.bool_()))}
+    {
+        "input_ids": pa.list_(pa.list_(pa.int32())),
+        "trained": pa.list_(pa.list_(pa.bool_())),
+        "about": pa.string(),  # JSON, so that no row takes on another's keys or types
+    }
 )
 _TOKENS = "tokens.arrow"
 
@@ -26,7 +31,8 @@ class TokenWriter:
     def write(self, examples: list[list[Sequence]]) -> None:
         ids = [[sequence.ids for sequence in example] for example in examples]
         trained = [[sequence.trained for sequence in example] for example in examples]
-        self._writer.write_batch(pa.record_batch([ids, trained], schema=_SCHEMA))
+        about = [json.dumps(example[0].about, default=str) for example in examples]
+        self._writer.write_batch(pa.record_batch([ids, trained, about], schema=_SCHEMA))
 
     def finish(self, held_out: np.ndarray) -> None:
         self._writer.close()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from transformers import PreTrainedTokenizerBase
 
@@ -10,11 +11,14 @@ from core.data.example import BadRow, Example
 from core.data.template import RowError, leading_bos
 from core.spec.plan import Vocabulary
 
+NO_REPLY_LEFT = "No reply token fits within training.max_length. Raise it, or shorten the prompt."
+
 
 @dataclass
 class Sequence:
     ids: list[int] = field(default_factory=list)
     trained: list[bool] = field(default_factory=list)
+    about: dict[str, Any] = field(default_factory=dict)  # its `side`; in RL, what graders read
 
     def extend(self, ids: list[int], *, trained: bool) -> None:
         first_of_all = not self.ids
@@ -38,6 +42,7 @@ class Encoded:
     is_document: bool = False
     cut_tokens: int = 0
     cut_trained_tokens: int = 0
+    why_empty: str = NO_REPLY_LEFT  # the reason to give if there are no examples
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,11 @@ class LeftOut:
     reason: str
 
 
+class RowEncoder(Protocol):
+    def encode(self, examples: list[Example | BadRow]) -> Iterator[Encoded | LeftOut | BadRow]:
+        """One result for each example."""
+
+
 class Encoder:
     """Encodes examples for a next-token loss on their replies."""
 
@@ -55,7 +65,7 @@ class Encoder:
         self, tokenizer: PreTrainedTokenizerBase, vocabulary: Vocabulary, max_length: int
     ) -> None:
         self._tokenizer = tokenizer
-        self._chat = ChatFormat(tokenizer, vocabulary)
+        self.chat = ChatFormat(tokenizer, vocabulary)
         self._vocabulary = vocabulary
         self._bos = leading_bos(tokenizer)
         self._eos = tokenizer.eos_token_id
@@ -66,14 +76,14 @@ class Encoder:
         """One result for each example. Many at once, which the tokenizer does in parallel."""
         drafts = [self._draft(example) for example in examples]
         texts = list({text: None for draft in drafts for text in _texts_of(draft)})
-        self._batch = dict(zip(texts, self._tokenize(texts), strict=True))
+        self._batch = dict(zip(texts, tokenize(self._tokenizer, texts), strict=True))
         for example, draft in zip(examples, drafts, strict=True):
             if isinstance(draft, LeftOut | BadRow):
                 yield draft
             elif isinstance(draft, str):
-                yield self._within_embedding(self._document(example.line, draft))
+                yield self.within_embedding(self._document(example.line, draft))
             else:
-                yield self._within_embedding(self._conversation(example.line, draft))
+                yield self.within_embedding(self._conversation(example.line, draft))
 
     def _draft(self, example: Example | BadRow) -> str | list[Turn] | LeftOut | BadRow:
         if isinstance(example, BadRow):
@@ -95,7 +105,7 @@ class Encoder:
         if not trained:
             return LeftOut(example.line, "Every reply has weight 0.")
         try:
-            return self._chat.turns(messages, example.tools, trained)
+            return self.chat.turns(messages, example.tools, trained)
         except RowError as error:
             return BadRow(example.line, str(error))
 
@@ -113,7 +123,7 @@ class Encoder:
             sequences[-1].extend(reply, trained=True)
             # Inference would see the merged token in the next prompt, so that one starts anew.
             previous = None if merged else turn
-        return self._truncated(line, sequences)
+        return self.truncated(line, sequences)
 
     def _reply_alone(self, turn: Turn) -> list[int]:
         """A reply's ids with no merge into the prompt, and no space that marks a text's start."""
@@ -123,7 +133,7 @@ class Encoder:
                 return whole[len(before) :]
         return self._ids(turn.stop + turn.reply)[1:]
 
-    def _truncated(self, line: int, sequences: list[Sequence]) -> Encoded:
+    def truncated(self, line: int, sequences: list[Sequence]) -> Encoded:
         limit = self._max_length
         cut = [Sequence(whole.ids[:limit], whole.trained[:limit]) for whole in sequences]
         kept = [_without_untrained_tail(sequence) for sequence in cut if any(sequence.trained)]
@@ -147,7 +157,7 @@ class Encoder:
             pieces.append([Sequence([first, *body], [False] + [True] * len(body))])
         return Encoded(line, pieces, len(ids), is_document=True)
 
-    def _within_embedding(self, row: Encoded) -> Encoded | BadRow:
+    def within_embedding(self, row: Encoded) -> Encoded | BadRow:
         highest = max((max(s.ids) for example in row.examples for s in example), default=0)
         if highest < self._vocabulary.embedding_rows:
             return row
@@ -159,16 +169,15 @@ class Encoder:
         )
 
     def _ids(self, text: str) -> list[int]:
-        return self._batch[text] if text in self._batch else self._tokenize([text])[0]
+        return self._batch[text] if text in self._batch else tokenize(self._tokenizer, [text])[0]
 
-    def _tokenize(self, texts: list[str]) -> list[list[int]]:
-        if not texts:
-            return []
-        # As apply_chat_template does it: the template alone writes BOS.
-        encoded = self._tokenizer(
-            texts, add_special_tokens=False, return_attention_mask=False, verbose=False
-        )
-        return encoded["input_ids"]
+
+def tokenize(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
+    if not texts:
+        return []
+    # As apply_chat_template does it: the template alone writes BOS.
+    encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+    return encoded["input_ids"]
 
 
 def _lead(previous: Turn | None, turn: Turn) -> tuple[str, bool]:

@@ -16,7 +16,7 @@ from core.data.template import (
 )
 from core.errors import TuneryError, unsupported
 from core.spec.job import JobSpec
-from core.spec.plan import Vocabulary
+from core.spec.plan import Head, Vocabulary
 from core.spec.weights import SpecialTokens
 
 _PROBE: list[Message] = [
@@ -32,8 +32,14 @@ def fit_vocabulary(
     embedding_rows: int,
     own_stop_ids: list[int],
     note: Callable[[str], None],
+    head: Head = "tokens",
 ) -> Vocabulary:
     """Change the tokenizer as the spec asks, and say what the model needs to match it."""
+    if head == "score":  # an encoder opens and closes its text with these
+        roles = {"bos_token": tokenizer.cls_token, "eos_token": tokenizer.sep_token}
+        tokenizer.add_special_tokens(
+            {role: token for role, token in roles.items() if token and not getattr(tokenizer, role)}
+        )
     own_stop_ids = [stop for stop in own_stop_ids if 0 <= stop < embedding_rows]
     own_stop_ids = own_stop_ids or [i for i in [tokenizer.eos_token_id] if i is not None]
     size = len(tokenizer)
@@ -43,14 +49,17 @@ def fit_vocabulary(
         tokenizer.add_tokens(CHATML_TOKENS, special_tokens=True)
 
     terminator, markers = _read_markers(tokenizer, own_stop_ids, note)
-    roles = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id} - {None}
+    if head == "score":
+        _keep_padding_apart(tokenizer)
+    special = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id} - {None}
     new = set(range(size, len(tokenizer)))
     named = set(tokenizer.convert_tokens_to_ids(spec.special_tokens.additional))
-    if any(token >= embedding_rows for token in new | named | roles | markers):
+    if any(token >= embedding_rows for token in new | named | special | markers):
         new |= set(range(embedding_rows, len(tokenizer)))
         embedding_rows = len(tokenizer)
     # A model that does not stop on the template's terminator has likely never seen its markers.
-    unlearnt = set() if terminator in own_stop_ids else markers - {leading_bos(tokenizer)}
+    knows_markers = terminator in own_stop_ids or head == "score"
+    unlearnt = set() if knows_markers else markers - {leading_bos(tokenizer)}
     added = tokenizer.convert_ids_to_tokens(sorted(new))
     if added:
         note(f"Tokens that the model lacks are added and trained: {' '.join(added[:20])}")
@@ -88,6 +97,16 @@ def _set_special_tokens(
     if tokenizer.pad_token is None:
         # Padding is masked by position, so sharing the id costs the real EOS nothing.
         tokenizer.pad_token = tokenizer.eos_token
+
+
+def _keep_padding_apart(tokenizer: PreTrainedTokenizerBase) -> None:
+    """transformers reads a score at the last token that is not padding, and servers at the last."""
+    text = render(tokenizer, _PROBE[:2], [], prompt=False)
+    last = tokenizer(text, add_special_tokens=False)["input_ids"][-1]
+    if tokenizer.pad_token_id == last:
+        others = [t for t in tokenizer.all_special_ids if t != last]
+        pad = tokenizer.convert_ids_to_tokens(others[0]) if others else "<|pad|>"
+        tokenizer.add_special_tokens({"pad_token": pad})
 
 
 def _read_markers(

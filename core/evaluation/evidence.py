@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,11 +27,13 @@ class Evidence:
     adapter_sha256: str | None = None
     held_out_losses: torch.Tensor | None = None  # summed over each example's trained tokens
     held_out_tokens: torch.Tensor | None = None
+    measures: dict[str, torch.Tensor] = field(default_factory=dict)  # for each held-out example
+    weights: dict[str, torch.Tensor] = field(default_factory=dict)  # for the reference policy
 
     def save(self, path: Path) -> None:
         staged = path.with_suffix(f".{os.getpid()}.partial")
         with staged.open("wb") as file:
-            torch.save({field.name: getattr(self, field.name) for field in fields(self)}, file)
+            torch.save({each.name: getattr(self, each.name) for each in fields(self)}, file)
         flush(staged)
         publish(staged, path)
 

@@ -28,7 +28,8 @@ FLOOR = 1e-9
 def check_export(
     name: Export, folder: Path, plan: Plan, start: Evidence, trained: Evidence, device: str
 ) -> ExportCheck:
-    if name == "merged" and not _fits(plan, device):
+    was_divided = plan.spec.resources.strategy in ("sharded", "layers")
+    if (name == "merged" or was_divided) and not _fits(plan, device):
         device = "cpu"
     model = _reload(name, folder, plan, device)
     _check_placement(name, model, torch.empty(0, device=device).device)
@@ -59,14 +60,14 @@ def check_export(
 
 
 def _fits(plan: Plan, device: str) -> bool:
-    """A model that trained in 4 bits may be too large for the same card once merged."""
+    """A model that trained in 4 bits, or on several cards, may be too large for one."""
     needed = plan.parameters * DTYPE_BYTES[plan.export_dtype]
     return device == "cpu" or 1.2 * needed < torch.cuda.mem_get_info()[0]
 
 
 def _reload(name: Export, folder: Path, plan: Plan, device: str) -> Any:
     attention = "eager" if plan.attention == "eager" else "sdpa"
-    options: dict[str, Any] = {"device": device, "attention": attention}
+    options: dict[str, Any] = {"device": device, "attention": attention, "head": plan.start.head}
     if name == "merged":
         source = sources.local(folder, remote_code=plan.start.base.remote_code)
         return load_base(source, dtype=plan.export_dtype, **options)
@@ -77,6 +78,11 @@ def _reload(name: Export, folder: Path, plan: Plan, device: str) -> Any:
         dtype=plan.dtype,
         quantization=record.quantization,
         config_overrides=record.config_overrides,
+        pad_id=load_tokenizer(
+            sources.local(folder, remote_code=record.base.remote_code)
+        ).pad_token_id
+        if plan.start.head == "score"
+        else None,
         **options,
     )
     return load_adapter(base, folder, trainable=False)
@@ -96,7 +102,10 @@ def _check_tokenizer(name: Export, folder: Path, plan: Plan, model: Any) -> None
         raise _failed(name, "has no chat template")
     if terminator != plan.vocabulary.stop_ids[0]:
         raise _failed(name, f"gives {plan.vocabulary.terminator} another id than training did")
-    if terminator not in own_stop_ids([source], model.config):
+    if plan.start.head == "score":
+        if model.config.get_text_config().pad_token_id != tokenizer.pad_token_id:
+            raise _failed(name, "would score a padded row at its padding")
+    elif terminator not in own_stop_ids([source], model.config):
         raise _failed(name, f"does not stop on {plan.vocabulary.terminator}")
 
 

@@ -1,10 +1,10 @@
-"""Held-out loss before and after, with a paired bootstrap interval, and the verdict."""
+"""Held-out measures before and after, with a paired bootstrap interval, and the verdict."""
 
 from typing import Literal
 
 import numpy as np
 
-from core.spec.report import HeldOutLoss
+from core.spec.report import HeldOutLoss, HeldOutMeasure
 
 RESAMPLES = 2000
 # With fewer examples a bootstrap interval is far too narrow to be trusted.
@@ -26,7 +26,17 @@ def compare(before: np.ndarray, after: np.ndarray, tokens: np.ndarray) -> HeldOu
     )
 
 
-def verdict(loss: HeldOutLoss | None) -> Literal["better", "worse", "not_shown"]:
-    if loss is None or loss.rows < MIN_ROWS_FOR_VERDICT or loss.change_low <= 0 <= loss.change_high:
+def compare_means(before: np.ndarray, after: np.ndarray) -> HeldOutMeasure:
+    return HeldOutMeasure(**dict(compare(before, after, np.ones(len(before)))))
+
+
+def verdict(
+    loss: HeldOutLoss | None, reward: HeldOutMeasure | None = None
+) -> Literal["better", "worse", "not_shown"]:
+    """By the loss or, where there is none, by the reward."""
+    change = loss or reward
+    if change is None or change.rows < MIN_ROWS_FOR_VERDICT:
         return "not_shown"
-    return "better" if loss.change_high < 0 else "worse"
+    if change.change_low <= 0 <= change.change_high:
+        return "not_shown"
+    return "better" if (change.change_high < 0) == (change is loss) else "worse"

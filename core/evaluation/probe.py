@@ -1,4 +1,4 @@
-"""A model's next-token distributions on a few fixed tokens: what "the same model" is judged by."""
+"""A model's outputs on a few fixed tokens: what "the same model" is judged by."""
 
 import inspect
 from collections.abc import Iterator
@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from transformers.pytorch_utils import Conv1D
+
+from core.models.heads import head_of
 
 PROBE_TOKENS = 128
 _GENERAL_TEXT = (
@@ -28,6 +30,11 @@ class Probe:
         sequences, room = [], PROBE_TOKENS
         for example in examples.select(range(min(len(examples), 8))):
             ids, trained = example["input_ids"][0], example["trained"][0]
+            if not any(trained):  # a prompt: its end, and whatever follows it
+                ids, trained = (
+                    [*ids, ids[-1]],
+                    [at > max(len(ids) - 16, 0) for at in range(len(ids) + 1)],
+                )
             positions = [at - 1 for at, is_trained in enumerate(trained) if is_trained]
             if positions := positions[: min(room, PROBE_TOKENS // 4)]:
                 sequences.append((ids[: positions[-1] + 2], positions))
@@ -41,17 +48,26 @@ class Probe:
 
     @torch.no_grad()
     def log_probs(self, model: Any) -> torch.Tensor:
-        """[positions, vocabulary], in float32 on the CPU."""
+        """[positions, vocabulary] in float32 on the CPU; for a reward model, [scores, 1]."""
         model.eval()
+        if head_of(_base(model)) == "score":
+            texts = [
+                ids[:end] for ids, at in self.sequences for end in (at[len(at) // 2] + 1, None)
+            ]
+            scores = (model(input_ids=torch.tensor([ids], device=model.device)) for ids in texts)
+            return torch.cat([output.logits.float().cpu() for output in scores])
         rows = (_logits_at(model, ids, positions) for ids, positions in self.sequences)
         return torch.cat([logits.float().log_softmax(-1).cpu() for logits in rows])
 
 
+def _base(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def _logits_at(model: Any, ids: list[int], positions: list[int]) -> torch.Tensor:
     inputs = {"input_ids": torch.tensor([ids], device=model.device), "use_cache": False}
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
     # The logits of a whole long prompt can take more memory than training does.
-    if "logits_to_keep" in inspect.signature(type(base).forward).parameters:
+    if "logits_to_keep" in inspect.signature(type(_base(model)).forward).parameters:
         return model(**inputs, logits_to_keep=torch.tensor(positions)).logits[0]
     return model(**inputs).logits[0, positions]
 
@@ -60,6 +76,8 @@ def mean_kl(reference: torch.Tensor, other: torch.Tensor) -> float:
     """KL(reference || other) for each position, averaged. Infinite if the vocabularies differ."""
     if reference.shape != other.shape:
         return float("inf")
+    if reference.shape[1] == 1:  # scores, taken as the means of unit Gaussians
+        return (reference.double() - other).square().mean().item() / 2
     total = torch.zeros((), dtype=torch.float64)
     for pair in zip(reference, other, strict=True):  # a row at a time: float64 copies are large
         p, q = (row.double().log_softmax(-1) for row in pair)

@@ -7,7 +7,8 @@ from importlib.metadata import version
 
 import jinja2
 
-from core.models.config import load_config
+from core.models.config import load_config, skeleton
+from core.models.heads import MODEL_CLASSES, score_modules
 from core.models.quantization import bnb_config, stored_quantization
 from core.spec.report import ExportCheck, Report
 from core.training.job import Job
@@ -16,7 +17,7 @@ _LIBRARIES = ("tunery", "torch", "transformers", "peft", "trl", "bitsandbytes")
 _CARD = """\
 ---
 library_name: {{ "peft" if is_adapter else "transformers" }}
-pipeline_tag: text-generation
+pipeline_tag: {{ "text-classification" if scores else "text-generation" }}
 {% if not base.is_local %}
 base_model: {{ base.name | quoted }}
 {% endif %}
@@ -33,6 +34,14 @@ tags: [tunery, {{ spec.algorithm.name }}]
 {% if plan.start.parent %}
 | Started from | {{ plan.start.parent }} |
 {% endif %}
+{% if plan.start.ancestors %}
+| Lineage | {{ plan.start.origin.name | text }}{% for ancestor in plan.start.ancestors %}\
+ → {{ ancestor.job_id | text }} ({{ ancestor.algorithm | text }}, step {{ ancestor.step }})\
+{% endfor %} → this job ({{ spec.algorithm.name }}) |
+{% endif %}
+{% for name, model in plan.reward_models.items() %}
+| Reward model {{ name | text }} | {{ (model.parent or model.base.name) | text }} |
+{% endfor %}
 | Base | {{ base.name | text }} |
 | Base revision | {{ base.revision }} |
 {% if spec.quantization %}
@@ -46,6 +55,10 @@ tags: [tunery, {{ spec.algorithm.name }}]
 | Held-out loss | {{ "%.4f before, %.4f after, on %d examples" | format(
     report.held_out.before, report.held_out.after, report.held_out.rows) }} |
 {% endif %}
+{% for name, measure in report.measures.items() %}
+| Held-out {{ name | text }} | {{ "%.4f before, %.4f after, on %d examples" | format(
+    measure.before, measure.after, measure.rows) }} |
+{% endfor %}
 | Verdict | {{ report.verdict }} |
 | KL from the trained model | {{ "%.2g (the starting model: %.2g; the limit: %.2g)" | format(
     check.kl_export, check.kl_start, check.threshold) }} |
@@ -61,9 +74,15 @@ tags: [tunery, {{ spec.algorithm.name }}]
 tokenizer = AutoTokenizer.from_pretrained(folder)
 messages = [{% if system %}{"role": "system", "content": {{ system | quoted }}}, {% endif %}\
 {"role": "user", "content": "Hello"}]
+{% if scores %}
+messages.append({"role": "assistant", "content": "Hello! How can I help?"})
+inputs = tokenizer.apply_chat_template(messages, return_tensors="pt")
+print(model(**inputs.to(model.device)).logits.item())
+{% else %}
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
 output = model.generate(**inputs.to(model.device), max_new_tokens=32)
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+{% endif %}
 ```
 
 ## Resolved spec
@@ -86,6 +105,7 @@ def write_card(job: Job, check: ExportCheck, report: Report) -> None:
         check=check,
         report=report,
         is_adapter=is_adapter,
+        scores=job.plan.start.head == "score",
         system=job.spec.data and job.spec.data.system_prompt,
         libraries=", ".join(f"{name} {version(name)}" for name in _LIBRARIES),
         loading="\n".join(_adapter_loading(job) if is_adapter else _merged_loading(job)),
@@ -100,11 +120,12 @@ def _as_text(text: str) -> str:
 
 def _merged_loading(job: Job) -> list[str]:
     trust = ", trust_remote_code=True" if job.base.remote_code else ""
+    loader = MODEL_CLASSES[job.plan.start.head].__name__
     return [
-        "from transformers import AutoModelForCausalLM, AutoTokenizer",
+        f"from transformers import {loader}, AutoTokenizer",
         "",
         'folder = "."',
-        f"model = AutoModelForCausalLM.from_pretrained(folder{trust})",
+        f"model = {loader}.from_pretrained(folder{trust})",
     ]
 
 
@@ -113,23 +134,27 @@ def _adapter_loading(job: Job) -> list[str]:
     options = {"dtype": job.plan.dtype, **job.plan.start.config_overrides}
     options |= {} if base.is_local else {"revision": base.revision}
     options |= {"trust_remote_code": True} if base.remote_code else {}
+    head, config = job.plan.start.head, load_config(base, {})
+    loader, spared = MODEL_CLASSES[head].__name__, []
+    if head == "score":
+        spared = score_modules(skeleton(base, config, head))
+        options |= {"num_labels": 1, "pad_token_id": job.tokenizer.pad_token_id}
+        options |= {"ignore_mismatched_sizes": True} if config.num_labels > 2 else {}
     lines = [
         "from peft import PeftModel",
-        "from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig",
+        f"from transformers import {loader}, AutoTokenizer, GenerationConfig",
         "",
         'folder = "."',
         f"options = {options!r}",
     ]
-    if quantization and not stored_quantization(load_config(base, {})):
-        settings = bnb_config(quantization, job.plan.dtype).to_diff_dict()
+    if quantization and not stored_quantization(config):
+        settings = bnb_config(quantization, job.plan.dtype, spared).to_diff_dict()
         settings = {name: value for name, value in settings.items() if not name.startswith("_")}
         lines[1] += ", BitsAndBytesConfig"
         lines.append(f'options["quantization_config"] = BitsAndBytesConfig(**{settings!r})')
-    lines.append(f"base = AutoModelForCausalLM.from_pretrained({base.name!r}, **options)")
+    lines.append(f"base = {loader}.from_pretrained({base.name!r}, **options)")
     rows = job.plan.vocabulary.embedding_rows
-    return [
-        *lines,
-        f"base.resize_token_embeddings({rows}, mean_resizing=False)  # holds any added tokens",
-        "base.generation_config = GenerationConfig.from_pretrained(folder)  # the stop tokens",
-        "model = PeftModel.from_pretrained(base, folder)",
-    ]
+    lines.append(f"base.resize_token_embeddings({rows}, mean_resizing=False)  # for added tokens")
+    if head == "tokens":
+        lines.append("base.generation_config = GenerationConfig.from_pretrained(folder)  # stops")
+    return [*lines, "model = PeftModel.from_pretrained(base, folder)"]

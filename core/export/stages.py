@@ -18,7 +18,7 @@ from core.spec.protocol import Note, Reporter
 from core.spec.report import Report
 from core.training.job import Job
 
-_TRAINING_STATE = ["optimizer.pt", "scheduler.pt", "scaler.pt", "*.pth", "trainer_state.json"]
+_TRAINING_STATE = ["*.pt", "*.pth", "trainer_state.json"]
 
 
 def write_exports(job: Job, weights: Path) -> None:
@@ -58,7 +58,12 @@ def check_exports(job: Job, report: Reporter) -> Report:
     measures = [start.held_out_losses, trained.held_out_losses, trained.held_out_tokens]
     if arrays := [measure.numpy() for measure in measures if measure is not None]:
         loss = held_out.compare(*arrays)
-    result = Report(verdict=held_out.verdict(loss), held_out=loss, checks=checks)
+    others = {
+        name: held_out.compare_means(start.measures[name].numpy(), after.numpy())
+        for name, after in trained.measures.items()
+    }
+    verdict = held_out.verdict(loss, others.get("reward"))
+    result = Report(verdict=verdict, held_out=loss, measures=others, checks=checks)
     for check in checks:
         write_card(job, check, result)
         seal(job.exports / check.artifact)

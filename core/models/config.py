@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     AutoConfig,
-    AutoModelForCausalLM,
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
@@ -16,8 +16,9 @@ from transformers import (
 )
 
 from core.errors import TuneryError, did_you_mean
+from core.models.heads import MODEL_CLASSES, has_score_head
 from core.models.sources import small_files
-from core.spec.plan import ModelSource
+from core.spec.plan import Head, ModelSource
 
 # These choose code to run, or are set by other fields of the spec.
 _FIXED = {"architectures", "auto_map", "dtype", "model_type", "quantization_config", "vocab_size"}
@@ -59,6 +60,19 @@ def _override(fields: dict[str, Any], overrides: dict[str, Any], param: str) -> 
             fields[name] = value
 
 
+def context_length(config: PreTrainedConfig) -> int | None:
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+    if "roberta" in config.model_type:  # it counts positions from after its padding id
+        positions -= config.pad_token_id + 1
+    return positions if positions > 0 else None
+
+
+def sdpa_is_exact(model: PreTrainedModel) -> bool:
+    """SDPA has no soft-capping, and transformers drops the cap without a word."""
+    capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    return model._supports_sdpa and not capped
+
+
 def load_tokenizer(source: ModelSource) -> PreTrainedTokenizerBase:
     try:
         tokenizer = AutoTokenizer.from_pretrained(
@@ -87,26 +101,37 @@ def own_stop_ids(sources: list[ModelSource], config: PreTrainedConfig) -> list[i
     return [stops] if isinstance(stops, int) else list(stops or [])
 
 
-def skeleton(source: ModelSource, config: PreTrainedConfig) -> PreTrainedModel:
+def skeleton(source: ModelSource, config: PreTrainedConfig, head: Head) -> PreTrainedModel:
     """The model on the meta device: every module and shape, and no memory."""
-    built_for = "".join(config.architectures or [])
-    is_encoder = "ForMaskedLM" in built_for or config.is_encoder_decoder
-    if is_encoder or not (source.remote_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
+    if problem := _unfit_for(head, source, config):
+        built_for = "".join(config.architectures or []) or config.model_type
         raise TuneryError(
-            f"'{source.name}' ({built_for or config.model_type}) is not a causal language model. "
-            "Choose a decoder, such as a Llama, Qwen or Gemma.",
-            code="unsupported_model",
-            param="model",
+            f"'{source.name}' ({built_for}) {problem}", code="unsupported_model", param="model"
         )
+    config = copy.deepcopy(config)
+    if head == "score":
+        config.num_labels = 1
     try:
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(
-                copy.deepcopy(config),
-                attn_implementation="eager",
-                trust_remote_code=source.remote_code,
+            return MODEL_CLASSES[head].from_config(
+                config, attn_implementation="eager", trust_remote_code=source.remote_code
             )
     except Exception as error:
         raise _unloadable(source, "architecture", error) from error
+
+
+def _unfit_for(head: Head, source: ModelSource, config: PreTrainedConfig) -> str | None:
+    if head == "score":
+        can_score = source.remote_code or type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        if can_score and not config.is_encoder_decoder:
+            return None
+        return "cannot take a scalar head. Choose a model such as a Llama, Qwen or ModernBERT."
+    if has_score_head(config):
+        return 'is a reward model, which writes no text. Name it in a "reward_model" grader.'
+    is_encoder = "ForMaskedLM" in "".join(config.architectures or []) or config.is_encoder_decoder
+    if is_encoder or not (source.remote_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
+        return "is not a causal language model. Choose a decoder, such as a Llama, Qwen or Gemma."
+    return None
 
 
 def check_same_weights(published: PreTrainedModel, overridden: PreTrainedModel) -> None:

@@ -4,14 +4,18 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from core.errors import TuneryError
-from core.models.config import load_config
-from core.models.quantization import bnb_config, stored_quantization
+from core.models.config import load_config, skeleton
+from core.models.heads import MODEL_CLASSES, has_score_head, score_modules
+from core.models.modules import is_inside
+from core.models.quantization import bnb_config, keep_trainable_layout, stored_quantization
 from core.models.sources import with_weights
-from core.spec.plan import ModelSource
+from core.spec.plan import Head, ModelSource
 from core.spec.weights import Attention, Dtype, EightBit, FourBit
+
+SPREAD = "balanced"  # over every visible card
 
 
 def load_base(
@@ -22,20 +26,29 @@ def load_base(
     attention: Attention,
     quantization: FourBit | EightBit | None = None,
     config_overrides: dict[str, Any] | None = None,
+    head: Head = "tokens",
+    pad_id: int | None = None,
 ) -> PreTrainedModel:
+    """`device` is one, or SPREAD. With a `score` head, `pad_id` marks where a sequence ends."""
     folder = with_weights(source)
     config = load_config(source, config_overrides or {})
-    options = {}
+    options, spared, new = {}, [], []
+    if head == "score":
+        spared = score_modules(skeleton(source, config, head))
+        new = [] if has_score_head(config) else spared
+        config.num_labels = 1
+        if pad_id is not None:
+            config.get_text_config().pad_token_id = pad_id
     if stored_quantization(config):
         config.quantization_config["bnb_4bit_compute_dtype"] = dtype
     elif quantization:
-        options["quantization_config"] = bnb_config(quantization, dtype)
+        options["quantization_config"] = bnb_config(quantization, dtype, spared)
     try:
-        model, loaded = AutoModelForCausalLM.from_pretrained(
+        model, loaded = MODEL_CLASSES[head].from_pretrained(
             folder,
             config=config,
             dtype=getattr(torch, dtype),
-            device_map={"": device},
+            device_map=SPREAD if device == SPREAD else {"": device},
             attn_implementation=attention,
             trust_remote_code=source.remote_code,
             ignore_mismatched_sizes=True,  # so that they are listed below
@@ -45,7 +58,8 @@ def load_base(
     except SafetensorError as error:
         raise _damaged(source, f"cannot be read ({error})") from error
     # transformers fills these with random numbers, and only logs it.
-    random = sorted({*loaded["missing_keys"], *(entry[0] for entry in loaded["mismatched_keys"])})
+    unloaded = {*loaded["missing_keys"], *(entry[0] for entry in loaded["mismatched_keys"])}
+    random = sorted(name for name in unloaded if not is_inside(name, new))
     if random:
         raise _damaged(source, f"lack {len(random)} tensors that its config needs, as {random[0]}")
     if quantization and not any(hasattr(layer, "source_cls") for layer in model.modules()):
@@ -54,6 +68,9 @@ def load_base(
             code="unsupported_setting",
             param="quantization",
         )
+    keep_trainable_layout(model)
+    if device == SPREAD and any(p.device.type != "cuda" for p in model.parameters()):
+        raise torch.OutOfMemoryError("out of memory: the layers do not all fit on the job's cards")
     return model
 
 
@@ -70,7 +87,8 @@ def embedding_rows(model: PreTrainedModel) -> int:
 
 
 def is_tied(model: PreTrainedModel) -> bool:
-    return model.get_input_embeddings().weight is model.get_output_embeddings().weight
+    head = model.get_output_embeddings()
+    return head is not None and model.get_input_embeddings().weight is head.weight
 
 
 @torch.no_grad()
@@ -80,6 +98,6 @@ def grow_embedding(model: PreTrainedModel, rows: int) -> None:
     if rows <= old:
         return
     model.resize_token_embeddings(rows, mean_resizing=False)
-    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+    for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
         for tensor in layer.parameters():
             tensor[old:] = tensor[:old].mean(dim=0, dtype=torch.float32)

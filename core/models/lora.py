@@ -11,9 +11,11 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from core.errors import TuneryError
+from core.models.heads import PEFT_TASKS, head_of, score_modules
 from core.models.loading import grow_embedding, is_tied
 from core.models.modules import check_names, is_named, weighted_modules
 from core.models.sources import ADAPTER_CONFIG
+from core.spec.plan import Head
 from core.spec.weights import LoraSpec
 
 _EMBEDDINGS = ("embed_tokens", "lm_head", "wte", "embed_in", "embed_out", "word_embeddings")
@@ -30,7 +32,7 @@ def check_lora(model: PreTrainedModel, lora: LoraSpec) -> None:
 def add_adapter(model: PreTrainedModel, lora: LoraSpec, token_ids: list[int]) -> PeftModel:
     """Wrap the model. The embedding's rows for `token_ids` train beside the adapter."""
     ends = _embedding_and_head(model)
-    saved = list(lora.modules_to_save)
+    saved = list(dict.fromkeys([*lora.modules_to_save, *score_modules(model)]))
     whole = [end for end in ends if any(is_named(end, name) for name in saved)]
     tied = is_tied(model)
     if tied and whole:
@@ -46,7 +48,7 @@ def add_adapter(model: PreTrainedModel, lora: LoraSpec, token_ids: list[int]) ->
             param="lora.targets",
         )
     config = LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type=PEFT_TASKS[head_of(model)],
         r=lora.r,
         lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
         lora_dropout=lora.dropout,
@@ -64,7 +66,8 @@ def add_adapter(model: PreTrainedModel, lora: LoraSpec, token_ids: list[int]) ->
 
 def _embedding_and_head(model: PreTrainedModel) -> list[str]:
     names = {model.get_submodule(name): name for name in weighted_modules(model)}
-    return [names[model.get_input_embeddings()], names[model.get_output_embeddings()]]
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    return [names[end] for end in ends if end is not None]
 
 
 def adapter_settings(folder: Path) -> dict[str, Any]:
@@ -72,10 +75,17 @@ def adapter_settings(folder: Path) -> dict[str, Any]:
         settings: dict[str, Any] = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     except ValueError as error:
         raise _unusable(f"has a broken {ADAPTER_CONFIG} ({error})") from error
-    if settings.get("peft_type") != "LORA" or settings.get("task_type") not in (None, "CAUSAL_LM"):
+    tasks = (None, *PEFT_TASKS.values())
+    if settings.get("peft_type") != "LORA" or settings.get("task_type") not in tasks:
         kind = f"{settings.get('peft_type')} for {settings.get('task_type')}"
-        raise _unusable(f"is {kind}, and only LoRA for causal language models is supported")
+        raise _unusable(
+            f"is {kind}, and only LoRA for causal language or reward models is supported"
+        )
     return settings
+
+
+def adapter_head(folder: Path) -> Head:
+    return "score" if adapter_settings(folder).get("task_type") == PEFT_TASKS["score"] else "tokens"
 
 
 def stored_lora(folder: Path) -> LoraSpec:

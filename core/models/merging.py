@@ -8,6 +8,7 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from core.models.heads import head_of
 from core.models.loading import is_tied
 from core.models.lora import load_adapter
 from core.models.quantization import dequantize_to_cpu
@@ -29,7 +30,7 @@ def merge(base: PreTrainedModel, adapter: Path, dtype: Dtype) -> PreTrainedModel
     was_tied = is_tied(base)
     model = load_adapter(base, adapter, trainable=False)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if isinstance(embedding, BaseTunerLayer) or isinstance(head, BaseTunerLayer):
+    if head is not None and any(isinstance(end, BaseTunerLayer) for end in (embedding, head)):
         # An update to one of two tied matrices must not reach the other.
         head = head.get_base_layer() if isinstance(head, BaseTunerLayer) else head
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
@@ -58,6 +59,8 @@ def set_for_inference(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]
 ) -> None:
     """Make the model's configs name the trained stop tokens, and be ones that save and load."""
+    if head_of(model) == "score":
+        return
     kept = _valid_part(model.generation_config.to_diff_dict())
     tokens = {"eos_token_id": stop_ids, "pad_token_id": tokenizer.pad_token_id}
     if tokenizer.bos_token_id is not None:

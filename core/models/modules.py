@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from core.errors import TuneryError, did_you_mean
+from core.models.heads import score_modules
 from core.spec.plan import ModuleGroup
 
 Kind = Literal["linear", "embedding", "head", "other"]
@@ -21,10 +22,10 @@ _FUSED = {
 
 
 def weighted_modules(model: PreTrainedModel) -> dict[str, Kind]:
-    head = model.get_output_embeddings()
+    head, scoring = model.get_output_embeddings(), score_modules(model)
     kinds: dict[str, Kind] = {}
     for name, module in model.named_modules():
-        if module is head:
+        if module is head or (is_inside(name, scoring) and list(module.parameters(recurse=False))):
             kinds[name] = "head"
         elif isinstance(module, torch.nn.Linear | Conv1D):
             kinds[name] = "linear"
@@ -56,6 +57,10 @@ def module_groups(model: PreTrainedModel) -> list[ModuleGroup]:
 
 def is_named(full_name: str, name: str) -> bool:
     return full_name == name or full_name.endswith(f".{name}")
+
+
+def is_inside(full_name: str, modules: list[str]) -> bool:
+    return any(full_name == name or full_name.startswith(f"{name}.") for name in modules)
 
 
 def check_names(model: PreTrainedModel, names: list[str], kinds: set[Kind], param: str) -> None:

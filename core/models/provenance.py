@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from core.spec.plan import ModelSource
+from core.spec.plan import Ancestor, ModelSource
 from core.spec.weights import LoraSpec, Quantization
 
 _FILE = "tunery.json"
@@ -15,6 +15,9 @@ class Provenance(BaseModel):
     format: int = 1
     job_id: str
     step: int
+    algorithm: str = "sft"
+    ancestors: list[Ancestor] = []
+    origin: ModelSource | None = None  # the model that the chain started from
     full_weights: bool = False  # whether every weight was trained
     remote_code_of: str | None = None  # the repository whose code the model needs
     base: ModelSource | None = None  # set for an adapter, as are the next three
@@ -22,6 +25,11 @@ class Provenance(BaseModel):
     quantization: Quantization | None = None
     config_overrides: dict[str, Any] = {}
     holds_qlora_update: bool = False  # in these weights, or in an adapter's base
+
+    @property
+    def lineage(self) -> list[Ancestor]:
+        own = Ancestor(job_id=self.job_id, algorithm=self.algorithm, step=self.step)
+        return [*self.ancestors, own] if self.step or self.algorithm == "merge" else self.ancestors
 
     def write(self, folder: Path) -> None:
         (folder / _FILE).write_text(self.model_dump_json(indent=1))

@@ -33,10 +33,12 @@ def stored_quantization(config: PreTrainedConfig) -> FourBit | EightBit | None:
     )
 
 
-def bnb_config(quantization: FourBit | EightBit, dtype: Dtype) -> BitsAndBytesConfig:
+def bnb_config(
+    quantization: FourBit | EightBit, dtype: Dtype, score_modules: list[str]
+) -> BitsAndBytesConfig:
     # A list of its own replaces transformers' default, which spares the output head.
-    skipped = [*quantization.skip_modules, "lm_head", "embed_out"]
-    options = {"llm_int8_skip_modules": skipped if quantization.skip_modules else None}
+    skipped = [*quantization.skip_modules, *score_modules]
+    options = {"llm_int8_skip_modules": [*skipped, "lm_head", "embed_out"] if skipped else None}
     if isinstance(quantization, EightBit):
         threshold = quantization.outlier_threshold
         return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=threshold, **options)
@@ -47,6 +49,14 @@ def bnb_config(quantization: FourBit | EightBit, dtype: Dtype) -> BitsAndBytesCo
         bnb_4bit_compute_dtype=dtype,
         **options,
     )
+
+
+def keep_trainable_layout(model: PreTrainedModel) -> None:
+    """On a CPU with bfloat16 instructions, a 4-bit layer's first evaluation would repack it for a
+    kernel that rounds to 16 bits and is meant for inference only."""
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
 
 
 def dequantize_to_cpu(model: PreTrainedModel, dtype: torch.dtype) -> None:

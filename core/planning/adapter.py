@@ -1,5 +1,7 @@
 """The adapter that a job will train, on the model's skeleton: checked, counted and sized."""
 
+from collections.abc import Callable
+
 from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import PreTrainedModel
 
@@ -8,9 +10,11 @@ from core.models import sources
 from core.models.lora import add_adapter, check_lora, outline_adapter
 from core.models.modules import check_names, is_named, weighted_modules
 from core.planning.memory import Adapter
+from core.spec.algorithms import Sft
 from core.spec.hardware import Device
 from core.spec.job import JobSpec
 from core.spec.plan import LoraPlan, Start
+from core.spec.weights import LoraSpec
 
 
 def check_adapter(spec: JobSpec, start: Start, model: PreTrainedModel, device: Device) -> None:
@@ -44,6 +48,16 @@ def check_adapter(spec: JobSpec, start: Start, model: PreTrainedModel, device: D
             )
 
 
+def check_dropout(spec: JobSpec, lora: LoraSpec | None, note: Callable[[str], None]) -> None:
+    """Every algorithm but SFT compares two passes, and dropout would make them differ."""
+    if isinstance(spec.algorithm, Sft) or lora is None or not lora.dropout:
+        return
+    problem = f"{spec.algorithm.name} trains with all dropout off"
+    if "lora" in spec.model_fields_set:
+        raise unsupported("lora.dropout", f"{problem}. Leave this out.")
+    note(f"{problem}, so the inherited lora.dropout has no effect.")
+
+
 def outline(
     spec: JobSpec, start: Start, model: PreTrainedModel, token_ids: list[int]
 ) -> tuple[LoraPlan | None, Adapter | None]:
@@ -72,7 +86,7 @@ def outline(
         outputs=sum(layer.out_features for layer in targets),
         dropout=spec.lora.dropout > 0,
         dora=spec.lora.dora,
-        trains_head=any(parameter.requires_grad for parameter in head.parameters()),
+        trains_head=head is not None and any(p.requires_grad for p in head.parameters()),
     )
     modules = wrapped.targeted_module_names + wrapped.targeted_parameter_names
     return LoraPlan(modules=modules, trainable_parameters=parameters), adapter

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from core.planning.memory import CALIBRATIONS
-from core.spec.plan import Plan
+from core.spec.plan import Plan, RowCounts
+from core.spec.preferences import Kto
 
 
 def advise(plan: Plan) -> Iterator[str]:
@@ -16,10 +17,12 @@ def advise(plan: Plan) -> Iterator[str]:
 
 
 def _on_training(plan: Plan) -> Iterator[str]:
-    rows, training = plan.rows, plan.spec.training
+    rows, training, algorithm = plan.rows, plan.spec.training, plan.spec.algorithm
     if rows.rejected:
         yield f"{rows.rejected} of {rows.read} rows are left out: see `rejections`."
-    if plan.truncation.rows:
+    if isinstance(algorithm, Kto):
+        yield from _on_labels(rows, algorithm)
+    if plan.truncation.trained_tokens:
         yield (
             f"{plan.truncation.rows} rows are longer than training.max_length "
             f"({training.max_length}), which cuts {plan.truncation.trained_tokens} reply tokens. "
@@ -30,7 +33,7 @@ def _on_training(plan: Plan) -> Iterator[str]:
     if rows.eval_overlap:
         yield (
             f"{rows.eval_overlap} of {rows.eval} held-out examples have a prompt that is also "
-            "trained on, so the held-out loss will flatter the model."
+            "trained on, so the held-out figures will flatter the model."
         )
     if not rows.eval:
         yield "Nothing is held out, so the report cannot tell whether the model improved."
@@ -43,3 +46,15 @@ def _on_training(plan: Plan) -> Iterator[str]:
         5e-3 if plan.lora else 5e-4
     ) and training.optimizer != "sgd":
         yield f"A learning rate of {training.learning_rate:g} is high enough to wreck most models."
+
+
+def _on_labels(rows: RowCounts, kto: Kto) -> Iterator[str]:
+    """The paper has the weighted good replies outweigh the bad by 1 to 4/3."""
+    good, bad = rows.train - rows.labelled_bad, rows.labelled_bad
+    if not (good and bad):
+        yield f"Every reply is labelled {'good' if good else 'bad'}. KTO learns best from both."
+    elif not 2 / 3 <= good * kto.desirable_weight / (bad * kto.undesirable_weight) <= 2:
+        yield (
+            f"{good} replies are good and {bad} bad. An algorithm.desirable_weight of "
+            f"{kto.undesirable_weight * bad / good:.2g} would balance them."
+        )

@@ -1,36 +1,34 @@
 """What a job starts from. A child starts exactly where its parent ended."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from core.errors import TuneryError, unsupported
 from core.models import sources
 from core.models.config import load_config
-from core.models.lora import adapter_settings, stored_lora
+from core.models.heads import has_score_head
+from core.models.lora import adapter_head, adapter_settings, stored_lora
 from core.models.provenance import Provenance
 from core.models.quantization import stored_quantization
+from core.planning import inheritance, pending
+from core.planning.inheritance import Lineage
 from core.spec.job import JobSpec
-from core.spec.plan import ModelSource, Start
-from core.spec.protocol import Parent, PlanTask
-from core.spec.weights import EightBit, FourBit, LoraSpec
-
-
-@dataclass(frozen=True)
-class Lineage:
-    start: Start
-    lora: LoraSpec | None
-    quantization: FourBit | EightBit | None
+from core.spec.plan import Head, ModelSource, Start
+from core.spec.protocol import Parent, PendingParent, PlanTask
+from core.spec.weights import EightBit, FourBit
 
 
 def resolve_lineage(spec: JobSpec, task: PlanTask, note: Callable[[str], None]) -> Lineage:
-    named = _named(spec, task)
-    folder = sources.small_files(named)
-    provenance = Provenance.read(folder)
-    if sources.is_adapter(folder):
-        lineage = _from_adapter(spec, task, named, provenance, note)
+    for field in ("revision", "base_model"):
+        if task.parent and getattr(spec, field) is not None:
+            raise unsupported(field, f"{task.parent.id} has its own base. Leave `{field}` out.")
+    if isinstance(task.parent, PendingParent):
+        lineage = pending.stand_in(spec, task.parent, note)
+    elif task.parent:
+        lineage = _from_folder(spec, task, _own(task.parent.weights, task), note)
     else:
-        lineage = _from_model(spec, task, named, provenance)
+        named = sources.resolve(spec.model, spec.revision, task.access, "model")
+        lineage = _from_folder(spec, task, named, note)
     if spec.trains and lineage.quantization and lineage.start.holds_qlora_update:
         raise unsupported(
             "quantization",
@@ -41,14 +39,14 @@ def resolve_lineage(spec: JobSpec, task: PlanTask, note: Callable[[str], None]) 
     return lineage
 
 
-def _named(spec: JobSpec, task: PlanTask) -> ModelSource:
-    if task.parent is None:
-        return sources.resolve(spec.model, spec.revision, task.access, "model")
-    for field in ("revision", "base_model"):
-        if getattr(spec, field) is not None:
-            raise unsupported(field, f"{task.parent.id} has its own base. Leave `{field}` out.")
-    assert isinstance(task.parent, Parent)
-    return _own(task.parent.weights, task)
+def _from_folder(
+    spec: JobSpec, task: PlanTask, named: ModelSource, note: Callable[[str], None]
+) -> Lineage:
+    folder = sources.small_files(named)
+    provenance = Provenance.read(folder)
+    if sources.is_adapter(folder):
+        return _from_adapter(spec, task, named, provenance, note)
+    return _from_model(spec, task, named, provenance)
 
 
 def _own(folder: Path, task: PlanTask) -> ModelSource:
@@ -70,7 +68,8 @@ def _from_model(
             "model", f"'{spec.model}' is not an adapter, so there is nothing to merge."
         )
     trained_whole = bool(task.parent and provenance and provenance.full_weights)
-    lora = None if trained_whole and "lora" not in spec.model_fields_set else spec.lora
+    lora = inheritance.lora_after_whole_model(spec, trained_whole=trained_whole)
+    own_head: Head = "score" if has_score_head(load_config(model, {})) else "tokens"
     start = Start(
         base=model,
         tokenizer=model,
@@ -78,8 +77,11 @@ def _from_model(
         holds_qlora_update=bool(provenance and provenance.holds_qlora_update),
         parent=task.parent.id if task.parent else None,
         remote_code_of=_code_of(model, provenance),
+        head=inheritance.head_after(spec, own_head),
+        ancestors=provenance.lineage if provenance else [],
+        origin=_origin(model, task, provenance),
     )
-    return _settled(start, lora, _quantization(spec, model, spec.quantization))
+    return inheritance.settled(start, lora, _quantization(spec, model, spec.quantization))
 
 
 def _from_adapter(
@@ -90,10 +92,10 @@ def _from_adapter(
     note: Callable[[str], None],
 ) -> Lineage:
     folder = sources.with_weights(adapter)
+    own_head = adapter_head(folder)
     base = _base_of(spec, task, folder, provenance)
     recorded = provenance.quantization if provenance else spec.quantization
     quantized = _quantization(spec, base, recorded)
-    asked = spec.quantization if "quantization" in spec.model_fields_set else quantized
     has_tokenizer = any((folder / n).is_file() for n in ("tokenizer.json", "tokenizer.model"))
     inherited = provenance.config_overrides if provenance else {}
     start = Start(
@@ -106,33 +108,33 @@ def _from_adapter(
         holds_qlora_update=bool(quantized or (provenance and provenance.holds_qlora_update)),
         parent=task.parent.id if task.parent else None,
         remote_code_of=_code_of(base, provenance),
+        head=inheritance.head_after(spec, own_head),
+        ancestors=provenance.lineage if provenance else [],
+        origin=_origin(base, task, provenance),
     )
     if not spec.trains:
-        if asked != quantized:
+        if "quantization" in spec.model_fields_set and spec.quantization != quantized:
             raise unsupported("quantization", "The adapter records its base's. Leave this out.")
         return Lineage(start, None, quantized)
 
     own_lora = (provenance and provenance.lora) or stored_lora(folder)
-    lora = spec.lora if "lora" in spec.model_fields_set else own_lora
-    if lora == own_lora and quantized in (None, asked):
-        if asked != quantized:
-            note("The adapter was trained on an unquantised base, so it starts a little changed.")
-        start.adapter_use, start.adapter_quantization = "train", asked
+    choice = inheritance.after_adapter(spec, own_lora, quantized, own_head, note)
+    if choice.trains_on:
+        start.adapter_use, start.adapter_quantization = "train", choice.quantization
         start.holds_qlora_update = bool(provenance and provenance.holds_qlora_update)
-        return Lineage(start, lora, asked)
-
-    note(
-        "The settings differ from those of the adapter in `model`, so the job starts from that "
-        "adapter's merge, which becomes its base."
-        + (" That merge is not quantised." if quantized and not spec.quantization else "")
-    )
-    if spec.quantization and not quantized:
-        note("Quantising a merged adapter rounds away some of what it learnt.")
-    if isinstance(task.parent, Parent) and task.parent.merged:
+    elif isinstance(task.parent, Parent) and task.parent.merged:
         start.base = start.tokenizer = _own(task.parent.merged, task)
         start.adapter = start.adapter_use = start.adapter_quantization = None
         start.config_overrides = spec.config_overrides
-    return _settled(start, lora, spec.quantization)
+    return inheritance.settled(start, choice.lora, choice.quantization)
+
+
+def _origin(base: ModelSource, task: PlanTask, provenance: Provenance | None) -> ModelSource:
+    """Only Tunery's own jobs are believed: any other folder's record could name any path."""
+    if task.parent and provenance and provenance.origin:
+        listed = provenance.remote_code_of in task.access.remote_code
+        return provenance.origin.model_copy(update={"remote_code": listed})
+    return base
 
 
 def _base_of(
@@ -176,13 +178,3 @@ def _quantization(
             f"'{base.name}' comes quantised as {stored.method}. Leave `quantization` out.",
         )
     return stored or otherwise
-
-
-def _settled(
-    start: Start, lora: LoraSpec | None, quantization: FourBit | EightBit | None
-) -> Lineage:
-    if quantization and lora is None:
-        raise unsupported(
-            "lora", "Quantised weights cannot train. Set `lora`, or use the original."
-        )
-    return Lineage(start, lora, quantization)

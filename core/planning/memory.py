@@ -4,12 +4,14 @@ The terms count what autograd keeps. `Calibration` holds what can only be measur
 `benchmarks/memory.py` does.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 from core.evaluation.probe import PROBE_TOKENS
 from core.planning.shape import Shape
 from core.spec.job import Optimizer
+from core.spec.resources import Strategy
 from core.spec.weights import DTYPE_BYTES, Attention, Dtype, EightBit, FourBit
 
 MIB = 2**20
@@ -35,7 +37,7 @@ class Calibration:
 
 CALIBRATIONS = {
     "cpu": Calibration(
-        580 * MIB, tile_vocabulary=2048, tile_bytes=33, margin=1.04, is_measured=True
+        580 * MIB, tile_vocabulary=2048, tile_bytes=33, margin=1.06, is_measured=True
     ),
     "cuda": Calibration(
         1300 * MIB, tile_vocabulary=32_768, tile_bytes=4, margin=1.04, is_measured=False
@@ -67,12 +69,34 @@ class Load:
     tokens: int  # in one micro-batch, with padding
     batch_tokens: int
     longest: int
+    rows_together: int = 1  # sequences that must share a micro-batch
+    reference: Literal["adapter", "model"] | None = None  # what is held twice for the reference
+    reward_model_bytes: int = 0
+    sampled_at_once: int = 0
+    devices: int = 1
+    strategy: Strategy = "data_parallel"
+
+    @property
+    def fewest_tokens(self) -> int:
+        return self.longest * self.rows_together
 
 
 def peak_memory(shape: Shape, load: Load) -> int:
+    """On each device."""
     calibration = CALIBRATIONS[load.kind]
     peak = max(_training_bytes(shape, load), _loading_bytes(shape, load))
     return int(calibration.process_bytes + calibration.margin * peak)
+
+
+def frozen_bytes(shape: Shape, dtype: Dtype, quantization: FourBit | EightBit | None) -> int:
+    size = DTYPE_BYTES[dtype]
+    linear: float = size
+    if isinstance(quantization, FourBit):
+        linear = 0.516 if quantization.double_quant else 0.5625
+    elif quantization:
+        linear = 1
+    others = shape.parameters - shape.linear_parameters
+    return int(others * size + shape.linear_parameters * linear)
 
 
 def disk_bytes(shape: Shape, load: Load, checkpoints: int, merges: int, export: Dtype) -> int:
@@ -87,13 +111,19 @@ def _trainable(shape: Shape, load: Load) -> int:
 
 def _training_bytes(shape: Shape, load: Load) -> float:
     """The backward pass peaks at its start, with every activation, or at its end."""
-    size, gradients = DTYPE_BYTES[load.dtype], 4 * _trainable(shape, load)
-    held = _weight_bytes(shape, load) + _trainable(shape, load) * OPTIMIZER_BYTES[load.optimizer]
+    size, trainable = DTYPE_BYTES[load.dtype], _trainable(shape, load) * _trained_share(shape, load)
+    gradients = 4 * trainable
+    held = _weight_bytes(shape, load) + trainable * OPTIMIZER_BYTES[load.optimizer]
+    held += load.reward_model_bytes + 4 * trainable * (load.reference == "adapter")
+    if load.reference == "model":
+        held += _weight_bytes(shape, load)
     layer = load.tokens * _layer_bytes(shape, load)
     residual = load.tokens * shape.hidden * (size if load.adapter else 4)
     kept = shape.layers * (residual if load.checkpointing else layer) + 3 * residual
     if size == 2 and not load.checkpointing:  # autocast's 16-bit copies of the trained weights
         kept += 2 * (load.adapter.parameters if load.adapter else shape.linear_parameters)
+    if load.strategy == "layers":
+        kept *= _layer_share(shape, load)
     in_layer = layer * load.checkpointing + load.tokens * _working_bytes(shape, load)
     if load.quantization:
         in_layer += shape.largest_linear * size
@@ -101,21 +131,41 @@ def _training_bytes(shape: Shape, load: Load) -> float:
     earlier_gradients = gradients if load.tokens < load.batch_tokens else 0
     at_start = earlier_gradients + kept + max(_head_bytes(shape, load), in_layer)
     at_end = gradients + max(in_layer, 2 * _head_gradient_bytes(shape, load))
-    probing = 4 * PROBE_TOKENS * shape.vocabulary * 4 * (load.kind == "cpu")  # four copies
-    return held + max(at_start, at_end, probing)
+    probing = 4 * PROBE_TOKENS * shape.outputs * 4 * (load.kind == "cpu")  # four copies
+    return held + max(at_start, at_end, probing, _sampling_bytes(shape, load))
 
 
 def _weight_bytes(shape: Shape, load: Load) -> float:
     if load.adapter is None:
-        return 4 * shape.parameters
-    size = DTYPE_BYTES[load.dtype]
-    linear: float = size
-    if isinstance(load.quantization, FourBit):
-        linear = 0.516 if load.quantization.double_quant else 0.5625
-    elif load.quantization:
-        linear = 1
-    others = shape.parameters - shape.linear_parameters
-    return others * size + shape.linear_parameters * linear + 4 * load.adapter.parameters
+        return 4 * shape.parameters * _weight_share(shape, load)
+    frozen = frozen_bytes(shape, load.dtype, load.quantization)
+    return frozen * _weight_share(shape, load) + 4 * load.adapter.parameters
+
+
+def _weight_share(shape: Shape, load: Load) -> float:
+    """How much of the model's weights the fullest device holds."""
+    if load.strategy == "data_parallel":
+        return 1.0
+    in_layers = shape.linear_parameters / shape.parameters
+    if load.strategy == "layers":  # the embedding and the head may both fall to one
+        return 1 - in_layers + in_layers * _layer_share(shape, load)
+    # Its shard; and, gathered, all that is outside the layers, this layer and the next.
+    return 1 / load.devices + 1 - in_layers + 2 * in_layers / shape.layers
+
+
+def _trained_share(shape: Shape, load: Load) -> float:
+    return 1.0 if load.adapter else _weight_share(shape, load)
+
+
+def _layer_share(shape: Shape, load: Load) -> float:
+    return min((math.ceil(shape.layers / load.devices) + 1) / shape.layers, 1.0)
+
+
+def _sampling_bytes(shape: Shape, load: Load) -> float:
+    """Keys and values of every answer at its longest, and the copies that a draw makes."""
+    cached = 2 * (shape.layers + 1) * shape.keys * DTYPE_BYTES[load.dtype] * load.longest
+    working = load.tokens * _working_bytes(shape, load) * bool(load.sampled_at_once)
+    return load.sampled_at_once * (cached + 32 * shape.outputs) + working
 
 
 def _layer_bytes(shape: Shape, load: Load) -> float:
@@ -154,13 +204,13 @@ def _holds_scores(shape: Shape, load: Load) -> bool:
 
 def _head_bytes(shape: Shape, load: Load) -> float:
     calibration = CALIBRATIONS[load.kind]
-    tile = min(load.tokens, TILE_TOKENS) * min(shape.vocabulary, calibration.tile_vocabulary)
+    tile = min(load.tokens, TILE_TOKENS) * min(shape.outputs, calibration.tile_vocabulary)
     return tile * calibration.tile_bytes + _head_gradient_bytes(shape, load)
 
 
 def _head_gradient_bytes(shape: Shape, load: Load) -> int:
     trains = load.adapter is None or load.adapter.trains_head
-    return 4 * shape.vocabulary * shape.hidden * trains
+    return 4 * shape.outputs * shape.hidden * trains
 
 
 def _loading_bytes(shape: Shape, load: Load) -> float:
@@ -169,8 +219,9 @@ def _loading_bytes(shape: Shape, load: Load) -> float:
     if load.kind == "cuda":
         return _weight_bytes(shape, load) + 4 * shape.largest_linear
     in_file = shape.parameters + shape.vocabulary * shape.hidden
-    if load.quantization:  # its layers were converted one by one, long before the merge
-        in_file = shape.parameters - shape.linear_parameters
-    converting = in_file * shape.stored_bytes * (size != shape.stored_bytes)
+    is_converted = (
+        size != shape.stored_bytes and not load.quantization
+    )  # else long before the merge
+    converting = in_file * shape.stored_bytes * is_converted
     adapter = 8 * load.adapter.parameters if load.adapter else 0  # its file, and itself
     return shape.parameters * size + converting + adapter

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from core.data.prepare import DataPass, PreparedData
+from core.data.prepare import PreparedData
 from core.data.vocabulary import fit_vocabulary
+from core.engine.sampler import check_can_sample
 from core.errors import TuneryError, unsupported
-from core.evaluation.probe import PROBE_TOKENS
 from core.models import sources
 from core.models.config import (
     check_same_weights,
@@ -17,20 +17,24 @@ from core.models.config import (
     skeleton,
 )
 from core.models.loading import embedding_rows, grow_embedding
-from core.models.lora import outline_adapter
+from core.models.lora import adapter_head, outline_adapter
 from core.models.modules import module_groups
-from core.planning import precision, schedule
-from core.planning.adapter import check_adapter, outline
+from core.planning import placement, precision, schedule
+from core.planning.adapter import check_adapter, check_dropout, outline
 from core.planning.advice import advise
-from core.planning.lineage import Lineage, resolve_lineage
-from core.planning.memory import Adapter, Load, disk_bytes, peak_memory
+from core.planning.grading import find_reward_models
+from core.planning.inheritance import Lineage
+from core.planning.lineage import resolve_lineage
+from core.planning.memory import Adapter, Load, disk_bytes, frozen_bytes, peak_memory
+from core.planning.reading import read_data
 from core.planning.shape import Shape
 from core.planning.sizing import check_merge_fits, fit
 from core.spec.algorithms import Merge
 from core.spec.hardware import Device
 from core.spec.job import Export, JobSpec
-from core.spec.plan import DataSummary, ModelModules, Plan, Start, Vocabulary
-from core.spec.protocol import PlanTask
+from core.spec.plan import Head, ModelModules, Plan, Start, Vocabulary, loads_second_model
+from core.spec.protocol import PendingParent, PlanTask
+from core.spec.reinforcement import Online
 
 Warn = Callable[[str], None]
 MAX_WARNINGS = 100
@@ -41,20 +45,27 @@ def make_plan(task: PlanTask) -> Plan:
     warnings: dict[str, None] = {}
     note: Warn = warnings.setdefault
     spec = JobSpec.model_validate(task.spec)
-    device = max(task.devices, key=lambda d: (d.kind == "cuda", d.memory_bytes, d.capability))
+    device = placement.best_device(spec, task.devices)
     lineage = resolve_lineage(spec, task, note)
-    model = _starting_skeleton(lineage.start)
+    model = _starting_skeleton(lineage.start, task)
     spec = _resolve_settings(spec, lineage, model, device, note)
     check_adapter(spec, lineage.start, model, device)
+    strategies = placement.strategies(spec, device)
+    reward_models = {}
+    if isinstance(spec.algorithm, Online):
+        check_can_sample(model)
+        reward_models = find_reward_models(spec.algorithm.graders, task, "algorithm.graders")
     tokenizer = load_tokenizer(lineage.start.tokenizer)
-    vocabulary = _fit_vocabulary(spec, lineage.start, model, tokenizer, note)
+    vocabulary = _fit_vocabulary(spec, lineage.start, model, tokenizer, task, note)
     shape = Shape.of(model)
-    data = _read_data(spec, tokenizer, vocabulary, task, note)
+    data = read_data(spec, tokenizer, vocabulary, task, note)
     if not data.has_conversations:
         vocabulary.trained_token_ids = tokenizer.convert_tokens_to_ids(vocabulary.added_tokens)
     lora, adapter = outline(spec, lineage.start, model, vocabulary.trained_token_ids)
 
-    load = fit(shape, _load(spec, adapter, data, device), spec.training, device)
+    load = _load(spec, lineage.start, adapter, data, device, list(reward_models.values()))
+    load = fit(shape, load, spec.training, device, strategies)
+    spec.resources = spec.resources.model_copy(update={"strategy": load.strategy})
     check_merge_fits(spec, lineage.start, shape, device)
     steps = 0
     if not isinstance(spec.algorithm, Merge):
@@ -67,14 +78,16 @@ def make_plan(task: PlanTask) -> Plan:
         spec=spec,
         start=lineage.start,
         vocabulary=vocabulary,
+        reward_models=reward_models,
         steps=steps,
+        sampled_at_once=load.sampled_at_once or None,
         parameters=shape.parameters,
         trainable_parameters=shape.parameters if lora is None else lora.trainable_parameters,
         lora=lora,
         dtype=spec.dtype,
         export_dtype=spec.export_dtype,
         attention=spec.attention,
-        device=precision.device_needs(device, load.dtype, load.attention, memory),
+        device=precision.device_needs(device, load, memory),
         memory_bytes=memory,
         disk_bytes=_disk_needed(spec, lineage.start, shape, load, steps, task),
         warnings=list(warnings)[:MAX_WARNINGS],
@@ -86,9 +99,19 @@ def make_plan(task: PlanTask) -> Plan:
 
 
 def list_modules(task: PlanTask) -> ModelModules:
-    spec = JobSpec.model_validate({**task.spec, "data": {"train": {"sample": "tickets"}}})
-    start = resolve_lineage(spec, task, lambda _: None).start
-    model = _skeleton(start)
+    """Of the model as SFT would train it or, if it writes no text, as `reward` would."""
+    try:
+        return _modules_under("sft", task)
+    except TuneryError as error:
+        if error.param != "model" or not error.code.startswith("unsupported"):
+            raise
+        return _modules_under("reward", task)
+
+
+def _modules_under(algorithm: str, task: PlanTask) -> ModelModules:
+    rest = {"algorithm": algorithm, "data": {"train": {"sample": "tickets"}}}
+    start = resolve_lineage(JobSpec.model_validate(task.spec | rest), task, lambda _: None).start
+    model = _skeleton(start, start.head)
     return ModelModules(
         base=start.base,
         architecture=type(model).__name__,
@@ -97,23 +120,29 @@ def list_modules(task: PlanTask) -> ModelModules:
     )
 
 
-def download_weights(start: Start) -> None:
+def download_weights(plan: Plan) -> None:
     """Done before the job queues, so that no device waits on the network."""
-    sources.with_weights(start.base)
+    for start in (plan.start, *plan.reward_models.values()):
+        sources.with_weights(start.base)
+    if plan.spec.reference == "base" and plan.start.origin:
+        sources.with_weights(plan.start.origin)
 
 
-def _skeleton(start: Start) -> PreTrainedModel:
-    return skeleton(start.base, load_config(start.base, start.config_overrides))
+def _skeleton(start: Start, head: Head) -> PreTrainedModel:
+    return skeleton(start.base, load_config(start.base, start.config_overrides), head)
 
 
-def _starting_skeleton(start: Start) -> PreTrainedModel:
-    """The base's skeleton, with the embedding as large as its adapter, if any, needs."""
-    model = _skeleton(start)
+def _starting_skeleton(start: Start, task: PlanTask) -> PreTrainedModel:
+    """The base's skeleton, with the embedding as large as the parent's."""
+    model = _skeleton(start, start.head)
     if start.config_overrides:
-        check_same_weights(skeleton(start.base, load_config(start.base, {})), model)
+        check_same_weights(skeleton(start.base, load_config(start.base, {}), start.head), model)
     if start.adapter:
-        wrapped = outline_adapter(_skeleton(start), sources.with_weights(start.adapter))
+        folder = sources.with_weights(start.adapter)
+        wrapped = outline_adapter(_skeleton(start, adapter_head(folder)), folder)
         grow_embedding(model, wrapped.config.get_text_config().vocab_size)
+    if isinstance(task.parent, PendingParent):
+        grow_embedding(model, task.parent.plan.vocabulary.embedding_rows)
     return model
 
 
@@ -122,6 +151,7 @@ def _resolve_settings(
 ) -> JobSpec:
     dtype = precision.choose_dtype(spec, device, note)
     precision.check_optimizer(spec, device)
+    check_dropout(spec, lineage.lora, note)
     exports: list[Export] = ["adapter", "merged"] if lineage.lora else ["merged"]
     if not set(spec.exports or []) <= set(exports):
         raise unsupported("exports", 'This job trains no adapter. Export "merged" alone.')
@@ -143,10 +173,13 @@ def _fit_vocabulary(
     start: Start,
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
+    task: PlanTask,
     note: Warn,
 ) -> Vocabulary:
     stops = own_stop_ids([source for source in (start.adapter, start.base) if source], model.config)
-    vocabulary = fit_vocabulary(tokenizer, spec, embedding_rows(model), stops, note)
+    if isinstance(task.parent, PendingParent):
+        stops = task.parent.plan.vocabulary.stop_ids
+    vocabulary = fit_vocabulary(tokenizer, spec, embedding_rows(model), stops, note, start.head)
     if start.adapter_use == "train" or not spec.trains:
         if vocabulary.added_tokens:
             raise unsupported(
@@ -164,20 +197,17 @@ def _fit_vocabulary(
     return vocabulary
 
 
-def _read_data(
+def _load(
     spec: JobSpec,
-    tokenizer: PreTrainedTokenizerBase,
-    vocabulary: Vocabulary,
-    task: PlanTask,
-    note: Warn,
-) -> PreparedData:
-    if spec.data is None:
-        return PreparedData(DataSummary(), PROBE_TOKENS, PROBE_TOKENS, has_conversations=False)
-    return DataPass(spec.data, spec.training, tokenizer, vocabulary, task, note).run()
-
-
-def _load(spec: JobSpec, adapter: Adapter | None, data: PreparedData, device: Device) -> Load:
+    start: Start,
+    adapter: Adapter | None,
+    data: PreparedData,
+    device: Device,
+    reward_models: list[Start],
+) -> Load:
     assert spec.dtype != "auto" and spec.attention != "auto"
+    algorithm = spec.algorithm
+    answers = algorithm.group_size if isinstance(algorithm, Online) else 0
     return Load(
         kind=device.kind,
         dtype=spec.dtype,
@@ -189,6 +219,16 @@ def _load(spec: JobSpec, adapter: Adapter | None, data: PreparedData, device: De
         tokens=data.padded_batch_tokens,
         batch_tokens=data.padded_batch_tokens,
         longest=data.longest_sequence,
+        rows_together=1 if isinstance(algorithm, Merge) else algorithm.rows_together,
+        reference="model" if loads_second_model(spec, start) else spec.reference and "adapter",
+        reward_model_bytes=sum(
+            frozen_bytes(
+                Shape.of(_skeleton(model, "score")), spec.dtype, model.adapter_quantization
+            )
+            for model in reward_models
+        ),
+        sampled_at_once=answers * spec.training.batch_size,
+        devices=spec.resources.devices,
     )
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from transformers import PreTrainedModel
 
 from core.errors import unsupported
+from core.models.config import sdpa_is_exact
+from core.planning.memory import Load
 from core.spec.hardware import Device, DeviceNeeds
 from core.spec.job import JobSpec
 from core.spec.weights import Attention, Dtype
@@ -29,13 +31,10 @@ def choose_dtype(spec: JobSpec, device: Device, note: Callable[[str], None]) -> 
 def choose_attention(
     spec: JobSpec, model: PreTrainedModel, dtype: Dtype, device: Device
 ) -> Attention:
-    # SDPA has no soft-capping, and transformers drops the cap without a word.
-    capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
-    sdpa_is_exact = model._supports_sdpa and not capped
     if spec.attention == "auto":
-        return "sdpa" if sdpa_is_exact else "eager"
+        return "sdpa" if sdpa_is_exact(model) else "eager"
     problem = None
-    if spec.attention == "sdpa" and not sdpa_is_exact:
+    if spec.attention == "sdpa" and not sdpa_is_exact(model):
         problem = "cannot compute this model's attention exactly"
     if spec.attention == "flash_attention_2":
         if not device.flash_attention:
@@ -59,10 +58,11 @@ def check_optimizer(spec: JobSpec, device: Device) -> None:
             raise unsupported(f"training.{field}", f"{training.optimizer} has no such setting.")
 
 
-def device_needs(device: Device, dtype: Dtype, attention: Attention, memory: int) -> DeviceNeeds:
+def device_needs(device: Device, load: Load, memory: int) -> DeviceNeeds:
     return DeviceNeeds(
         kind=device.kind,
         memory_bytes=memory,
-        capability=AMPERE if dtype == "bfloat16" and device.kind == "cuda" else 0.0,
-        flash_attention=attention == "flash_attention_2",
+        count=load.devices,
+        capability=AMPERE if load.dtype == "bfloat16" and device.kind == "cuda" else 0.0,
+        flash_attention=load.attention == "flash_attention_2",
     )

@@ -5,22 +5,32 @@ import math
 from transformers import PreTrainedConfig
 
 from core.errors import unsupported
+from core.models.config import context_length
 from core.planning.memory import Load
-from core.spec.algorithms import Sft
 from core.spec.job import JobSpec, TrainingSpec
+from core.spec.objective import Objective
 from core.spec.plan import RowCounts
+from core.spec.reinforcement import Online
 
 
 def max_length(spec: JobSpec, config: PreTrainedConfig) -> int:
-    asked = spec.training.max_length
-    context = getattr(config.get_text_config(), "max_position_embeddings", None) or asked
-    if asked > context > 0 and "max_length" in spec.training.model_fields_set:
+    is_given = "max_length" in spec.training.model_fields_set
+    new_tokens = spec.algorithm.max_new_tokens if isinstance(spec.algorithm, Online) else 0
+    asked = spec.training.max_length + (0 if is_given else new_tokens)
+    context = context_length(config) or asked
+    if asked > context and is_given:
         raise unsupported(
             "training.max_length",
             f"The model's context is {context} tokens. Lower this, or extend the context in "
             "config_overrides.",
         )
-    return min(asked, context) if context > 0 else asked
+    if new_tokens >= min(asked, context):
+        raise unsupported(
+            "algorithm.max_new_tokens",
+            f"A prompt and its answer must together fit in {min(asked, context)} tokens "
+            "(training.max_length). Lower this, or raise that.",
+        )
+    return min(asked, context)
 
 
 def count_steps(training: TrainingSpec, rows: RowCounts) -> int:
@@ -29,13 +39,14 @@ def count_steps(training: TrainingSpec, rows: RowCounts) -> int:
 
 
 def resolve_training(
-    training: TrainingSpec, algorithm: Sft, rows: RowCounts, load: Load
+    training: TrainingSpec, algorithm: Objective, rows: RowCounts, load: Load
 ) -> TrainingSpec:
     steps = count_steps(training, rows)
     is_lora = load.adapter is not None
     default_rate = algorithm.lora_learning_rate if is_lora else algorithm.full_learning_rate
     # A forward pass costs about a third of a step, so this keeps evaluation near a tenth.
-    affordable = 3 * steps * training.batch_size // (10 * max(rows.eval, 1))
+    answers = algorithm.group_size if isinstance(algorithm, Online) else 1
+    affordable = 3 * steps * training.batch_size * answers // (10 * max(rows.eval, 1))
     evaluations = min(max(affordable, 1), 10)
     resolved = {
         "learning_rate": training.learning_rate or default_rate,

@@ -18,8 +18,10 @@ class Shape:
     hidden: int
     heads: int
     vocabulary: int
+    outputs: int  # of the head: the vocabulary, or one score
     # The rest are for one token in one layer.
     attention: int  # the width of the queries
+    keys: int
     mlp: int
     mlp_tensors: int  # of that width, kept for the backward pass
     normalized: int  # numbers that pass through norms
@@ -31,7 +33,9 @@ class Shape:
         config = model.config.get_text_config()
         kinds = weighted_modules(model)
         linear = [model.get_submodule(n).weight.numel() for n in kinds if kinds[n] == "linear"]
-        vocabulary, hidden = model.get_output_embeddings().weight.shape
+        vocabulary, hidden = model.get_input_embeddings().weight.shape
+        head = model.get_output_embeddings()
+        hidden = _setting(config, "hidden_size", hidden) if head is None else head.weight.shape[1]
         layers, heads = config.num_hidden_layers, _setting(config, "num_attention_heads", 1)
         head_size = _setting(config, "head_dim", hidden // heads)
         dense = _setting(config, "intermediate_size", _setting(config, "n_inner", 4 * hidden))
@@ -54,7 +58,9 @@ class Shape:
             hidden=hidden,
             heads=heads,
             vocabulary=vocabulary,
+            outputs=1 if head is None else head.weight.shape[0],
             attention=heads * head_size,
+            keys=widths["k_norm"],
             mlp=_setting(config, "moe_intermediate_size", dense)
             * _setting(config, "num_experts_per_tok", 1),
             mlp_tensors=3 if is_gated else 4 if activation == "gelu_new" else 1,

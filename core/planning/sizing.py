@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from core.errors import TuneryError
@@ -11,22 +12,34 @@ from core.planning.shape import Shape
 from core.spec.hardware import Device
 from core.spec.job import JobSpec, TrainingSpec
 from core.spec.plan import Start
+from core.spec.resources import Strategy
 from core.spec.weights import DTYPE_BYTES, FourBit
 
 # Beyond these, more tokens in a pass add padding and memory but no speed.
 ENOUGH_TOKENS = {"cpu": 512, "cuda": 16_384}
+ENOUGH_ANSWERS = {"cpu": 64, "cuda": 512}
 # What the service picks by itself leaves room for error in the estimate.
 HEADROOM = 0.9
 
 
-def fit(shape: Shape, load: Load, training: TrainingSpec, device: Device) -> Load:
+def fit(
+    shape: Shape, load: Load, training: TrainingSpec, device: Device, strategies: list[Strategy]
+) -> Load:
     """The fastest load that fits."""
-    options = list(_options(load, training))
-    for share in (HEADROOM, 1.0):
+    modest = replace(load, sampled_at_once=min(load.sampled_at_once, 1))
+    options = [o for name in strategies for o in _options(replace(modest, strategy=name), training)]
+    for room in (HEADROOM * device.memory_bytes, device.memory_bytes):
         for option in options:
-            if peak_memory(shape, option) <= share * device.memory_bytes:
-                return option
-    raise _too_large(shape, options[-1], device)
+            if peak_memory(shape, option) <= room:
+                return _sampling_widely(shape, option, load.sampled_at_once, room)
+    raise _too_large(shape, min(options[::-1], key=partial(peak_memory, shape)), device)
+
+
+def _sampling_widely(shape: Shape, load: Load, answers: int, room: float) -> Load:
+    load = replace(load, sampled_at_once=min(answers, ENOUGH_ANSWERS[load.kind]))
+    while peak_memory(shape, load) > room:
+        load = replace(load, sampled_at_once=load.sampled_at_once // 2)
+    return load
 
 
 def check_merge_fits(spec: JobSpec, start: Start, shape: Shape, device: Device) -> None:
@@ -49,8 +62,8 @@ def _options(load: Load, training: TrainingSpec) -> Iterator[Load]:
     for checkpointing in (False, True) if asked == "auto" else (bool(asked),):
         tokens = min(load.batch_tokens, training.micro_batch_tokens or ENOUGH_TOKENS[load.kind])
         while True:
-            yield replace(load, checkpointing=checkpointing, tokens=max(tokens, load.longest))
-            if training.micro_batch_tokens or tokens <= load.longest:
+            yield replace(load, checkpointing=checkpointing, tokens=max(tokens, load.fewest_tokens))
+            if training.micro_batch_tokens or tokens <= load.fewest_tokens:
                 break
             tokens //= 2
 
@@ -71,23 +84,24 @@ def _too_large(shape: Shape, load: Load, device: Device) -> TuneryError:
 def _savings(shape: Shape, load: Load) -> Iterator[tuple[Load, dict[str, Any]]]:
     """Ever smaller loads, with the settings that give them. Those that cost quality come last."""
     training: dict[str, Any] = {}
-    if not load.checkpointing or load.tokens > load.longest:
-        training = {"activation_checkpointing": True, "micro_batch_tokens": load.longest}
-        load = replace(load, checkpointing=True, tokens=load.longest)
+    if not load.checkpointing or load.tokens > load.fewest_tokens:
+        training = {"activation_checkpointing": True, "micro_batch_tokens": load.fewest_tokens}
+        load = replace(load, checkpointing=True, tokens=load.fewest_tokens)
     settings: dict[str, Any] = {"training": training} if training else {}
     yield load, settings
     if load.adapter is None:
         settings["lora"] = {"r": 16}
         inputs = shape.layers * (5 * shape.hidden + shape.attention + shape.mlp)
         outputs = shape.layers * (2 * shape.hidden + 3 * shape.attention + 2 * shape.mlp)
-        load = replace(load, adapter=Adapter(16 * (inputs + outputs), inputs, outputs))
+        adapter = Adapter(16 * (inputs + outputs), inputs, outputs)
+        load = replace(load, adapter=adapter, reference=load.reference and "adapter")
         yield load, settings
-    if not isinstance(load.quantization, FourBit):
+    if not isinstance(load.quantization, FourBit) and load.strategy != "sharded":
         quantized = replace(load, quantization=FourBit(method="nf4"))
         if peak_memory(shape, quantized) < peak_memory(shape, load):
             settings["quantization"] = "nf4"
             yield (load := quantized), settings
     while load.longest > 128:
-        load = replace(load, longest=load.longest // 2, tokens=load.longest // 2)
-        shorter = {"max_length": load.longest, "micro_batch_tokens": load.longest}
+        load = replace(load, longest=load.longest // 2, tokens=load.tokens // 2)
+        shorter = {"max_length": load.longest, "micro_batch_tokens": load.tokens}
         yield load, settings | {"training": training | shorter}

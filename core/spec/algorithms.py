@@ -1,20 +1,24 @@
 """The `algorithm` section of a job spec: one config per algorithm, told apart by `name`."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from core.spec.base import Section
+from core.spec.objective import Objective
+from core.spec.preferences import Dpo, Kto, Reward
+from core.spec.reinforcement import Grpo, Ppo, Rloo
 
 
-class Sft(Section):
+class Sft(Objective):
     """Supervised fine-tuning: cross-entropy on the replies."""
 
     name: Literal["sft"]
     """The algorithm."""
 
-    lora_learning_rate: ClassVar[float] = 2e-4
-    full_learning_rate: ClassVar[float] = 2e-5
+    data_kind = "replies"
+    lora_learning_rate = 2e-4
+    full_learning_rate = 2e-5
 
 
 class Merge(Section):
@@ -28,7 +32,10 @@ def _expand_name(given: Any) -> Any:
     return {"name": given} if isinstance(given, str) else given
 
 
-_Config = Annotated[Sft | Merge, Field(discriminator="name")]
+_Config = Annotated[
+    Sft | Dpo | Kto | Reward | Grpo | Rloo | Ppo | Merge, Field(discriminator="name")
+]
+_NeedsNoSettings = Literal["sft", "dpo", "kto", "reward", "merge"]
 Algorithm = Annotated[
-    _Config, BeforeValidator(_expand_name, json_schema_input_type=Literal["sft", "merge"] | _Config)
+    _Config, BeforeValidator(_expand_name, json_schema_input_type=_NeedsNoSettings | _Config)
 ]

@@ -31,3 +31,8 @@ class Section(Record):
                     "unknown_field", "Unknown field.{mend}", {"field": field, "mend": mend}
                 )
         return given
+
+
+def invalid(field: str, problem: str) -> PydanticCustomError:
+    """For a validator to raise. `field` is relative to the section that it validates."""
+    return PydanticCustomError("invalid_value", "{problem}", {"field": field, "problem": problem})

@@ -3,11 +3,13 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
-from pydantic_core import PydanticCustomError
 
 from core.spec.algorithms import Algorithm, Merge, Sft
-from core.spec.base import Section
+from core.spec.base import Section, invalid
 from core.spec.data import DataSpec
+from core.spec.objective import Anchored
+from core.spec.preferences import Kto
+from core.spec.reinforcement import Online
 from core.spec.resources import Resources
 from core.spec.weights import Attention, Dtype, LoraSpec, Quantization, SpecialTokens
 
@@ -27,13 +29,14 @@ class TrainingSpec(Section):
     max_steps: int | None = Field(None, ge=1, le=10**9)
     """Train for exactly this many optimizer steps, in place of `epochs`."""
     batch_size: int = Field(8, ge=1, le=65_536)
-    """Rows per optimizer step."""
+    """Rows per step: examples, pairs or, in RL, prompts."""
     max_length: int = Field(1024, ge=2, le=2**24)
-    """Tokens per sequence. Left out, it is 1024 or the model's context if that is shorter."""
+    """Tokens per sequence. Left out, it is 1024 (in RL, plus `max_new_tokens`), or the model's
+    context if that is shorter."""
     seed: int = Field(42, ge=0, lt=2**32)
-    """Seeds the split, the order of rows, the adapter's first weights and dropout."""
+    """Seeds the split, the order of rows, the adapter's first weights, dropout and sampling."""
     learning_rate: float | None = Field(None, gt=0)
-    """The peak learning rate. Null is 2e-4 for LoRA and 2e-5 for full weights."""
+    """The peak learning rate. Null is chosen by the algorithm, and by LoRA or full weights."""
     optimizer: Optimizer = "adamw"
     """The optimizer. `paged_adamw_8bit` needs a GPU."""
     adam_beta1: float = Field(0.9, ge=0, lt=1)
@@ -116,6 +119,12 @@ class JobSpec(Section):
     def trains(self) -> bool:
         return not isinstance(self.algorithm, Merge)
 
+    @property
+    def reference(self) -> Literal["parent", "base"] | None:
+        """The reference policy, if one runs."""
+        algorithm = self.algorithm
+        return algorithm.reference if isinstance(algorithm, Anchored) and algorithm.beta else None
+
     def as_submitted(self) -> dict[str, Any]:
         """Only the fields that were given, since a field left out may be inherited."""
         return self.model_dump(mode="json", exclude_unset=True)
@@ -129,32 +138,52 @@ class JobSpec(Section):
     @model_validator(mode="after")
     def _check_across_fields(self) -> Self:
         if self.trains and self.data is None:
-            raise _invalid("data", 'Required. Upload a file, then give {"train": "<its id>"}.')
+            raise invalid("data", 'Required. Upload a file, then give {"train": "<its id>"}.')
         if not self.trains and self.data is not None:
-            raise _invalid("data", "A merge trains on nothing. Leave `data` out.")
+            raise invalid("data", "A merge trains on nothing. Leave `data` out.")
         if not self.trains and self.lora not in (None, LoraSpec()):
-            raise _invalid("lora", "A merge takes the adapter as it is. Leave `lora` out.")
+            raise invalid("lora", "A merge takes the adapter as it is. Leave `lora` out.")
         if not self.trains and self.training.model_dump(
             exclude_defaults=True, exclude={"max_length"}
         ):
-            raise _invalid("training", "A merge trains nothing. Leave `training` out.")
+            raise invalid("training", "A merge trains nothing. Leave `training` out.")
         if self.trains and self.lora is None and self.quantization is not None:
-            raise _invalid(
+            raise invalid(
                 "quantization", "Quantised weights cannot train. Set `lora`, or leave this out."
             )
         if self.training.warmup_steps and self.training.warmup_ratio:
-            raise _invalid("training.warmup_ratio", "Give this or `warmup_steps`, not both.")
+            raise invalid("training.warmup_ratio", "Give this or `warmup_steps`, not both.")
         return self
 
-
-def _invalid(field: str, problem: str) -> PydanticCustomError:
-    return PydanticCustomError("invalid_value", "{problem}", {"field": field, "problem": problem})
+    @model_validator(mode="after")
+    def _check_batch(self) -> Self:
+        algorithm, rows = self.algorithm, self.training.batch_size
+        if isinstance(algorithm, Kto) and algorithm.loss_type == "kto" and rows == 1:
+            raise invalid(
+                "training.batch_size",
+                "KTO estimates KL from each prompt with another row's reply. Use 2 or more.",
+            )
+        if isinstance(algorithm, Online) and rows % algorithm.minibatches:
+            raise invalid(
+                "algorithm.minibatches",
+                f"A batch of {rows} prompts does not divide into {algorithm.minibatches} "
+                "minibatches of whole groups. Choose a divisor of training.batch_size.",
+            )
+        if isinstance(algorithm, Online) and rows * algorithm.group_size == 1:
+            raise invalid(
+                "training.batch_size",
+                "One answer a step has nothing to be compared with. Raise this, or "
+                "algorithm.group_size.",
+            )
+        if isinstance(algorithm, Online) and algorithm.reference == "base" and not algorithm.beta:
+            raise invalid("algorithm.reference", "At a `beta` of 0 no reference runs. Raise it.")
+        return self
 
 
 def _check_storable(value: Any, path: tuple[str, ...]) -> None:
     """JSON parsers let through values that SQL and JSON writers refuse."""
     if len(path) > MAX_NESTING:
-        raise _invalid(path[0], f"Nested more than {MAX_NESTING} deep. Flatten it.")
+        raise invalid(path[0], f"Nested more than {MAX_NESTING} deep. Flatten it.")
     if isinstance(value, dict):
         for key, item in value.items():
             _check_storable(key, path)
@@ -163,9 +192,9 @@ def _check_storable(value: Any, path: tuple[str, ...]) -> None:
         for index, item in enumerate(value):
             _check_storable(item, (*path, str(index)))
     elif isinstance(value, float) and value - value != 0:
-        raise _invalid(".".join(path), "Give a finite number.")
+        raise invalid(".".join(path), "Give a finite number.")
     elif isinstance(value, str) and ("\0" in value or not _is_unicode(value)):
-        raise _invalid(".".join(path), "Holds a NUL or half of a surrogate pair. Remove it.")
+        raise invalid(".".join(path), "Holds a NUL or half of a surrogate pair. Remove it.")
 
 
 def _is_unicode(text: str) -> bool:

@@ -8,6 +8,8 @@ from core.spec.job import JobSpec
 from core.spec.weights import Attention, Dtype, Quantization
 
 Source = Literal["train", "eval"]
+Head = Literal["tokens", "score"]
+Side = Literal["chosen", "rejected", "good", "bad"]
 
 
 class ModelSource(Record):
@@ -23,6 +25,17 @@ class ModelSource(Record):
     @property
     def is_local(self) -> bool:
         return self.name.startswith("/")
+
+
+class Ancestor(Record):
+    """An earlier job in a chain."""
+
+    job_id: str
+    """The job."""
+    algorithm: str
+    """Its algorithm."""
+    step: int
+    """The step whose weights were taken."""
 
 
 class Start(Record):
@@ -46,6 +59,14 @@ class Start(Record):
     """The id of the job or checkpoint that this one starts from."""
     remote_code_of: str | None = None
     """The repository whose own code the operator lets run for this model."""
+    head: Head = "tokens"
+    """What the job's model gives: next tokens, or one score."""
+    ancestors: list[Ancestor] = []
+    """The jobs that made these weights, oldest first."""
+    origin: ModelSource | None = None
+    """The bare base: the model that the first of them, or this job, started from."""
+    is_provisional: bool = False
+    """Whether a job that has not finished is stood in for. The plan is made again when it has."""
 
 
 class Vocabulary(Record):
@@ -82,6 +103,8 @@ class RowCounts(Record):
     """Training examples that repeat an earlier one token for token. They are trained on."""
     eval_overlap: int = 0
     """Held-out examples whose prompt is also trained on."""
+    labelled_bad: int = 0
+    """For KTO, the training examples whose reply is bad."""
 
 
 class Rejection(Record):
@@ -146,6 +169,19 @@ class PreviewRow(Record):
     """The line of the row that it comes from."""
     spans: list[Span]
     """The sequence, in order."""
+    side: Side | None = None
+    """Its place in a pair, or its label."""
+
+
+class GraderPreview(Record):
+    """The graders, tried on one row."""
+
+    line: int
+    """The row's line."""
+    answer: str
+    """What was graded: the row's own reply or, if it has none, a stock one."""
+    scores: dict[str, float]
+    """Each grader's score. A plan loads no weights, so reward models have none."""
 
 
 class DataSummary(Record):
@@ -165,6 +201,8 @@ class DataSummary(Record):
     """What `max_length` costs."""
     preview: list[PreviewRow] = []
     """The first rows, with their trained spans marked."""
+    grader_preview: list[GraderPreview] = []
+    """In RL, the graders' scores on the first rows."""
     data_sha256: dict[Source, str] = {}
     """The SHA-256 of each data file; for a hub data set, of its rows."""
 
@@ -187,8 +225,12 @@ class Plan(DataSummary):
     """The weights that the job starts from."""
     vocabulary: Vocabulary
     """The tokens that shape a sequence."""
+    reward_models: dict[str, Start] = {}
+    """In RL, the weights of each reward model, by its grader's name."""
     steps: int
-    """Optimizer steps."""
+    """Optimizer steps; in RL, rounds of sampling."""
+    sampled_at_once: int | None = None
+    """In RL, how many answers are sampled side by side."""
     parameters: int
     """The base model's parameters."""
     trainable_parameters: int
@@ -209,6 +251,16 @@ class Plan(DataSummary):
     """The estimated peak size of checkpoints and exports."""
     warnings: list[str]
     """What is allowed, but may not be what was meant."""
+
+
+def loads_second_model(spec: JobSpec, start: Start) -> bool:
+    """Whether the reference policy needs weights of its own, beside those that train."""
+    if spec.reference is None:
+        return False
+    if spec.lora is None:
+        return True
+    is_under_adapter = start.origin == start.base and start.adapter_use != "merge"
+    return spec.reference == "base" and not (is_under_adapter and spec.lora.bias == "none")
 
 
 class ModuleGroup(Record):

@@ -1,4 +1,8 @@
-"""Padding sequences into a batch, and cutting a batch into micro-batches by a token budget."""
+"""Padding sequences into a batch, and cutting a batch into micro-batches by a token budget.
+
+A batch's tensors are [sequences] or [sequences, positions], padded on the right. A value for each
+token stands at that token's own position.
+"""
 
 from typing import Any
 
@@ -7,10 +11,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 IGNORED = -100
 Batch = dict[str, torch.Tensor]
+Examples = list[dict[str, Any]]
 
 
-def collate(examples: list[dict[str, Any]], pad_id: int) -> Batch:
-    """All of the examples' sequences, padded on the right. `example` says whose each is."""
+def collate(examples: Examples, pad_id: int) -> Batch:
+    """All of the examples' sequences. `example` says whose each is."""
     ids = [torch.tensor(sequence) for example in examples for sequence in example["input_ids"]]
     trained = [torch.tensor(mask) for example in examples for mask in example["trained"]]
     owners = [index for index, example in enumerate(examples) for _ in example["input_ids"]]
@@ -23,19 +28,35 @@ def collate(examples: list[dict[str, Any]], pad_id: int) -> Batch:
     }
 
 
-def split(batch: Batch, token_budget: int) -> list[Batch]:
-    """Longest first, so that like lengths share a pass and memory runs out at once if at all."""
-    lengths = batch["attention_mask"].sum(dim=1).tolist()
-    order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
+def trained_mask(batch: Batch) -> torch.Tensor:
+    return batch["labels"] != IGNORED
+
+
+def at_own_position(predicted: torch.Tensor) -> torch.Tensor:
+    """Models give a token's value at the position before it."""
+    return torch.nn.functional.pad(predicted.float(), (1, 0))
+
+
+def take(batch: Batch, rows: list[int] | torch.Tensor) -> Batch:
+    width = int(batch["attention_mask"][rows].sum(dim=1).max())
+    return {
+        name: tensor[rows, :width] if tensor.dim() > 1 else tensor[rows]
+        for name, tensor in batch.items()
+    }
+
+
+def split(batch: Batch, token_budget: int, together: int = 1) -> list[Batch]:
+    """Longest first, so that like lengths share a pass and memory runs out at once if at all.
+
+    Each run of `together` sequences stays in one micro-batch, laid out as TRL has pairs: all the
+    first of their runs, then all the second.
+    """
+    lengths = batch["attention_mask"].sum(dim=1).view(-1, together).amax(dim=1).tolist()
+    order = sorted(range(len(lengths)), key=lambda run: -lengths[run])
     micro_batches = []
     while order:
-        width = lengths[order[0]]
-        count = max(1, token_budget // width)
-        rows, order = order[:count], order[count:]
-        micro_batches.append(
-            {
-                name: tensor[rows, :width] if tensor.dim() > 1 else tensor[rows]
-                for name, tensor in batch.items()
-            }
-        )
+        count = max(1, token_budget // (together * lengths[order[0]]))
+        runs, order = order[:count], order[count:]
+        rows = [run * together + place for place in range(together) for run in runs]
+        micro_batches.append(take(batch, rows))
     return micro_batches

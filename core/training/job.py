@@ -10,17 +10,22 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from core.errors import TuneryError
 from core.folders import publish, seal
 from core.models import sources
-from core.models.loading import load_base
+from core.models.heads import PEFT_TASKS
+from core.models.loading import SPREAD, load_base
+from core.models.lora import adapter_head
 from core.models.merging import merge, set_for_inference
 from core.models.provenance import Provenance
 from core.spec.plan import ModelSource
 from core.spec.protocol import JobTask
+from core.training.ranks import Ranks
+
+_ALONE = Ranks()
 
 
 class Job:
-    def __init__(self, task: JobTask) -> None:
+    def __init__(self, task: JobTask, ranks: Ranks = _ALONE) -> None:
         self.id, self.plan, self.spec = task.job_id, task.plan, task.plan.spec
-        self.task = task
+        self.task, self.ranks = task, ranks
         self.device = task.plan.device.kind
         self.start_evidence = task.start_evidence
         self.trained_evidence = task.attempt_folder / "trained.pt"
@@ -37,6 +42,19 @@ class Job:
         return self.spec.trains and self.plan.start.adapter_use == "merge"
 
     @property
+    def is_sharded(self) -> bool:
+        return self.spec.resources.strategy == "sharded"
+
+    @property
+    def fits_one_device(self) -> bool:
+        return self.spec.resources.strategy not in ("sharded", "layers")
+
+    @property
+    def placement(self) -> str:
+        """Where a model that is to train is loaded. A sharded one moves on from the CPU."""
+        return self.device if self.fits_one_device else "cpu" if self.is_sharded else SPREAD
+
+    @property
     def base(self) -> ModelSource:
         """The model under this job's own adapter or training."""
         if self.starts_from_merge:
@@ -51,15 +69,18 @@ class Job:
         """The base, or `source`, with the plan's settings."""
         settings: dict[str, Any] = {
             "dtype": self.plan.dtype,
-            "device": self.device,
+            "device": self.device if self.fits_one_device else "cpu",
             "attention": self.plan.attention,
             "quantization": self.spec.quantization,
             "config_overrides": self.plan.start.config_overrides,
+            "head": self.plan.start.head,
+            "pad_id": self.tokenizer.pad_token_id,
         }
         return load_base(source or self.base, **(settings | changes))
 
     def load_under_start_adapter(self) -> PreTrainedModel:
-        return self.load(self.plan.start.base, quantization=self.plan.start.adapter_quantization)
+        start, head = self.plan.start, adapter_head(self.start_adapter())
+        return self.load(start.base, quantization=start.adapter_quantization, head=head)
 
     def start_adapter(self) -> Path:
         assert self.plan.start.adapter
@@ -75,23 +96,25 @@ class Job:
         seal(staged)
         publish(staged, self._merged_start)
 
-    def save_whole(self, model: PreTrainedModel, folder: Path, step: int) -> None:
+    def save_whole(
+        self, model: PreTrainedModel, folder: Path, step: int, weights: Any = None
+    ) -> None:
+        """`weights` stand in for the model's own, where those are sharded."""
         set_for_inference(model, self.tokenizer, self.plan.vocabulary.stop_ids)
-        model.save_pretrained(folder, max_shard_size="5GB")
+        model.save_pretrained(folder, state_dict=weights, max_shard_size="5GB")
         self.tokenizer.save_pretrained(folder)
         is_quantized = self.spec.quantization is not None and step > 0
-        Provenance(
-            job_id=self.id,
-            step=step,
+        self._record(
+            step,
             full_weights=self.spec.trains and self.spec.lora is None,
-            remote_code_of=self.plan.start.remote_code_of,
             holds_qlora_update=self.plan.start.holds_qlora_update or is_quantized,
         ).write(folder)
 
     def save_adapter(self, model: Any, folder: Path, step: int, *, with_embeddings: bool) -> None:
         set_for_inference(model.get_base_model(), self.tokenizer, self.plan.vocabulary.stop_ids)
         model.save_pretrained(folder, save_embedding_layers=with_embeddings)
-        model.get_base_model().generation_config.save_pretrained(folder)
+        if self.plan.start.head == "tokens":
+            model.get_base_model().generation_config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         (folder / "README.md").unlink(missing_ok=True)  # peft's form, with nothing filled in
         base = self.base
@@ -99,7 +122,7 @@ class Job:
         pinned = {
             "base_model_name_or_path": base.name,
             "revision": None if base.is_local else base.revision,
-            "task_type": "CAUSAL_LM",
+            "task_type": PEFT_TASKS[self.plan.start.head],
         }
         config = folder / sources.ADAPTER_CONFIG
         settings = json.loads(config.read_text()) | pinned
@@ -107,16 +130,26 @@ class Job:
             # peft ties again only on seeing this name, and has just dropped it from the list.
             settings["modules_to_save"] = sorted({*settings["modules_to_save"], "lm_head"})
         config.write_text(json.dumps(settings, indent=2))
-        Provenance(
-            job_id=self.id,
-            step=step,
-            remote_code_of=self.plan.start.remote_code_of,
+        self._record(
+            step,
             base=base,
             lora=self.spec.lora,
             quantization=self.spec.quantization,
             config_overrides=self.plan.start.config_overrides,
             holds_qlora_update=self.plan.start.holds_qlora_update,
         ).write(folder)
+
+    def _record(self, step: int, **fields: Any) -> Provenance:
+        start = self.plan.start
+        return Provenance(
+            job_id=self.id,
+            step=step,
+            algorithm=self.spec.algorithm.name,
+            ancestors=start.ancestors,
+            origin=start.origin,
+            remote_code_of=start.remote_code_of,
+            **fields,
+        )
 
 
 def _check_gpu() -> None:

@@ -7,14 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import TrainerCallback
 
 from core.errors import TuneryError
 from core.folders import publish, seal
 from core.spec.protocol import CheckpointSaved, HeldOutMeasured, Note, Reporter, StepDone
 from core.training.peak import peak_memory_bytes
-from core.training.trainer import ManagedTrainer
+from core.training.trainer import ManagedTrainer, Measures
 
 MAX_BAD_STEPS = 3
 # float16 overflows by design until its loss scale has halved far enough.
@@ -36,17 +35,13 @@ class Monitor(TrainerCallback):
         self._step_began = time.monotonic()
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if args.fp16:
-            return  # the loss scaler skips such steps itself
-        model = self._trainer.model
-        gradients = [p.grad for p in model.parameters() if p.grad is not None]
-        if not torch.nn.utils.get_total_norm(gradients).isfinite():
-            model.zero_grad()  # one bad batch must not poison the weights
+        self._trainer.drop_bad_gradient()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         step, every = state.global_step, self._job.spec.training.checkpoint_every
         overdue = time.monotonic() - self._saved_at > self._job.task.checkpoint_seconds
-        control.should_training_stop |= self._stop()
+        overdue = self._job.ranks.any(overdue)
+        control.should_training_stop |= self._job.ranks.any(self._stop())
         control.should_save = bool(
             control.should_training_stop or overdue or (every and step % every == 0)
         )
@@ -58,28 +53,33 @@ class Monitor(TrainerCallback):
         step, plan = state.global_step, self._job.plan
         self._recent.append((self._trainer.step_tokens, time.monotonic() - self._step_began))
         tokens, seconds = map(sum, zip(*self._recent, strict=True))
-        logs["loss"] = self._trainer.step_loss
+        logs |= self._trainer.tallies.take_means(self._job.ranks)
         metrics = {name: finite_or_none(value) for name, value in logs.items()}
-        metrics.pop("num_tokens", None)  # TRL's count starts again at each resume
         metrics |= {
             "tokens": self._trainer.step_tokens,
             "tokens_per_second": tokens / seconds,
             "device_memory_bytes": peak_memory_bytes(),
         }
         seconds_left = (plan.steps - step) * seconds / len(self._recent)
-        self._report(StepDone(step=step, metrics=metrics, seconds_left=seconds_left))
+        samples = self._trainer.samples
+        self._report(
+            StepDone(step=step, metrics=metrics, seconds_left=seconds_left, samples=samples)
+        )
         self._watch_for_nan(step, metrics)
+        self._trainer.check_progress(is_last=False)
         every = plan.spec.training.eval_every or plan.steps
         if len(self._held_out) and step % every == 0 and step < plan.steps:
-            self._report(measured(step, *self._trainer.held_out(self._held_out)))
+            self._report(measured(step, self._trainer.held_out(self._held_out)))
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         name = f"checkpoint-{state.global_step}"
         staged, folder = Path(args.output_dir) / name, self._job.task.attempt_folder / name
-        manifest = seal(staged)
-        publish(staged, folder)
+        self._job.ranks.wait_for_all()
+        if self._job.ranks.is_first:
+            manifest = seal(staged)
+            publish(staged, folder)
+            self._report(CheckpointSaved(step=state.global_step, folder=folder, manifest=manifest))
         self.last_checkpoint, self._saved_at = folder, time.monotonic()
-        self._report(CheckpointSaved(step=state.global_step, folder=folder, manifest=manifest))
 
     def _watch_for_nan(self, step: int, metrics: dict[str, float | None]) -> None:
         if metrics["loss"] is not None and metrics["grad_norm"] is not None:
@@ -104,8 +104,11 @@ def diverged(when: str) -> TuneryError:
     )
 
 
-def measured(step: int, losses: torch.Tensor, items: torch.Tensor) -> HeldOutMeasured:
-    return HeldOutMeasured(step=step, loss=finite_or_none(float(losses.sum() / items.sum())))
+def measured(step: int, measures: Measures) -> HeldOutMeasured:
+    means = {name: float(values.mean()) for name, values in measures.items()}
+    loss = means.pop("loss", math.nan) / means.pop("items", 1)
+    others = {f"eval_{name}": finite_or_none(mean) for name, mean in means.items()}
+    return HeldOutMeasured(step=step, loss=finite_or_none(loss), metrics=others)
 
 
 def finite_or_none(value: float) -> float | None:

@@ -7,13 +7,21 @@ import sys
 import torch
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc's
+_others: list[int] = []
 
 
 def peak_memory_bytes() -> int:
+    if _others:
+        return max(_others)
     if torch.cuda.is_initialized():
         return torch.cuda.max_memory_reserved()
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def count_peak_of_others(peak: int) -> None:
+    """For a process that leaves the work to ranks."""
+    _others.append(peak)
 
 
 def release_heap(device: str) -> None:

@@ -14,12 +14,16 @@ from core.errors import TuneryError
 from core.evaluation.evidence import Evidence, digest, observe
 from core.evaluation.probe import Probe, mean_kl
 from core.folders import find_damage
+from core.models.dropout import disable_dropout
 from core.models.loading import grow_embedding
 from core.models.lora import add_adapter, load_adapter
 from core.models.provenance import Provenance
+from core.spec.algorithms import Sft
 from core.spec.protocol import Note, Reporter, TrainingStarted
 from core.training.job import Job
 from core.training.monitor import Monitor, diverged, measured
+from core.training.reference import Reference, weights_to_keep
+from core.training.sharding import held_share, shard
 from core.training.trainer import ManagedTrainer
 from core.training.trl_seams import tune_output_head
 
@@ -30,11 +34,18 @@ def train(job: Job, report: Reporter, stop: Callable[[], bool]) -> Path | None:
     torch.backends.cuda.enable_cudnn_sdp(False)
     tune_output_head(job.device)
     checkpoint, step = _resume_point(job, report)
-    set_seed(job.spec.training.seed)
     model = _model_to_train(job, checkpoint)
+    if not isinstance(job.spec.algorithm, Sft):
+        disable_dropout(model)
     examples = read_tokens(job.task.prepared)
     probe = Probe.from_examples(examples["train"])
+    kept = Evidence.load(job.start_evidence).weights if checkpoint else weights_to_keep(job, model)
+    if job.is_sharded:
+        _shard(job, model, report)
     trainer = TRAINERS[job.spec.algorithm.name](job, model, examples["train"])
+    trainer.report = report
+    if job.spec.reference:
+        trainer.reference = Reference(job, model, kept)
     monitor = Monitor(trainer, examples["eval"], report, stop)
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(monitor)
@@ -43,19 +54,25 @@ def train(job: Job, report: Reporter, stop: Callable[[], bool]) -> Path | None:
     if checkpoint is None:
         start = _measure(trainer, probe, examples["eval"], 0, report)
         trainer.check_against(probe, start.log_probs)
-        start.save(job.start_evidence)
+        start.weights = kept
+        if job.ranks.is_first:
+            start.save(job.start_evidence)
+    else:
+        trainer.resume(checkpoint)
     if step < job.plan.steps:
-        if not stop():
+        if not job.ranks.any(stop()):
             trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
         if trainer.state.global_step < job.plan.steps:
             return None
 
+    trainer.check_progress(is_last=True)
     trained = _measure(trainer, probe, examples["eval"], job.plan.steps, report)
     _check_learnt(job, trained)
     if job.spec.lora:
         tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
         trained.adapter_sha256 = digest(tensors)
-    trained.save(job.trained_evidence)
+    if job.ranks.is_first:
+        trained.save(job.trained_evidence)
     return monitor.last_checkpoint or checkpoint
 
 
@@ -89,16 +106,18 @@ def _resume_point(job: Job, report: Reporter) -> tuple[Path | None, int]:
 
 def _model_to_train(job: Job, checkpoint: Path | None) -> Any:
     vocabulary = job.plan.vocabulary
-    if job.starts_from_merge:
+    if job.starts_from_merge and job.ranks.is_first:
         job.write_merged_start()
+    job.ranks.wait_for_all()
+    set_seed(job.spec.training.seed)
     if job.spec.lora is None:
         # In float32 under autocast: 16-bit weights would round most updates away.
         saved = job.own(checkpoint) if checkpoint else None
-        model = job.load(saved, dtype="float32")
+        model = job.load(saved, dtype="float32", device=job.placement)
         grow_embedding(model, vocabulary.embedding_rows)
         return model
 
-    model = job.load()
+    model = job.load(device=job.placement)
     grow_embedding(model, vocabulary.embedding_rows)
     if checkpoint or job.plan.start.adapter_use == "train":
         model = load_adapter(model, checkpoint or job.start_adapter(), trainable=True)
@@ -112,13 +131,23 @@ def _model_to_train(job: Job, checkpoint: Path | None) -> Any:
     return model
 
 
+def _shard(job: Job, model: Any, report: Reporter) -> None:
+    shard(model, job.ranks, job.device)
+    shares = job.ranks.gather([held_share(model)])
+    message = f"The weights are sharded: no device holds over {max(shares):.0%} of them."
+    report(Note(type="sharded", message=message, data={"shares": shares}))
+
+
 def _measure(
     trainer: ManagedTrainer, probe: Probe, held_out: Any, step: int, report: Reporter
 ) -> Evidence:
     evidence = observe(trainer.model, probe, trainer.job.plan, with_rounding=step > 0)
     if len(held_out):
-        evidence.held_out_losses, evidence.held_out_tokens = trainer.held_out(held_out)
-        report(measured(step, evidence.held_out_losses, evidence.held_out_tokens))
+        evidence.measures = measures = trainer.held_out(held_out)
+        report(measured(step, measures))
+        if (losses := measures.pop("loss", None)) is not None:
+            evidence.held_out_losses = losses
+            evidence.held_out_tokens = measures.pop("items", torch.ones_like(losses))
     return evidence
 
 

@@ -1,89 +1,169 @@
-"""What every algorithm's trainer shares: micro-batches, seeding, held-out loss and saving."""
+"""What every algorithm's trainer shares: the step, its micro-batches, and held-out measures."""
 
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import Trainer
+from accelerate.utils import send_to_device
 
+from core.errors import unsupported
 from core.evaluation.probe import Probe
-from core.models.lora import has_frozen_embedding_copy
-from core.training.batches import Batch, split
+from core.spec.objective import Objective
+from core.spec.protocol import Reporter, Rollout
+from core.training.batches import Batch, Examples, at_own_position, collate, trained_mask
 from core.training.job import Job
-from core.training.peak import release_heap
+from core.training.passes import Passes
+from core.training.reference import Reference
+from core.training.saving import SavingTrainer
+from core.training.sharding import local
+from core.training.tallies import Tallies
+from core.training.trl_seams import OwnBatches, left_as_it_was
 
 HELD_OUT_ROWS_AT_ONCE = 256
+Measures = dict[str, torch.Tensor]
 
 
-class ManagedTrainer(Trainer):
-    """Mixed in before a TRL trainer. A subclass says what a batch's loss is averaged over."""
+class ManagedTrainer(OwnBatches, SavingTrainer):
+    """Mixed in before a TRL trainer, whose `compute_loss` turns the model's outputs into a loss.
 
-    job: Job
-    loss_is_scaled_for_ga = True
-    step_tokens = 0
-    step_loss = 0.0  # the Trainer's own running sum stays NaN for ever after one bad step
+    The Trainer hands it a whole step's examples. A subclass says what updates they make, what the
+    loss is a mean over, and how an example is judged.
+    """
+
+    reference: Reference
+    report: Reporter
+    aux_loss_enabled = False
+
+    def __init__(self, job: Job, model: Any, examples: Any, args: Any, **more: Any) -> None:
+        self.job, self.tallies = job, Tallies()
+        self.step_tokens, self.samples = 0, list[Rollout]()
+        with left_as_it_was(model):
+            super().__init__(
+                model=model,
+                args=args,
+                train_dataset=examples,
+                processing_class=job.tokenizer,
+                **more,
+            )
+        # Given a tokenizer, the Trainer copies its pad id into the config as it starts.
+        self.processing_class = None
+        self.data_collator = lambda examples: {"examples": examples}
+        assert isinstance(job.spec.algorithm, Objective)
+        self.passes = Passes(job, self.args.device, job.spec.algorithm.rows_together)
+
+    def updates(self, examples: Examples) -> Iterator[Batch]:
+        """A batch for each optimizer update, with all that its loss needs from other rows."""
+        yield self.collate(examples)
 
     def count_items(self, batch: Batch) -> torch.Tensor:
-        """For each sequence, how many things its loss is a sum over."""
+        """How many things the batch's loss is a mean over."""
+        return torch.tensor(len(batch["input_ids"]))
+
+    def mean_loss(self, batch: Batch, outputs: Any) -> torch.Tensor:
         raise NotImplementedError
 
-    def summed_losses(self, batch: Batch) -> torch.Tensor:
-        """Each sequence's loss, summed over its items."""
+    def judge(self, examples: Examples) -> Measures:
+        """For each example, its `loss` (a sum over its `items`, if given) and other measures."""
         raise NotImplementedError
 
-    def check_against(self, probe: Probe, log_probs: torch.Tensor) -> None:
-        """Raise if the loss does not agree with the model's plain output on the probe."""
+    def check_progress(self, *, is_last: bool) -> None:
+        """Raise if the steps so far cannot have taught anything."""
 
-    def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Any:
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         # Seeding by step makes dropout the same after a resume, whatever ran in between.
         seeds = np.random.SeedSequence([self.args.seed, self.state.global_step])
-        torch.manual_seed(int(seeds.generate_state(1)[0]))
-        self.step_tokens = int(inputs["attention_mask"].sum())
-        items = self.count_items(inputs).sum()
-        micro_batches = self._split(inputs)
-        self.current_gradient_accumulation_steps = len(micro_batches)
-        losses = []
-        for micro_batch in micro_batches:
-            del micro_batch["example"]
-            release_heap(self.job.device)
-            losses.append(super().training_step(model, micro_batch, items))
-        loss = torch.stack(losses).sum()
-        self.step_loss = loss.item()
+        torch.manual_seed(int(seeds.generate_state(self.job.ranks.count)[self.job.ranks.rank]))
+        self.step_tokens = 0
+        for number, batch in enumerate(self.updates(inputs["examples"])):
+            if number:  # the Trainer makes the last update itself
+                self.accelerator.clip_grad_norm_(
+                    model.parameters(), self.args.max_grad_norm or 1e30
+                )
+                self.drop_bad_gradient()
+                self.optimizer.step()
+            self.optimizer.zero_grad()
+            self._accumulate(batch)
+        return torch.zeros((), device=self.args.device)  # the Monitor reports the tallies
+
+    def _accumulate(self, batch: Batch) -> None:
+        self.model.train()
+        self.step_tokens += int(batch["attention_mask"].sum())
+        items = float(self.count_items(batch))
+        for micro_batch, counts in self.passes.over(batch):
+            self.tallies.is_on = counts
+            share = counts * float(self.count_items(micro_batch)) / items
+            loss = self.mean_loss(micro_batch, self.forward(micro_batch))
+            self.accelerator.backward(share * loss)
+            self.tallies.add("loss", loss, share)
+        self.tallies.is_on = True
+        self.job.ranks.sum_gradients(self._optimized())
+
+    def drop_bad_gradient(self) -> None:
+        """One bad batch must not poison the weights. In float16 the loss scaler sees to that."""
+        gradients = [local(p.grad) for p in self._optimized() if p.grad is not None]
+        is_finite = torch.nn.utils.get_total_norm(gradients).isfinite()
+        if not self.args.fp16 and self.job.ranks.any(not is_finite):
+            self.optimizer.zero_grad()
+
+    def _optimized(self) -> list[torch.nn.Parameter]:
+        return [p for group in self.optimizer.param_groups for p in group["params"]]
+
+    def collate(self, examples: Examples) -> Batch:
+        return collate(examples, self.job.tokenizer.pad_token_id)
+
+    def forward(self, batch: Batch, model: Any = None) -> Any:
+        """TRL's fused head gives `log_probs` and `entropy` of trained tokens, and no logits."""
+        routed = self.aux_loss_enabled and torch.is_grad_enabled()
+        with self.accelerator.autocast():
+            outputs = (self.model if model is None else model)(
+                **{name: batch[name] for name in ("input_ids", "attention_mask", "labels")},
+                **{"output_router_logits": True} if routed else {},
+                fused_lm_head=True,
+            )
+        return send_to_device(outputs, self.args.device)  # the head may be on another card
+
+    def trl_loss(self, inputs: dict[str, Any], outputs: Any) -> torch.Tensor:
+        """TRL would run the model on the inputs; that has been done."""
+        loss = self.compute_loss(lambda **_: outputs, inputs)
+        if self.aux_loss_enabled:
+            self.tallies.add("aux_loss", outputs.aux_loss)
         return loss
 
-    @torch.no_grad()
-    def held_out(self, examples: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each example's summed loss and its count of items."""
+    def log_probs(self, batch: Batch, model: Any = None) -> torch.Tensor:
+        """Of each trained token, without gradients; 0 elsewhere."""
+        return self.passes.measure(
+            batch, lambda some: [at_own_position(self.forward(some, model).log_probs)]
+        )[0]
+
+    def reference_log_probs(self, batch: Batch) -> torch.Tensor:
+        with self.reference.policy() as model:
+            return self.log_probs(batch, model)
+
+    def tally_tokens(self, name: str, batch: Batch, predicted: torch.Tensor) -> None:
+        self.tallies.add(name, predicted[trained_mask(batch)[:, 1:]])
+
+    def held_out(self, examples: Any) -> Measures:
         self.model.eval()
-        losses, items = torch.zeros(2, len(examples), dtype=torch.float64)
-        for first in range(0, len(examples), HELD_OUT_ROWS_AT_ONCE):
-            rows = range(first, min(first + HELD_OUT_ROWS_AT_ONCE, len(examples)))
-            for batch in self._split(self.data_collator(list(examples.select(rows)))):
-                owners = batch.pop("example") + first
-                items.index_add_(0, owners, self.count_items(batch).double())
-                losses.index_add_(0, owners, self.losses_on_device(batch).double())
-        return losses, items
+        starts = range(0, len(examples), HELD_OUT_ROWS_AT_ONCE)
+        ranges = (range(at, min(at + HELD_OUT_ROWS_AT_ONCE, len(examples))) for at in starts)
+        parts = [self.judge(list(examples.select(rows))) for rows in ranges]
+        return {name: torch.cat([part[name] for part in parts]).double() for name in parts[0]}
 
-    def losses_on_device(self, batch: Batch) -> torch.Tensor:
-        with self.accelerator.autocast():
-            on_device = {name: tensor.to(self.args.device) for name, tensor in batch.items()}
-            return self.summed_losses(on_device).cpu()
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        assert output_dir is not None
-        job, folder, step = self.job, Path(output_dir), self.state.global_step
-        if job.spec.lora is None:
-            job.save_whole(self.model, folder, step)
-            return
-        continued = job.plan.start.adapter_use == "train"
-        with_embeddings = continued and has_frozen_embedding_copy(job.start_adapter())
-        job.save_adapter(self.model, folder, step, with_embeddings=with_embeddings)
-
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        """TRL would write its own at every checkpoint."""
-
-    def _split(self, batch: Batch) -> list[Batch]:
-        budget = self.job.spec.training.micro_batch_tokens
-        assert budget is not None
-        return split(batch, budget)
+    def check_against(self, probe: Probe, log_probs: torch.Tensor) -> None:
+        """TRL applies the output head itself, and misses a step that a model adds before it."""
+        ids, positions = probe.sequences[0]
+        temperature = getattr(self.job.spec.algorithm, "temperature", 1.0)
+        tempered = (log_probs[: len(positions)] / temperature).log_softmax(dim=-1)
+        plain = -tempered[range(len(positions)), [ids[at + 1] for at in positions]].mean()
+        trained = [at - 1 in positions for at in range(len(ids))]
+        batch = self.collate([{"input_ids": [ids], "trained": [trained]}])
+        with torch.no_grad():
+            outputs = self.forward({name: t.to(self.args.device) for name, t in batch.items()})
+        fused = -outputs.log_probs.sum().cpu() / len(positions)
+        if (fused - plain).abs() > 0.05 * (1 + plain):
+            raise unsupported(
+                "model",
+                f"TRL's loss ({fused:.3f}) differs from that of the model's own output "
+                f"({plain:.3f}), so this architecture would train wrongly. Choose another model.",
+            )

@@ -63,6 +63,7 @@ def test_every_row_is_accounted_for(rig, tiny):
         "eval": 2,
         "duplicates": 1,
         "eval_overlap": 1,
+        "labelled_bad": 0,
     }
     assert [(r.source, r.lines) for r in plan.rejections] == [("train", [22]), ("train", [24])]
     assert "max_length" in plan.rejections[0].reason

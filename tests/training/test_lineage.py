@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from core.errors import TuneryError
 from core.spec.protocol import Parent
 from tests.rig import tensors
-from tests.tiny import make_model, make_tokenizer
+from tests.tiny import make_model, make_tokenizer, pair_rows
 
 SMALL = {"r": 4, "alpha": 8}
 
@@ -158,3 +158,39 @@ def test_an_adapter_on_the_output_head_is_merged_rather_than_trained_on(rig, tin
     with pytest.raises(TuneryError, match="targets the output head"):
         rig.plan(rig.folder / "adapter")
     assert rig.run(rig.folder / "adapter", lora=SMALL).report.checks[1].conclusive
+
+
+@pytest.mark.parametrize(
+    "parent_settings, child_settings",
+    [
+        ({"lora": SMALL, "quantization": "nf4", "chat_template": "chatml"}, {"algorithm": "dpo"}),
+        ({"lora": SMALL, "quantization": "nf4"}, {"algorithm": "reward"}),
+        ({"lora": None, "special_tokens": {"additional": ["<new>"]}}, {"algorithm": "kto"}),
+        ({}, {"algorithm": "merge"}),
+    ],
+    ids=["trains on", "new head", "full", "merge"],
+)
+def test_a_plan_on_an_unfinished_parent_foresees_the_real_one(
+    rig, tiny, parent_settings, child_settings
+):
+    parent = rig.run(tiny(), **parent_settings)
+    early, real = (
+        rig.plan("job-1", pair_rows(), parent=given, **child_settings)
+        for given in (parent.as_pending(), parent.as_parent())
+    )
+    assert early.start.is_provisional and not real.start.is_provisional
+    for field in ("preview", "rows", "tokens", "steps"):
+        assert getattr(early, field) == getattr(real, field)
+    assert early.memory_bytes == pytest.approx(real.memory_bytes, rel=0.01)
+    assert (early.spec.lora, early.spec.quantization) == (real.spec.lora, real.spec.quantization)
+
+
+def test_a_child_that_could_never_start_is_refused_before_its_parent_finishes(rig, tiny):
+    parent = rig.prepare(tiny(), quantization="nf4").as_pending()
+    for settings, words in [
+        ({"lora": {"r": 2}, "quantization": "nf4"}, "erases what the adapter learnt"),
+        ({"lora": {"targets": ["qkv_proj"]}}, "matches no module"),
+        ({"algorithm": "dpo"}, "dpo needs pairs"),
+    ]:
+        with pytest.raises(TuneryError, match=words):
+            rig.plan("job-1", parent=parent, **settings)

@@ -9,7 +9,7 @@ from core.algorithms.sft import SftTrainer
 from core.errors import TuneryError
 from core.spec.protocol import HeldOutMeasured, Note
 from core.training.batches import collate, split
-from tests.rig import assert_same_weights, tensors
+from tests.rig import assert_same_weights, batches_of, tensors
 from tests.tiny import echo_rows, make_model
 
 NO_SPLIT = {"eval_fraction": 0.0}
@@ -43,13 +43,7 @@ def test_losses_equal_a_cross_entropy_computed_independently(rig, tiny, family):
 
 
 def test_the_first_batch_holds_the_tokens_of_the_preview(rig, tiny, monkeypatch):
-    batches, compute_loss = [], SftTrainer.compute_loss
-
-    def spy(trainer, model, inputs, **options):
-        batches.append(dict(inputs))
-        return compute_loss(trainer, model, inputs, **options)
-
-    monkeypatch.setattr(SftTrainer, "compute_loss", spy)
+    batches = batches_of(SftTrainer, monkeypatch)
     run = rig.prepare(tiny(), echo_rows(4), training={"max_steps": 1}).train()
     decode = AutoTokenizer.from_pretrained(tiny()).decode
     [batch] = batches

@@ -1,0 +1,82 @@
+"""Prompts for RL as tokens, each with what its graders will read."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from core.data.example import BadRow, Example, Message
+from core.data.preferences import wrong_shape
+from core.data.template import RowError
+from core.data.tokens import Encoded, Encoder, LeftOut, Sequence, tokenize
+
+_TOO_LONG = (
+    "Its prompt leaves less than algorithm.max_new_tokens within training.max_length. Raise that, "
+    "or lower max_new_tokens."
+)
+
+
+class PromptEncoder:
+    """`check` gets each row's `about`, and raises RowError if no grader could use it."""
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        encoder: Encoder,
+        algorithm: str,
+        longest_prompt: int,
+        check: Callable[[dict[str, Any]], None],
+    ) -> None:
+        self._tokenizer, self._encoder, self._algorithm = tokenizer, encoder, algorithm
+        self._longest_prompt, self._check = longest_prompt, check
+
+    def encode(self, examples: list[Example | BadRow]) -> Iterator[Encoded | LeftOut | BadRow]:
+        drafts = [self._draft(example) for example in examples]
+        texts = [draft[0] for draft in drafts if isinstance(draft, tuple)]
+        prompts = iter(tokenize(self._tokenizer, texts))
+        for example, draft in zip(examples, drafts, strict=True):
+            yield (
+                draft
+                if isinstance(draft, BadRow)
+                else self._row(example.line, next(prompts), draft[1])
+            )
+
+    def _row(self, line: int, ids: list[int], about: dict[str, Any]) -> Encoded | BadRow:
+        if not ids:
+            return BadRow(line, "Its prompt has no tokens. Fill it in.")
+        if (excess := len(ids) - self._longest_prompt) > 0:  # a cut prompt asks something else
+            return Encoded(line, [], len(ids), cut_tokens=excess, why_empty=_TOO_LONG)
+        sequence = Sequence(ids, [False] * len(ids), about)
+        return self._encoder.within_embedding(Encoded(line, [[sequence]], len(ids)))
+
+    def _draft(self, example: Example | BadRow) -> tuple[str, dict[str, Any]] | BadRow:
+        if isinstance(example, BadRow):
+            return example
+        if example.text is not None:
+            raise wrong_shape(example, self._algorithm, "prompts")
+        messages, reference = _prompt_and_reference(example)
+        try:
+            if not messages or messages[-1]["role"] not in ("user", "tool"):
+                raise RowError("Its prompt must end with the user's turn, or a tool's. Mend it.")
+            text = self._encoder.chat.text(messages, example.tools, prompt=True)
+            about = {
+                "line": example.line,
+                "messages": messages,
+                "reference": reference,
+                "columns": example.extra,
+                "opened_thinking": text.rstrip().endswith("<think>"),
+            }
+            self._check(about)
+        except RowError as error:
+            return BadRow(example.line, str(error))
+        return text, about
+
+
+def _prompt_and_reference(example: Example) -> tuple[list[Message], str | None]:
+    """The row's last reply is not shown to the model. Graders may compare answers with it."""
+    if example.replies:
+        is_bad = example.label is False
+        return example.messages, None if is_bad else example.replies[0][-1]["content"]
+    if example.messages[-1]["role"] == "assistant":
+        return example.messages[:-1], example.messages[-1]["content"]
+    return example.messages, None

@@ -1,0 +1,109 @@
+"""Graders in the plan: finding their reward models, and trying the others on real rows."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from core.errors import TuneryError
+from core.evaluation.graders import Answer, Panel
+from core.models import sources
+from core.models.config import load_config, load_tokenizer, skeleton
+from core.models.heads import has_score_head
+from core.models.lora import adapter_head, outline_adapter
+from core.planning.lineage import resolve_lineage
+from core.spec.graders import ComparingGrader, Grader, RewardModelGrader
+from core.spec.job import JobSpec
+from core.spec.plan import GraderPreview, Start
+from core.spec.protocol import PendingParent, PlanTask
+
+TRIED_ROWS = 5
+STOCK_ANSWER = "I do not know."
+
+
+def find_reward_models(graders: list[Grader], task: PlanTask, param: str) -> dict[str, Start]:
+    found = {}
+    for index, grader in enumerate(graders):
+        if isinstance(grader, RewardModelGrader):
+            try:
+                found[grader.label] = _reward_model(grader, task)
+            except TuneryError as error:
+                field = "revision" if error.param == "revision" else "model"
+                error.param = f"{param}.{index}.{field}"
+                error.message = f"In the grader '{grader.label}': {error.message}"
+                raise
+    return found
+
+
+def _reward_model(grader: RewardModelGrader, task: PlanTask) -> Start:
+    """It scores with the very weights that a further `reward` job would start from."""
+    job = task.reward_models.get(grader.model)
+    spec = JobSpec.model_validate(
+        {
+            "model": grader.model,
+            "revision": grader.revision,
+            "algorithm": "reward",
+            "data": {"train": {"sample": "tickets"}},
+        }
+    )
+    start = resolve_lineage(spec, task.model_copy(update={"parent": job}), lambda _: None).start
+    config = load_config(start.base, start.config_overrides)
+    if isinstance(job, PendingParent):
+        is_trained = job.plan.start.head == "score"
+    elif start.adapter:
+        is_trained = adapter_head(sources.small_files(start.adapter)) == "score"
+    else:
+        is_trained = has_score_head(config)
+    if not is_trained:
+        raise TuneryError(
+            f"'{grader.model}' has no trained head that gives one score, so its rewards would be "
+            'random. Train one with "algorithm": "reward", and name that job.',
+            code="unsupported_model",
+        )
+    model = skeleton(start.base, config, "score")
+    if start.adapter:
+        outline_adapter(model, sources.with_weights(start.adapter))
+    load_tokenizer(start.tokenizer)
+    return start
+
+
+class GraderTrials:
+    """Checks every row against the graders, and keeps the first few to grade."""
+
+    def __init__(self, graders: list[Grader], task: PlanTask) -> None:
+        self._graders = graders
+        self.panel = Panel(graders, task.access, lambda _, answers: [0.0] * len(answers))
+        self._kept: list[Answer] = []
+
+    def check(self, about: dict[str, Any]) -> None:
+        answer = Answer(**about)
+        self.panel.check_row(answer)
+        if len(self._kept) < TRIED_ROWS:
+            self._kept.append(answer)
+
+    def preview(
+        self, count_tokens: Callable[[str], int], note: Callable[[str], None]
+    ) -> list[GraderPreview]:
+        texts = [STOCK_ANSWER if row.reference is None else row.reference for row in self._kept]
+        answers = [
+            replace(row, completion=text, tokens=count_tokens(text), opened_thinking=False)
+            for row, text in zip(self._kept, texts, strict=True)
+        ]
+        scores = self.panel.grade(answers).scores
+        has_replies = all(row.reference is not None for row in self._kept)
+        for grader in self._graders:
+            if isinstance(grader, RewardModelGrader):
+                del scores[grader.label]
+            elif (
+                isinstance(grader, ComparingGrader)
+                and has_replies
+                and not any(scores[grader.label])
+            ):
+                note(f"The grader '{grader.label}' gives 0 to the first rows' own replies.")
+        return [
+            GraderPreview(
+                line=answer.line or 0,
+                answer=answer.completion[:2000],
+                scores={label: values[row] for label, values in scores.items()},
+            )
+            for row, answer in enumerate(answers)
+        ]

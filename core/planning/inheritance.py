@@ -1,0 +1,79 @@
+"""Which settings a job takes from the work that it starts from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from core.errors import unsupported
+from core.spec.job import JobSpec
+from core.spec.plan import Head, Start
+from core.spec.preferences import Reward
+from core.spec.weights import EightBit, FourBit, LoraSpec
+
+
+@dataclass(frozen=True)
+class Lineage:
+    start: Start
+    lora: LoraSpec | None
+    quantization: FourBit | EightBit | None
+
+
+@dataclass(frozen=True)
+class AfterAdapter:
+    trains_on: bool  # otherwise the job starts from the adapter's merge
+    lora: LoraSpec | None
+    quantization: FourBit | EightBit | None
+
+
+def head_after(spec: JobSpec, earlier: Head) -> Head:
+    if not spec.trains:
+        return earlier
+    if isinstance(spec.algorithm, Reward):
+        return "score"
+    if earlier == "score":
+        raise unsupported(
+            "model",
+            f"'{spec.model}' is a reward model, which writes no text. Name it in a "
+            '"reward_model" grader, and give a language model here.',
+        )
+    return "tokens"
+
+
+def lora_after_whole_model(spec: JobSpec, *, trained_whole: bool) -> LoraSpec | None:
+    return None if trained_whole and "lora" not in spec.model_fields_set else spec.lora
+
+
+def after_adapter(
+    spec: JobSpec,
+    own_lora: LoraSpec,
+    quantized: FourBit | EightBit | None,
+    own_head: Head,
+    note: Callable[[str], None],
+) -> AfterAdapter:
+    asked = spec.quantization if "quantization" in spec.model_fields_set else quantized
+    keeps_head = head_after(spec, own_head) == own_head
+    inherited = own_lora if keeps_head else own_lora.model_copy(update={"modules_to_save": []})
+    lora = spec.lora if "lora" in spec.model_fields_set else inherited
+    if keeps_head and lora == own_lora and quantized in (None, asked):
+        if asked != quantized:
+            note("The adapter was trained on an unquantised base, so it starts a little changed.")
+        return AfterAdapter(True, lora, asked)
+
+    why = "The settings differ from those of" if keeps_head else "A reward head cannot join"
+    note(
+        f"{why} the adapter in `model`, so the job starts from that adapter's merge, which becomes "
+        "its base."
+        + (" That merge is not quantised." if quantized and not spec.quantization else "")
+    )
+    if spec.quantization and not quantized:
+        note("Quantising a merged adapter rounds away some of what it learnt.")
+    return AfterAdapter(False, lora, spec.quantization)
+
+
+def settled(
+    start: Start, lora: LoraSpec | None, quantization: FourBit | EightBit | None
+) -> Lineage:
+    if quantization and lora is None:
+        raise unsupported(
+            "lora", "Quantised weights cannot train. Set `lora`, or use the original."
+        )
+    return Lineage(start, lora, quantization)

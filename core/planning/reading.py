@@ -1,0 +1,57 @@
+"""Reading a job's data in the form that its algorithm needs."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from transformers import PreTrainedTokenizerBase
+
+from core.data.preferences import ConversationEncoder, LabelEncoder, PairEncoder
+from core.data.prepare import DataPass, PreparedData
+from core.data.prompts import PromptEncoder
+from core.data.tokens import Encoder, RowEncoder, tokenize
+from core.evaluation.probe import PROBE_TOKENS
+from core.planning.grading import GraderTrials
+from core.spec.job import JobSpec
+from core.spec.objective import Objective
+from core.spec.plan import DataSummary, Vocabulary
+from core.spec.protocol import PlanTask
+from core.spec.reinforcement import Online
+
+
+def read_data(
+    spec: JobSpec,
+    tokenizer: PreTrainedTokenizerBase,
+    vocabulary: Vocabulary,
+    task: PlanTask,
+    note: Callable[[str], None],
+) -> PreparedData:
+    algorithm, data, training = spec.algorithm, spec.data, spec.training
+    if data is None or not isinstance(algorithm, Objective):
+        return PreparedData(DataSummary(), PROBE_TOKENS, PROBE_TOKENS, has_conversations=False)
+    replies = Encoder(tokenizer, vocabulary, training.max_length)
+    if not isinstance(algorithm, Online):
+        encoders: dict[str, RowEncoder] = {
+            "replies": replies,
+            "pairs": PairEncoder(replies, algorithm.name),
+            "conversation_pairs": PairEncoder(
+                ConversationEncoder(tokenizer, replies), algorithm.name
+            ),
+            "labelled": LabelEncoder(replies, algorithm.name),
+        }
+        return DataPass(data, training, tokenizer, encoders[algorithm.data_kind], task, note).run()
+
+    trials, room = GraderTrials(algorithm.graders, task), algorithm.max_new_tokens
+    with trials.panel:
+        prompts = PromptEncoder(
+            tokenizer, replies, algorithm.name, training.max_length - room, trials.check
+        )
+        read = DataPass(data, training, tokenizer, prompts, task, note).run()
+        read.summary.grader_preview = trials.preview(
+            lambda text: len(tokenize(tokenizer, [text])[0]), note
+        )
+    longest, answers = read.longest_sequence + room, training.batch_size * algorithm.group_size
+    return replace(
+        read,
+        longest_sequence=longest,
+        padded_batch_tokens=longest * answers // algorithm.minibatches,
+    )

@@ -1,0 +1,125 @@
+"""Running the training stage as one process for each device, under torchrun's agent.
+
+The ranks are forked, so they start with the imports done and stay in the stage's process group.
+Nothing may run a torch operation or start CUDA before that.
+"""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+from core.errors import TuneryError
+from core.spec.protocol import Failed, JobTask, Reporter
+from core.training.job import Job
+from core.training.peak import count_peak_of_others, peak_memory_bytes
+from core.training.ranks import Ranks
+from core.training.run import train
+
+# One rank may merge or save a large model while the others wait. The worker notices real stalls.
+_PATIENCE = timedelta(hours=6)
+
+
+def train_on_ranks(task: JobTask, report: Reporter, stop: Callable[[], bool]) -> Path | None:
+    """Returns what `train` does."""
+    asked_to_stop, ended = multiprocessing.get_context("fork").Event(), threading.Event()
+
+    def pass_on_stop() -> None:
+        while not ended.wait(0.1):
+            if stop():
+                asked_to_stop.set()
+
+    threading.Thread(target=pass_on_stop, daemon=True).start()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        launch = elastic_launch(_config(task, folder), _run_rank)
+        try:
+            results = launch(task, folder, report, asked_to_stop.is_set)
+        except ChildFailedError as error:
+            raise _first_failure(folder, error) from None
+        finally:
+            ended.set()
+    count_peak_of_others(max(peak for _, peak in results.values()))
+    return results[0][0]
+
+
+def _config(task: JobTask, folder: Path) -> LaunchConfig:
+    return LaunchConfig(
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=task.plan.device.count,
+        run_id=task.job_id,
+        rdzv_backend="c10d",
+        rdzv_endpoint="localhost:0",
+        local_addr="localhost",
+        max_restarts=0,  # the queue retries, from a checkpoint
+        start_method="fork",
+        signals_to_handle="SIGHUP",  # SIGTERM asks for a checkpoint, and must not end the ranks
+    )
+
+
+def _run_rank(
+    task: JobTask, folder: Path, report: Reporter, stop: Callable[[], bool]
+) -> tuple[Path | None, int]:
+    ranks = Ranks(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    try:
+        _join(ranks, task.plan.device.kind, folder)
+        heard: Any = report if ranks.is_first else lambda _: None
+        weights = train(Job(task, ranks), heard, stop)
+        ranks.wait_for_all()
+        dist.destroy_process_group()
+    except Exception as error:
+        if not isinstance(error, TuneryError):
+            traceback.print_exc()
+        with (folder / "failures").open("a") as failures:
+            failures.write(Failed.of(error).model_dump_json() + "\n")
+        os._exit(1)  # a clean end would wait for the other ranks
+    return weights, peak_memory_bytes()
+
+
+def _join(ranks: Ranks, device: str, folder: Path) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: die with the stage
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        del os.environ[name]  # accelerate would divide the batches a second time
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(name, "lo")  # the ranks are all on this box
+    if device == "cuda":
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[
+            ranks.rank
+        ]
+    torch.set_num_threads(max(1, torch.get_num_threads() // ranks.count))
+    dist.init_process_group(
+        "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl",
+        init_method=(folder / "store").as_uri(),
+        rank=ranks.rank,
+        world_size=ranks.count,
+        timeout=_PATIENCE,
+    )
+
+
+def _first_failure(folder: Path, error: ChildFailedError) -> TuneryError:
+    """The others fail only because the first has gone."""
+    killed = [(rank, f) for rank, f in error.failures.items() if f.exitcode < 0]
+    killed = [(rank, f) for rank, f in killed if f.exitcode != -signal.SIGTERM]
+    if killed or not (folder / "failures").exists():
+        rank, failure = killed[0] if killed else error.get_first_failure()
+        return TuneryError(
+            f"The process on device {rank} ended with code {failure.exitcode}. Its log may say "
+            "more.",
+            code="process_crashed",
+        )
+    first = Failed.model_validate_json((folder / "failures").read_text().splitlines()[0])
+    return TuneryError(first.message, code=first.code, param=first.param)

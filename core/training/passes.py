@@ -1,0 +1,46 @@
+"""The forward passes that a batch takes: its micro-batches, shared out among the ranks."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from core.training.batches import Batch, split
+from core.training.job import Job
+from core.training.peak import release_heap
+
+
+class Passes:
+    def __init__(self, job: Job, device: torch.device, together: int) -> None:
+        self._job, self._ranks, self._device, self._together = job, job.ranks, device, together
+
+    def over(self, batch: Batch) -> Iterator[tuple[Batch, bool]]:
+        """This rank's micro-batches, on its device, and whether each counts.
+
+        The ranks of a sharded model gather each layer together, so one that has run out of work
+        repeats a micro-batch that does not count.
+        """
+        budget, ranks = self._job.spec.training.micro_batch_tokens, self._ranks
+        assert budget is not None
+        if ranks.count > 1:
+            budget = min(budget, batch["input_ids"].numel() // ranks.count)
+        numbered = batch | {"row": torch.arange(len(batch["input_ids"]))}
+        micro_batches = split(numbered, budget, self._together)
+        for first in range(0, len(micro_batches), ranks.count):
+            counts = first + ranks.rank < len(micro_batches)
+            if counts or self._job.is_sharded:
+                release_heap(self._job.device)
+                micro_batch = micro_batches[first + ranks.rank if counts else -1]
+                yield {name: t.to(self._device) for name, t in micro_batch.items()}, counts
+
+    @torch.no_grad()
+    def measure(
+        self, batch: Batch, function: Callable[[Batch], Any], count: int = 1
+    ) -> torch.Tensor:
+        """[count, sequences, positions], from a function that gives `count` tensors a pass."""
+        found = torch.zeros(count, *batch["input_ids"].shape)
+        for micro_batch, counts in self.over(batch):
+            values = torch.stack([tensor.float().cpu() for tensor in function(micro_batch)])
+            if counts:
+                found[:, micro_batch["row"].cpu(), : values.shape[2]] = values
+        return self._ranks.sum(found)

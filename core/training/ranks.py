@@ -1,0 +1,71 @@
+"""The processes that share a job, one to a device. A job on one device has one.
+
+Every rank is handed the whole batch and runs its share of the micro-batches, so the data's order
+and all that spans rows are as they are in one process. To transformers each rank is alone.
+"""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+Item = TypeVar("Item")
+_BUCKET_NUMBERS = 2**25
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    count: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def share(self, items: list[Item]) -> list[Item]:
+        """One run of the items. `gather` puts the runs together again."""
+        size = -(-len(items) // self.count)
+        return items[self.rank * size : (self.rank + 1) * size]
+
+    def gather(self, items: list[Item]) -> list[Item]:
+        if self.count == 1:
+            return items
+        gathered: list[list[Item]] = [[] for _ in range(self.count)]
+        dist.all_gather_object(gathered, items)
+        return [item for some in gathered for item in some]
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.count > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.sum(torch.tensor(int(flag))))
+
+    def wait_for_all(self) -> None:
+        self.any(False)
+
+    def of_the_first(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.count > 1:
+            dist.broadcast(tensor, src=0)
+        return tensor
+
+    def sum_gradients(self, parameters: list[torch.nn.Parameter]) -> None:
+        """Of the parameters that every rank holds whole. Sharded ones are summed as they go."""
+        if self.count == 1:
+            return
+        bucket: list[torch.Tensor] = []
+        for parameter in parameters:
+            if not isinstance(parameter, DTensor):
+                if parameter.grad is None:  # this rank had no micro-batch
+                    parameter.grad = torch.zeros_like(parameter)
+                bucket.append(parameter.grad)
+            is_full = sum(map(torch.numel, bucket)) >= _BUCKET_NUMBERS
+            if bucket and (is_full or parameter is parameters[-1]):
+                summed = self.sum(torch.cat([gradient.flatten() for gradient in bucket]))
+                parts = summed.split([gradient.numel() for gradient in bucket])
+                for gradient, part in zip(bucket, parts, strict=True):
+                    gradient.copy_(part.view_as(gradient))
+                bucket = []

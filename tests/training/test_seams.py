@@ -1,0 +1,44 @@
+"""Fails when a private part of a library that Tunery leans on has moved."""
+
+import inspect
+
+import bitsandbytes
+import pytest
+import transformers
+import trl
+from trl.trainer import utils
+
+from core.training.saving import SavingTrainer
+from core.training.trl_seams import OwnBatches, OwnReference
+
+
+@pytest.mark.parametrize(
+    "ours, theirs",
+    [
+        (SavingTrainer, [transformers.Trainer]),
+        (OwnBatches, [trl.KTOTrainer]),
+        (OwnReference, [trl.KTOTrainer]),
+    ],
+)
+def test_each_private_method_that_is_replaced_is_still_called(ours, theirs):
+    sources = "".join(map(inspect.getsource, [*theirs, transformers.Trainer]))
+    methods = [name for name, value in vars(ours).items() if inspect.isfunction(value)]
+    private = [name for name in methods if name.startswith("_") and not name.startswith("__")]
+    assert private and all(f"self.{name}" in sources for name in private)
+
+
+def test_the_output_head_scores_trained_positions_only_in_small_tiles(rig, tiny, monkeypatch):
+    calls, apply = [], utils._ChunkedLogProbFunction.apply
+    monkeypatch.setattr(
+        utils._ChunkedLogProbFunction, "apply", lambda *given: calls.append(given) or apply(*given)
+    )
+    training = {"max_steps": 1, "batch_size": 40, "micro_batch_tokens": 10**6}
+    run = rig.prepare(tiny(), data={"eval_fraction": 0.0}, training=training).train()
+    assert (len(calls[-1][0]), calls[-1][5]) == (run.plan.tokens.trained, 2048)
+
+
+def test_qlora_trains_on_a_cpu_with_bfloat16_instructions(rig, tiny, monkeypatch):
+    """There bitsandbytes would repack its weights, at the first evaluation, for inference only."""
+    monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", lambda: True)
+    report = rig.run(tiny(), quantization="nf4").report
+    assert report.held_out.after < report.held_out.before - 1
