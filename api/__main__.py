@@ -11,6 +11,7 @@ from api.app import create_app
 from core.errors import TuneryError
 from core.service import Service, open_or_exit
 from core.store import accounts
+from core.store.policy import set_policy
 
 
 def main() -> None:
@@ -22,6 +23,8 @@ def main() -> None:
     listener = _listen(arguments.host, arguments.port)
     service = open_or_exit("api")
     key, key_place = _admin_key(service)
+    with service.database.write() as tx:
+        set_policy(tx, service.settings)
 
     app = create_app(service)
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=3))

@@ -2,14 +2,16 @@
 
 from importlib.metadata import version
 
-from fastapi import APIRouter, FastAPI
-from fastapi.responses import RedirectResponse
+from fastapi import APIRouter, FastAPI, Request
+from fastapi.responses import PlainTextResponse, RedirectResponse
 from fastapi_offline import FastAPIOffline
 
+from api.board import Board
 from api.dependencies import TheService
 from api.errors import DOCUMENTED, handle_errors
 from api.gate import Gate
-from api.routes import artifacts, files, history, jobs, plans, workers
+from api.monitoring import Monitoring, Timing
+from api.routes import artifacts, files, history, jobs, keys, plans, queue, users, workers
 from api.schemas import Health
 from api.sweeper import Sweeper
 from core.service import Service
@@ -31,6 +33,13 @@ def check_health(service: TheService) -> Health:
         return Health(workers=len(live_workers(tx)))
 
 
+@_operations.get("/metrics", response_class=PlainTextResponse)
+def export_metrics(request: Request) -> PlainTextResponse:
+    """Prometheus metrics. Needs no key, and so names no user and no job."""
+    text = request.app.state.monitoring.render()
+    return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
+
+
 @_operations.get("/", include_in_schema=False)
 def show_docs() -> RedirectResponse:
     return RedirectResponse("docs")
@@ -50,9 +59,11 @@ def create_app(service: Service) -> FastAPI:
     )
     app.state.service, app.state.sweeper = service, Sweeper(service)
     app.state.is_stopping = lambda: False
+    app.state.board, app.state.monitoring = Board(service), Monitoring(service)
     app.add_middleware(Gate, service=service)
+    app.add_middleware(Timing, monitoring=app.state.monitoring)
     handle_errors(app)
-    for resource in (files, plans, jobs, history, artifacts, workers):
+    for resource in (files, plans, jobs, history, artifacts, queue, workers, users, keys):
         app.include_router(resource.router, prefix="/v1")
     app.include_router(_operations)
     return app

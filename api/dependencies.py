@@ -6,7 +6,9 @@ from typing import Annotated
 from fastapi import Depends, Path, Request
 from fastapi.security import HTTPBearer
 
+from api.board import Board
 from core.service import Service
+from core.store.accounts import require_admin
 from core.store.tables import User
 
 # The gate has checked the key by now. This gives /docs its Authorize button.
@@ -21,11 +23,26 @@ async def _user(request: Request, _: Annotated[object, Depends(_bearer)]) -> Use
     return request.state.user
 
 
+async def _admin(user: Annotated[User, Depends(_user)]) -> User:
+    require_admin(user)
+    return user
+
+
+async def _board(request: Request) -> Board:
+    return request.app.state.board
+
+
 async def _notify(request: Request) -> Callable[[], None]:
-    return request.app.state.sweeper.notify
+    def notify() -> None:
+        request.app.state.board.forget()
+        request.app.state.sweeper.notify()
+
+    return notify
 
 
 TheService = Annotated[Service, Depends(_service)]
 Caller = Annotated[User, Depends(_user)]
+Admin = Annotated[User, Depends(_admin)]
+TheBoard = Annotated[Board, Depends(_board)]
 Notify = Annotated[Callable[[], None], Depends(_notify)]
 JobId = Annotated[str, Path(description="The job's id.")]

@@ -16,17 +16,25 @@ from core.spec.protocol import Failed
 _STATUS = {
     "invalid_request": 400,
     "invalid_api_key": 401,
+    "forbidden": 403,
     "not_found": 404,
     "method_not_allowed": 405,
     "conflict": 409,
     "too_large": 413,
     "invalid_range": 416,
+    "limit_reached": 429,
     "internal_error": 500,
     "no_worker": 503,
     "database_unavailable": 503,
     "disk_full": 507,
 }
-_SERVERS_FAULT = {"out_of_memory", "process_crashed", "worker_lost", "export_check_failed"}
+_SERVERS_FAULT = {
+    "out_of_memory",
+    "process_crashed",
+    "stalled",
+    "worker_lost",
+    "export_check_failed",
+}
 DOCUMENTED: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": ErrorAnswer, "description": "The request is at fault, as the message says."},
     "5XX": {"model": ErrorAnswer, "description": "The service is at fault, or not ready."},

@@ -12,7 +12,7 @@ from core.store.accounts import user_of
 from core.store.tables import User
 
 MAX_JSON_BYTES = 2**20
-_MULTIPART_OVERHEAD = 2**16
+MULTIPART_OVERHEAD = 2**16
 
 
 class Gate:
@@ -37,6 +37,7 @@ class Gate:
             challenge = {"WWW-Authenticate": "Bearer"} if error.code == "invalid_api_key" else None
             return await error_response(error, headers=challenge)(scope, receive, send)
         scope.setdefault("state", {})["user"] = user
+        scope["state"]["key"] = headers["authorization"].partition(" ")[2].strip()
         await self._app(scope, _limited(receive, limit, too_large), send)
 
     def _authenticate(self, header: str) -> User:
@@ -56,7 +57,7 @@ class Gate:
             mend = "Upload data with POST /v1/files, and name it by its id."
             return MAX_JSON_BYTES, f"A request may have up to {MAX_JSON_BYTES:,} bytes. {mend}"
         most = self._service.settings.max_upload_bytes
-        return most + _MULTIPART_OVERHEAD, upload_too_large(most)
+        return most + MULTIPART_OVERHEAD, upload_too_large(most)
 
 
 def upload_too_large(most: int) -> str:

@@ -8,7 +8,9 @@ from sqlalchemy import Select, select
 
 from api.schemas import Page
 from core.errors import TuneryError
+from core.store.accounts import visible_parts, visible_to
 from core.store.database import Transaction
+from core.store.tables import User
 
 View = TypeVar("View")
 After = Annotated[str | None, Query(description="The id of the last item of the page before.")]
@@ -23,18 +25,37 @@ def page(
     return Page(data=[view(row) for row in rows[:limit]], has_more=len(rows) > limit)
 
 
-def newest_first(tx: Transaction, query: Select[Any], table: Any, after: str | None) -> Select[Any]:
+def newest_first(
+    tx: Transaction, user: User, table: Any, query: Select[Any], after: str | None, limit: int
+) -> tuple[list[Any], bool]:
+    """A page of the rows that the user may see, and whether more follow."""
     if after is not None:
-        query = query.where(table.number < position(tx, table.number, table.id == after))
-    return query.order_by(table.number.desc())
+        last = position(tx, table.number, table.id == after, visible_to(user, table))
+        query = query.where(table.number < last)
+    query = query.order_by(table.number.desc()).limit(limit + 1)
+    rows = {row for part in visible_parts(user, table) for row in tx.scalars(query.where(part))}
+    return sorted(rows, key=lambda row: -row.number)[:limit], len(rows) > limit
+
+
+def by_id(items: list[Any], after: str | None, limit: int) -> Page[Any]:
+    """For a list that is short enough to be made whole."""
+    ids = [item.id for item in items]
+    if after is not None and after not in ids:
+        raise _unknown_after()
+    rest = items[0 if after is None else ids.index(after) + 1 :]
+    return Page(data=rest[:limit], has_more=len(rest) > limit)
 
 
 def position(tx: Transaction, column: Any, *where: Any) -> int:
     found: int | None = tx.scalar(select(column).where(*where))
     if found is None:
-        raise TuneryError(
-            "`after` names no item of this list. It may be deleted: start from the first page.",
-            code="invalid_value",
-            param="after",
-        )
+        raise _unknown_after()
     return found
+
+
+def _unknown_after() -> TuneryError:
+    return TuneryError(
+        "`after` names no item of this list. It may be gone: start from the first page.",
+        code="invalid_value",
+        param="after",
+    )

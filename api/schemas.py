@@ -2,19 +2,20 @@
 
 from typing import Any, Generic, Literal, TypeVar
 
-from pydantic import ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from core.spec.base import Record, Section
-from core.spec.hardware import Device
 from core.spec.job import JobSpec
 from core.spec.plan import Plan
 from core.spec.protocol import Progress, Rollout
-from core.store.tables import JobStatus
+from core.spec.resources import Priority
+from core.store.scheduling.snapshot import WaitReason as Reason
+from core.store.tables import JobStatus, StopReason
 
 Item = TypeVar("Item")
 
 
-class Page(Record, Generic[Item]):
+class Page(BaseModel, Generic[Item]):
     """One page of a list."""
 
     object: Literal["list"] = Field("list", description="The kind of object.")
@@ -47,7 +48,7 @@ class Deleted(Record):
 
     id: str
     """Its id."""
-    object: Literal["file", "job"]
+    object: Literal["file", "job", "checkpoint", "user"]
     """Its kind."""
     deleted: Literal[True] = True
     """Always true."""
@@ -70,8 +71,52 @@ class FileView(Record):
     """The SHA-256 of its content."""
     owner: str
     """Who uploaded it."""
+    shared: bool
+    """Whether the whole team may read it and train on it."""
     created_at: int
     """When."""
+
+
+class FileChange(Section):
+    """A change to a file."""
+
+    shared: bool
+    """Whether the whole team may read it and train on it."""
+
+
+class WaitReason(Record):
+    """Why a job is not running."""
+
+    code: Reason | Literal["validating", "dependency", "paused"]
+    """For programs."""
+    message: str
+    """For people."""
+
+
+class QueuePlace(Record):
+    """Where a job that is not running stands."""
+
+    position: int | None
+    """Its turn among the queued jobs, from 1. Null unless it is `queued`."""
+    reason: WaitReason
+    """Why it waits."""
+    estimated_start: int | None
+    """When it would start if no other job came. Null if that depends on people or other programs,
+    or it has no plan yet."""
+
+
+class JobChange(Section):
+    """Changes to a job. What is left out stays."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [{"priority": "high"}]})
+
+    priority: Priority = "normal"
+    """As in `resources.priority`."""
+    time_limit_seconds: int | None = Field(None, ge=1, le=10**9)
+    """As in `resources.time_limit_seconds`. Null removes the limit."""
+    shared: bool = False
+    """Whether the whole team may read the job, with its preview, log and artifacts, and start
+    from it."""
 
 
 class DependencyView(Record):
@@ -109,8 +154,14 @@ class JobView(Record):
     """The spec's labels."""
     owner: str
     """Who submitted it."""
+    shared: bool
+    """Whether the whole team may read it and start from it."""
     status: JobStatus
     """`succeeded` means that the exports were reloaded and checked."""
+    stopping: StopReason | None
+    """Why a running job is about to save a checkpoint and leave its devices."""
+    queue: QueuePlace | None
+    """Null while it runs, and once it has ended."""
     progress: Progress
     """How far it has come."""
     error: Error | None
@@ -124,6 +175,10 @@ class JobView(Record):
     """The jobs that it needs, and that need it."""
     attempts: int
     """How many times it has been started on a device."""
+    device_seconds: float
+    """The time that it has held devices, times their number."""
+    stored_bytes: int
+    """The size of its tokens, checkpoints and artifacts."""
     created_at: int
     """When it was submitted."""
     started_at: int | None
@@ -265,28 +320,6 @@ class ArtifactView(Record):
     """Its files."""
     created_at: int
     """When it was published."""
-
-
-class DeviceView(Device):
-    """A worker's device."""
-
-    job_id: str | None
-    """The job that is running on it."""
-
-
-class WorkerView(Record):
-    """A live worker."""
-
-    id: str
-    """Its id, new at each start."""
-    object: Literal["worker"] = "worker"
-    """The kind of object."""
-    hostname: str
-    """Its host."""
-    devices: list[DeviceView]
-    """Its devices."""
-    started_at: int
-    """When it started."""
 
 
 class Health(Record):

@@ -1,4 +1,4 @@
-"""The API's background thread: it reaps dead leases and sends wake-ups, again and again.
+"""The API's background thread: it reaps dead leases, has jobs yield, and sends wake-ups.
 
 So a request never waits on the broker, and a message that is lost costs a second.
 """
@@ -9,7 +9,7 @@ import time
 
 from core.folders import remove
 from core.service import Service
-from core.store import plans, recovery, workers
+from core.store import checkpoints, plans, queue, recovery, workers
 
 logger = logging.getLogger("tunery")
 SWEEP_SECONDS = 1.0
@@ -37,7 +37,7 @@ class Sweeper:
             try:
                 self._reap()
                 self._tidy()
-                self._wake()
+                self._steer()
                 self._last_fault = None
             except Exception as error:
                 if self._last_fault != (fault := str(error).partition("\n")[0]):
@@ -45,22 +45,25 @@ class Sweeper:
                 self._last_fault = fault
 
     def _reap(self) -> None:
+        storage = self._service.storage
         with self._service.database.read() as tx:
-            if not recovery.expired(tx):
+            if not (recovery.expired(tx) or recovery.dead_workers(tx, storage)):
                 return
         with self._service.database.write() as tx:
-            for work in recovery.expired(tx):
-                logger.warning("The lease on %s ran out.", work.id)
-                recovery.take_back(tx, work)
+            for work_id in recovery.reap(tx, storage):
+                logger.warning("Took %s back from a worker that is gone.", work_id)
 
-    def _wake(self) -> None:
+    def _steer(self) -> None:
         with self._service.database.read() as tx:
             live = len(workers.live_workers(tx))
-            has_plans, has_jobs = plans.next_pending(tx) is not None, workers.some_job_can_start(tx)
+            has_plans, orders = plans.next_pending(tx) is not None, queue.decide(tx)
+        if orders.change_jobs:
+            with self._service.database.write() as tx:
+                queue.give_orders(tx)
         # One each, since a busy worker may take a wake-up that an idle one could have used.
         if live and has_plans:
             self._service.broker.wake("plans", live)
-        if has_jobs:
+        if orders.decision.starts:
             self._service.broker.wake("jobs", live)
 
     def _tidy(self) -> None:
@@ -70,7 +73,8 @@ class Sweeper:
         self._service.storage.keep_reserve()
         self._service.broker.prune()
         with self._service.database.write() as tx:
-            recovery.forget_old(tx)
+            recovery.forget_old(tx, self._service.storage)
+            checkpoints.expire(tx, self._service.storage)
         for path in self._service.storage.files.glob("*.partial"):  # from an API that was killed
             if time.time() - path.stat().st_mtime > recovery.KEEP_SECONDS:
                 remove(path)

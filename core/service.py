@@ -28,7 +28,7 @@ class Service:
     @classmethod
     def open(cls, settings: Settings) -> Self:
         storage = Storage(settings.home)
-        database = Database(settings.database)
+        database = Database(settings.database, idle_seconds=max(settings.lease_seconds / 3, 5))
         migrate(database)
         storage.keep_reserve()
 

@@ -5,14 +5,29 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, SecretStr, field_validator
+from pydantic import BaseModel, Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from core.spec.protocol import Access
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="TUNERY_", env_ignore_empty=True)
+class Policy(BaseModel):
+    """The settings that hold for the whole team. Those of the API count."""
+
+    time_slice_seconds: float = Field(1800, gt=0)
+    half_life_seconds: float = Field(6 * 3600, gt=0)
+    jobs_per_gpu: int = Field(4, ge=1)
+    max_failures: int = Field(3, ge=1)
+    max_queued_jobs: int = Field(1000, ge=0)
+    max_running_devices: int | None = Field(None, ge=0)
+    max_stored_bytes: int | None = Field(None, ge=0)
+    checkpoint_expiry_days: float | None = Field(None, ge=0)
+
+
+class Settings(BaseSettings, Policy):
+    model_config = SettingsConfigDict(
+        env_prefix="TUNERY_", env_ignore_empty=True, allow_inf_nan=False
+    )
 
     home: Path = Field(default_factory=lambda: Path.home() / ".tunery")
     database_url: SecretStr | None = None
@@ -25,6 +40,7 @@ class Settings(BaseSettings):
     max_upload_bytes: int = Field(10 * 2**30, gt=0)
     lease_seconds: float = Field(30, ge=2)
     checkpoint_seconds: float = Field(600, gt=0)
+    stall_seconds: float = Field(900, ge=1)
     heartbeat_file: Path | None = None
     plan_wait_seconds: float = Field(60, ge=0)
 

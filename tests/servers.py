@@ -55,6 +55,10 @@ class Redis:
         self._process.kill()
         self._process.wait()
 
+    def restart(self):
+        self.stop()
+        self.start()
+
 
 @contextmanager
 def redis():
@@ -66,23 +70,45 @@ def redis():
         server.stop()
 
 
+class PostgreSQL:
+    def __init__(self, folder):
+        self._initdb, self._pg_ctl, port = _program("initdb"), _program("pg_ctl"), free_port()
+        self.url = f"postgresql://tunery@127.0.0.1:{port}/postgres"
+        self._data, self._settings = f"{folder}/data", f"-p {port} -h 127.0.0.1 -k {folder} -F"
+        self._options = {"check": True, "stdout": subprocess.DEVNULL, "cwd": folder}
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
+            self._options["user"] = pwd.getpwnam("nobody").pw_uid
+            os.chown(folder, self._options["user"], -1)
+        self._run(self._initdb, "-U", "tunery", "-A", "trust", "-E", "UTF8", "-N")
+
+    def start(self):
+        self._run(self._pg_ctl, "-o", self._settings, "-l", "log", "-w", "start")
+
+    def stop(self):
+        """With no clean shutdown: the next start recovers from the log."""
+        self._run(self._pg_ctl, "-m", "immediate", "-w", "stop")
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def _run(self, program, *arguments):
+        subprocess.run([program, "-D", self._data, *arguments], **self._options)
+
+
+@contextmanager
+def postgresql_server():
+    with tempfile.TemporaryDirectory() as folder:
+        server = PostgreSQL(folder)
+        server.start()
+        try:
+            yield server
+        finally:
+            server.stop()
+
+
 @contextmanager
 def postgresql():
     """Yields its URL."""
-    initdb, pg_ctl, port = _program("initdb"), _program("pg_ctl"), free_port()
-    with tempfile.TemporaryDirectory() as folder:
-        options = {"check": True, "stdout": subprocess.DEVNULL, "cwd": folder}
-        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
-            options["user"] = pwd.getpwnam("nobody").pw_uid
-            os.chown(folder, options["user"], -1)
-        data = ["-D", f"{folder}/data"]
-        subprocess.run(
-            [initdb, *data, "-U", "tunery", "-A", "trust", "-E", "UTF8", "-N"], **options
-        )
-        settings = f"-p {port} -h 127.0.0.1 -k {folder} -F"
-        subprocess.run([pg_ctl, *data, "-o", settings, "-l", "log", "-w", "start"], **options)
-        url = f"postgresql://tunery@127.0.0.1:{port}/postgres"
-        try:
-            yield url
-        finally:
-            subprocess.run([pg_ctl, *data, "-m", "immediate", "-w", "stop"], **options)
+    with postgresql_server() as server:
+        yield server.url

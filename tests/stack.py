@@ -1,5 +1,6 @@
 """The service as real processes, and a caller of its REST API."""
 
+import copy
 import os
 import re
 import subprocess
@@ -39,14 +40,15 @@ class Stack:
         for name in self.processes if failure else ():
             print(f"--- {name} ---\n{self.output(name)}")
 
-    def start(self, name, *arguments, devices="cpu"):
-        """`name` is serve, api or worker. Returns once that answers."""
-        if name != "worker":
-            arguments += ("--port", "0")
+    def start(self, name, *arguments, devices="cpu", port="0"):
+        """`name` is serve, api, worker or worker-N. Returns once that answers."""
+        command = name.partition("-")[0]
+        if command != "worker":
+            arguments += ("--port", port)
         if name != "api" and devices:
             arguments += ("--devices", devices)
-        self.spawn(name, [*self._command, name, *arguments])
-        if name != "worker":
+        self.spawn(name, [*self._command, command, *arguments])
+        if command != "worker":
             self.connect(name)
         if name != "api":
             self._await_output(name, "Ready, with")
@@ -102,6 +104,22 @@ class Stack:
         assert answer.status_code == 200, answer.text
         return answer.json()
 
+    def as_new_user(self, name, **fields):
+        """The same service, called with a new user's key."""
+        self.post("/users", json={"name": name, **fields})
+        return self.with_key(self.post("/keys", json={"user": name})["secret"])
+
+    def with_key(self, key):
+        other = copy.copy(self)
+        headers = {"Authorization": f"Bearer {key}"}
+        other.http = httpx.Client(base_url=self.http.base_url, headers=headers, timeout=120)
+        return other
+
+    def patch(self, path, **change):
+        answer = self.http.patch(path, json=change)
+        assert answer.status_code == 200, answer.text
+        return answer.json()
+
     def upload(self, content, name="data.jsonl"):
         return self.post("/files", files={"file": (name, content)})["id"]
 
@@ -119,6 +137,14 @@ class Stack:
         job = self.wait(job_id, lambda job: job["progress"]["step"] >= step)
         assert job["status"] == "running", job["error"]
         return job
+
+    def wait_for_status(self, job_id, status):
+        job = self.wait(job_id, lambda job: job["status"] == status)
+        assert job["status"] == status, job["error"]
+        return job
+
+    def events(self, job_id, kind):
+        return [event for event in self.items(job_id, "events") if event["type"] == kind]
 
     def succeed(self, job_id, seconds=120):
         job = self.wait(job_id, seconds=seconds)

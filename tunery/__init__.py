@@ -1,1 +1,1 @@
-"""Tunery's command line. It starts the service's processes, and imports none of their code."""
+"""Tunery's command line. It starts the service and calls its API, and imports none of its code."""

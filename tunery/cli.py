@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from tunery import team
 from tunery.together import run_together
 
 app = typer.Typer(
@@ -21,14 +22,29 @@ Devices = Annotated[
     str | None,
     typer.Option(help="`cpu`, or GPU numbers such as 0,2. By default all GPUs, else the CPU."),
 ]
+Slots = Annotated[
+    int | None,
+    typer.Option(min=1, max=1024, help="On a CPU, how many equal devices to divide it into."),
+]
+app.add_typer(team.users, name="users")
+app.add_typer(team.keys, name="keys")
+app.add_typer(team.workers, name="workers")
+app.command()(team.queue)
 
 
 @app.command()
 def serve(
-    host: Host = "127.0.0.1", port: Port = 8000, devices: Devices = None, show_key: ShowKey = False
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    devices: Devices = None,
+    slots: Slots = None,
+    show_key: ShowKey = False,
 ) -> None:
     """Run the API and a worker together. Ctrl-C checkpoints running jobs and stops both."""
-    commands = {"API": _api_command(host, port, show_key), "worker": _worker_command(devices)}
+    commands = {
+        "API": _api_command(host, port, show_key),
+        "worker": _worker_command(devices, slots),
+    }
     raise typer.Exit(run_together(commands))
 
 
@@ -39,17 +55,18 @@ def api(host: Host = "127.0.0.1", port: Port = 8000, show_key: ShowKey = False) 
 
 
 @app.command()
-def worker(devices: Devices = None) -> None:
+def worker(devices: Devices = None, slots: Slots = None) -> None:
     """Run a worker alone."""
-    os.execv(sys.executable, _worker_command(devices))
+    os.execv(sys.executable, _worker_command(devices, slots))
 
 
 def _api_command(host: str, port: int, show_key: bool) -> list[str]:
     return _module("api", f"--host={host}", f"--port={port}", *["--show-key"] * show_key)
 
 
-def _worker_command(devices: str | None) -> list[str]:
-    return _module("worker", *([] if devices is None else [f"--devices={devices}"]))
+def _worker_command(devices: str | None, slots: int | None) -> list[str]:
+    options = {"devices": devices, "slots": slots}
+    return _module("worker", *(f"--{k}={v}" for k, v in options.items() if v is not None))
 
 
 def _module(name: str, *arguments: str) -> list[str]:

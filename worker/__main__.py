@@ -20,8 +20,10 @@ logger = logging.getLogger("tunery")
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--devices")
+    parser.add_argument("--slots", type=int)
+    arguments = parser.parse_args()
     try:
-        devices = find_devices(parser.parse_args().devices)
+        devices = find_devices(arguments.devices, arguments.slots)
     except TuneryError as error:
         sys.exit(error.message)
     service = open_or_exit("worker")

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from core.spec.protocol import MESSAGE, Failed, Outcome, Update
+from core.spec.protocol import MESSAGE, Outcome, Update
 from worker.environment import stage_environment
 from worker.redaction import Redactor
 
@@ -22,8 +22,10 @@ logger = logging.getLogger("tunery")
 
 
 class ForkServer:
-    def __init__(self, gpus: list[str], patience_seconds: float) -> None:
-        self._gpus, self._patience_seconds = gpus, patience_seconds
+    def __init__(self, gpus: list[str], patience_seconds: float, threads: int | None) -> None:
+        self._patience_seconds = patience_seconds
+        own_threads = {"OMP_NUM_THREADS": str(threads)} if threads else {}
+        self._environment = own_threads | stage_environment(gpus)
         self._lock = threading.Lock()
         self._launch()
 
@@ -60,7 +62,7 @@ class ForkServer:
         with its_end:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "worker.forkserver", str(its_end.fileno())],
-                env=stage_environment(self._gpus),
+                env=self._environment,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[its_end.fileno()],
                 cwd="/",  # so that no hub id is taken for a folder
@@ -85,6 +87,7 @@ class Child:
         self, lifeline: socket.socket, messages: int, output: int, log: Callable[[bytes], None]
     ) -> None:
         self.ending: str | None = None  # from the keeper, once the process has ended
+        self.pid: int | None = None  # from the process, in its first line
         self._lifeline, self._messages, self._output, self._log = lifeline, messages, output, log
         self._lines = {messages: Redactor(), output: Redactor()}
         self._selector = selectors.DefaultSelector()
@@ -106,28 +109,18 @@ class Child:
         if self._output in ready:
             self._log(self._read(self._output))
         lines = self._read(self._messages).splitlines() if self._messages in ready else []
+        if lines and self.pid is None:
+            self.pid = int(lines.pop(0))
         return [MESSAGE.validate_json(line) for line in lines]
 
     def say(self, word: bytes) -> None:
         with suppress(OSError):  # it has ended, which `receive` will find
             self._lifeline.sendall(word)
 
-    def crash(self) -> Failed:
-        """Why a process ended that gave no outcome."""
+    @property
+    def how_it_ended(self) -> str:
         code = int(self.ending or 0)
-        how = (
-            f"exited with code {code}"
-            if code >= 0
-            else f"was killed by {signal.Signals(-code).name}"
-        )
-        hint = ", which the kernel sends when the box runs out of memory" * (
-            code == -signal.SIGKILL
-        )
-        return Failed(
-            message=f"The job's process {how}{hint}. Its log may say more. A new job can start "
-            "from its checkpoints.",
-            code="process_crashed",
-        )
+        return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
 
     def close(self) -> None:
         """Returns once the process is dead, so that its device is really free."""

@@ -13,14 +13,20 @@ from core.errors import TuneryError
 from core.spec.hardware import Device
 
 
-def find_devices(asked: str | None) -> list[Device]:
+def find_devices(asked: str | None, slots: int | None = None) -> list[Device]:
     """`asked` is `cpu` or GPU numbers as nvidia-smi shows them. By default, the visible GPUs."""
     if asked == "cpu":
-        return [_cpu()]
+        return _slots(slots or 1)
     gpus = _gpus()
     names = asked if asked is not None else os.environ.get("CUDA_VISIBLE_DEVICES")
     if asked is None and (not gpus or names in ("", "-1")):
-        return [_cpu()]
+        return _slots(slots or 1)
+    if slots is not None:
+        raise TuneryError(
+            "--slots divides a CPU; a GPU takes as many jobs as fit in its memory. Leave it out, "
+            "or pass --devices cpu.",
+            code="invalid_setting",
+        )
     chosen = gpus if names is None else [_named(name.strip(), gpus) for name in names.split(",")]
     if importlib.metadata.version("torch").endswith("+cpu"):
         raise TuneryError(
@@ -72,6 +78,21 @@ def _gpu(handle: object) -> Device:
         fast_bfloat16=major >= 8,
         flash_attention=major >= 8 and importlib.util.find_spec("flash_attn") is not None,
     )
+
+
+def _slots(count: int) -> list[Device]:
+    """Each has an equal part of the memory, so that the jobs in all of them fit together."""
+    cpu = _cpu()
+    part = {"memory_bytes": cpu.memory_bytes // count}
+    return [cpu.model_copy(update=part | {"id": f"cpu-{n}" if n else "cpu"}) for n in range(count)]
+
+
+def threads_for(devices: list[Device]) -> int | None:
+    """Of each job, where slots share the cores."""
+    if devices[0].kind != "cpu" or len(devices) == 1:
+        return None
+    cores = min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity() or [0]))
+    return max(cores // len(devices), 1)
 
 
 def _cpu() -> Device:

@@ -20,10 +20,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
+import psutil
+
 from worker import stage
 from worker.children import LAPSED, READY, STOP
 
 _CUDA_NOT_INITIALIZED = 3
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def serve(control: socket.socket) -> None:
@@ -49,6 +52,7 @@ def _keep(lifeline_fd: int, messages: int, log: int, can_fork: bool) -> None:
     lifeline = socket.socket(fileno=lifeline_fd)
     size = int.from_bytes(lifeline.recv(8, socket.MSG_WAITALL))
     request = json.loads(lifeline.recv(size, socket.MSG_WAITALL))
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # the stage's orphans become this process's children
     pid = os.fork()
     if pid == 0:
         lifeline.close()
@@ -64,8 +68,18 @@ def _keep(lifeline_fd: int, messages: int, log: int, can_fork: bool) -> None:
             os.killpg(pid, signal.SIGKILL)  # with whatever the stage has started
         with suppress(ChildProcessError):
             os.waitpid(pid, 0)
+        _kill_orphans()
     with suppress(OSError):
         lifeline.sendall(ending.encode())
+
+
+def _kill_orphans() -> None:
+    """Those that left the stage's process group, as torchrun's ranks do."""
+    while orphans := psutil.Process().children():
+        for orphan in orphans:
+            with suppress(ProcessLookupError, ChildProcessError):
+                os.kill(orphan.pid, signal.SIGKILL)
+                os.waitpid(orphan.pid, 0)
 
 
 def _watch(pid: int, lifeline: socket.socket, patience_seconds: float) -> str:
@@ -86,8 +100,8 @@ def _watch(pid: int, lifeline: socket.socket, patience_seconds: float) -> str:
 
 def _become_stage(request: dict[str, Any], messages: int, log: int, can_fork: bool) -> None:
     os.setpgid(0, 0)
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: die with the keeper
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # die with the keeper
+    os.write(messages, b"%d\n" % os.getpid())
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.environ["CUDA_VISIBLE_DEVICES"] = request["gpus"]
@@ -95,6 +109,11 @@ def _become_stage(request: dict[str, Any], messages: int, log: int, can_fork: bo
         stage.run(request, messages)
     else:
         stage.run_in_new_interpreter(request, messages)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))
 
 
 def _exit_after(function: Callable[..., None], *arguments: Any) -> NoReturn:

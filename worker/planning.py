@@ -5,8 +5,8 @@ from functools import partial
 
 from core.folders import remove, seal
 from core.spec.hardware import Device
-from core.spec.protocol import PlanTask
-from core.store import dependencies, plans, references, workers
+from core.spec.protocol import Note, PlanTask, Update
+from core.store import dependencies, plans, references, states, workers
 from core.store.database import Transaction
 from core.store.leases import Lease
 from core.store.tables import Json, PlanRequest, User
@@ -32,9 +32,8 @@ class Planning(Supervisor[PlanRequest]):
             self._output.mkdir(parents=True)
         task = self.write(self._task)
         result = self.run_stage(self._stage, task.model_dump(mode="json"), gpus=[]).result
-        if self._output:
-            seal(self._output)
-        if self.write(partial(self._record, result=result)):
+        size = seal(self._output).total_bytes if self._output else 0
+        if self.write(partial(self._record, result=result, size=size)):
             self.is_downloading = True
             self._on_download()
             self.run_stage("download", result, gpus=[])
@@ -50,18 +49,22 @@ class Planning(Supervisor[PlanRequest]):
     def release(self, tx: Transaction, row: PlanRequest) -> None:
         plans.release(row)
 
+    def record(self, tx: Transaction, row: PlanRequest, update: Update) -> None:
+        if isinstance(update, Note) and (job := states.job_of(tx, row)):
+            states.add_event(tx, job, update.type, update.message, update.level, **update.data)
+
     def tidy(self) -> None:
         # Once the plan is recorded, other jobs may be planned from its folder.
         if self._output and not self.is_downloading:
             remove(self._output)
 
-    def _record(self, tx: Transaction, plan: PlanRequest, result: Json) -> bool:
+    def _record(self, tx: Transaction, plan: PlanRequest, result: Json, size: int) -> bool:
         """Whether there are weights to fetch before the plan is done."""
         if self._is_outdated(tx, plan):
             plans.release(plan)
             tx.after_commit(self.tidy)
             return False
-        plans.record(tx, plan, result, is_provisional=bool(self._basis))
+        plans.record(tx, plan, result, size, is_provisional=bool(self._basis))
         self._remove_outputs(tx, before=plan.attempt)
         if self._basis or not self._output:
             plans.succeed(tx, plan)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from sqlalchemy.exc import DBAPIError, InterfaceError, InternalError, OperationalError
@@ -14,17 +15,18 @@ from sqlalchemy.exc import DBAPIError, InterfaceError, InternalError, Operationa
 from core.errors import TuneryError, explain
 from core.folders import remove
 from core.service import Service
-from core.spec.protocol import Failed, Finished, Stopped, Update
+from core.spec.protocol import Failed, Finished, Note, Stopped, Update
 from core.store import recovery
 from core.store.database import Transaction
 from core.store.jobs import job_exists
 from core.store.leases import Lease, Leased, LeaseLost
 from core.store.tables import Json
 from worker.children import BEAT, LAPSED, STOP, Child, ForkServer
+from worker.vitals import Vitals
 
 logger = logging.getLogger("tunery")
 Result = TypeVar("Result")
-SYNC_SECONDS = 0.5
+SYNC_SECONDS = 0.25
 MAX_LOG_BYTES = 256 * 2**20
 _OUTAGES = (OperationalError, InterfaceError, InternalError)
 
@@ -40,8 +42,11 @@ class Interrupted(Exception):
     """The stage was stopped on request, and the work should be taken up again."""
 
 
-class Lapsed(Exception):
-    """The keeper killed the stage, because this process had gone quiet."""
+class Lost(Exception):
+    """The stage crashed, hung or was killed. Another attempt may do better."""
+
+    def __init__(self, fault: recovery.Fault) -> None:
+        self.fault = fault
 
 
 class Supervisor(Generic[Leased]):
@@ -49,7 +54,7 @@ class Supervisor(Generic[Leased]):
         self.lease: Lease[Leased] = lease
         self.context, self.storage, self.job_id = context, context.service.storage, job_id
         self.can_checkpoint = False  # whether the running stage has work to save before it stops
-        self._is_ending = False
+        self._is_ending = self._is_asked_to_stop = False
 
     def work(self) -> None:
         raise NotImplementedError
@@ -62,6 +67,9 @@ class Supervisor(Generic[Leased]):
 
     def record(self, tx: Transaction, row: Leased, update: Update) -> None:
         raise NotImplementedError
+
+    def is_asked_to_stop(self, row: Leased) -> bool:
+        return False
 
     def tidy(self) -> None:
         """Delete the half-written files of work that did not finish."""
@@ -82,8 +90,9 @@ class Supervisor(Generic[Leased]):
             return
         if isinstance(error, Interrupted) or self.context.stopping.is_set():
             self.write(self.release)
-        elif isinstance(error, Lapsed):
-            self.write(recovery.take_back)
+        elif isinstance(error, Lost):
+            self._log(f"{error.fault.what}\n".encode())
+            self.write(partial(recovery.take_back, fault=error.fault))
         else:
             if not isinstance(error, TuneryError):
                 logger.error("The supervisor of %s failed.", self.lease.id, exc_info=error)
@@ -119,41 +128,48 @@ class Supervisor(Generic[Leased]):
         return outcome
 
     def _follow(self, child: Child) -> Finished | Stopped | Failed:
-        outcome, synced_at = None, 0.0
+        outcome, synced_at = None, time.monotonic()
         updates: list[Update] = []
+        vitals = Vitals(child, self.context.service.settings.stall_seconds)
         while child.is_running:
-            for message in child.receive(SYNC_SECONDS):
+            for message in child.receive(max(synced_at + SYNC_SECONDS - time.monotonic(), 0)):
                 if isinstance(message, Finished | Stopped | Failed):
                     outcome = message
                 else:
                     updates.append(message)
+                    vitals.note(message)
             if time.monotonic() - synced_at < SYNC_SECONDS:
                 continue
-            synced_at = time.monotonic()
+            if stall := vitals.stall():
+                raise Lost(stall)
+            if self.job_id and (worry := vitals.worry()):
+                updates.append(Note(type="slow", level="warn", message=worry))
             if self._sync(updates):
                 updates = []
                 child.say(BEAT)
-            if self.context.stopping.is_set() and outcome is None:
+            synced_at = time.monotonic()
+            if outcome is None and (self._is_asked_to_stop or self.context.stopping.is_set()):
                 if not self.can_checkpoint:
                     raise Interrupted
                 child.say(STOP)
         if not isinstance(outcome, Finished):
             self.tidy()  # first, since what is half written may have filled the database's disk
-        self.write(lambda tx, row: self._record_all(tx, row, updates))
-        if outcome is None and child.ending == LAPSED:
-            raise Lapsed
-        return outcome or child.crash()
+        if updates:
+            self.write(lambda tx, row: self._record_all(tx, row, updates))
+        if outcome is None and vitals.was_killed_for_memory():
+            return Failed.of(MemoryError())
+        if outcome is None:
+            raise Lost(recovery.WORKER_LOST if child.ending == LAPSED else vitals.crash())
+        return outcome
 
     def _sync(self, updates: list[Update]) -> bool:
         """Whether the lease was seen to hold. In an outage the stage runs on for one lease."""
         database = self.context.service.database
         try:
-            if updates:
-                with database.write() as tx:
-                    self._record_all(tx, self.lease.row(tx), updates)
-            else:
-                with database.read() as tx:
-                    self.lease.check(tx)
+            with database.write() if updates else database.read() as tx:
+                row = self.lease.row(tx)
+                self._record_all(tx, row, updates)
+                self._is_asked_to_stop = self.is_asked_to_stop(row)
         except _OUTAGES as error:
             self._note_outage(error)
             return False

@@ -1,4 +1,4 @@
-"""One attempt at a job on a device: train, export, check, publish."""
+"""One attempt at a job on its devices: train, export, check, publish."""
 
 import time
 from functools import partial
@@ -7,17 +7,23 @@ from core.folders import remove
 from core.spec.hardware import Device
 from core.spec.plan import Plan
 from core.spec.protocol import JobTask, StepDone, Update
-from core.store import artifacts, checkpoints, progress, states
+from core.store import artifacts, checkpoints, progress, recovery, states
 from core.store.database import Transaction
 from core.store.leases import Lease
 from core.store.tables import Job, Json
 from worker.supervisor import Context, Supervisor
 
+_NOTHING_LEFT = (
+    "The job ran out of memory while {stage}, and no smaller micro-batch or recomputation is left "
+    'to try. Lower training.max_length, set "quantization": "nf4", or use more devices.'
+)
+
 
 class Training(Supervisor[Job]):
-    def __init__(self, context: Context, job: Job, device: Device) -> None:
+    def __init__(self, context: Context, job: Job, devices: list[Device]) -> None:
         super().__init__(context, Lease(Job, job.id, job.attempt), job.id)
-        self.device = device
+        assert job.needs
+        self.devices, self.memory_bytes = devices, job.needs["memory_bytes"]
         self._folder = self.storage.attempt(job.id, job.attempt)
 
     def work(self) -> None:
@@ -29,9 +35,9 @@ class Training(Supervisor[Job]):
         self.write(partial(self._succeed, report=report))
 
     def _run(self, stage: str, shown_as: str, **given: str) -> Json:
-        self.write(lambda _, job: states.set_progress(job, stage=shown_as))
+        self.write(partial(self._begin, shown_as=shown_as))
         began, self.can_checkpoint = time.monotonic(), False
-        gpus = [self.device.id] if self.device.kind == "cuda" else []
+        gpus = [device.id for device in self.devices if device.kind == "cuda"]
         finished = self.run_stage(stage, self._task.model_dump(mode="json") | given, gpus)
         seconds, peak = time.monotonic() - began, finished.peak_memory_bytes
         message = f"The {stage} stage took {seconds:.1f} s and {peak / 2**30:.2f} GiB at its peak."
@@ -39,16 +45,27 @@ class Training(Supervisor[Job]):
         self.write(lambda tx, job: states.add_event(tx, job, "stage", message, **cost))
         return finished.result
 
+    def _begin(self, tx: Transaction, job: Job, shown_as: str) -> None:
+        if shown_as != "loading" and job.stop_reason not in ("pause", "drain"):
+            job.stop_reason = None  # it came with the last step; to finish is now the quicker way
+        states.set_progress(job, stage=shown_as)
+
+    def is_asked_to_stop(self, row: Job) -> bool:
+        return row.stop_reason is not None
+
     def record(self, tx: Transaction, row: Job, update: Update) -> None:
         self.can_checkpoint |= isinstance(update, StepDone)
         keep_last = self._task.plan.spec.training.keep_checkpoints
         progress.record(tx, self.storage, row, update, keep_last)
 
     def fail(self, tx: Transaction, row: Job, error: Json) -> None:
-        states.fail(tx, row, error)
+        if error["code"] != "out_of_memory":
+            states.fail(tx, row, error)
+        elif not recovery.retry_in_less_memory(tx, row):
+            states.fail(tx, row, error | {"message": _NOTHING_LEFT.format(**row.progress)})
 
     def release(self, tx: Transaction, row: Job) -> None:
-        states.requeue(tx, row, "interrupted", "It was asked to stop, as when its worker stops.")
+        states.stopped(tx, row)
 
     def tidy(self) -> None:
         for path in self._folder.glob("*"):

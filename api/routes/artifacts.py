@@ -11,16 +11,18 @@ from sqlalchemy import select
 from api import downloads
 from api.dependencies import Caller, JobId, TheService
 from api.paging import After, LongLimit, page, position
-from api.schemas import ArtifactFile, ArtifactView, CheckpointChange, CheckpointView, Page
+from api.schemas import ArtifactFile, ArtifactView, CheckpointChange, CheckpointView, Deleted, Page
 from core.errors import TuneryError
 from core.service import Service
 from core.spec.protocol import Manifest
 from core.store import checkpoints
-from core.store.accounts import find
+from core.store.accounts import find, find_own
+from core.store.database import Transaction
 from core.store.tables import Artifact, Checkpoint, Job, User
 
 router = APIRouter(prefix="/jobs/{job_id}", tags=["Artifacts"])
 Name = Annotated[str, Path(description="`adapter`, `merged` or `checkpoint-N`.")]
+CheckpointId = Annotated[str, Path(description="The checkpoint's id.")]
 
 
 @router.get("/checkpoints")
@@ -39,19 +41,34 @@ def list_checkpoints(
 @router.patch("/checkpoints/{checkpoint_id}")
 def tag_checkpoint(
     job_id: JobId,
-    checkpoint_id: Annotated[str, Path(description="The checkpoint's id.")],
+    checkpoint_id: CheckpointId,
     change: CheckpointChange,
     service: TheService,
     user: Caller,
 ) -> CheckpointView:
-    """Tag a checkpoint, so that `training.keep_checkpoints` spares it."""
+    """Tag a checkpoint, so that `training.keep_checkpoints` and expiry spare it."""
     with service.database.write() as tx:
-        kept = checkpoints.newest_first(tx, find(tx, user, Job, job_id).id)
-        checkpoint = next((row for row in kept if row.id == checkpoint_id), None)
-        if checkpoint is None:
-            raise _missing("checkpoint", checkpoint_id, [row.id for row in kept])
+        checkpoint = _checkpoint(tx, find_own(tx, user, Job, job_id), checkpoint_id)
         checkpoint.tag = change.tag
     return _checkpoint_view(service, checkpoint)
+
+
+@router.delete("/checkpoints/{checkpoint_id}")
+def delete_checkpoint(
+    job_id: JobId, checkpoint_id: CheckpointId, service: TheService, user: Caller
+) -> Deleted:
+    """Delete a checkpoint of a job that has ended. Refused while another job may need it."""
+    with service.database.write() as tx:
+        job = find_own(tx, user, Job, job_id)
+        checkpoints.delete(tx, service.storage, job, _checkpoint(tx, job, checkpoint_id))
+    return Deleted(id=checkpoint_id, object="checkpoint")
+
+
+def _checkpoint(tx: Transaction, job: Job, checkpoint_id: str) -> Checkpoint:
+    kept = {row.id: row for row in checkpoints.newest_first(tx, job.id)}
+    if checkpoint_id not in kept:
+        raise _missing("checkpoint", checkpoint_id, list(kept))
+    return kept[checkpoint_id]
 
 
 @router.get("/artifacts")

@@ -8,14 +8,15 @@ from sqlalchemy import select
 from starlette.concurrency import run_in_threadpool
 
 from api.dependencies import Caller, TheService
-from api.paging import After, Limit, newest_first, page
-from api.schemas import Deleted, FileView, Page
+from api.gate import MULTIPART_OVERHEAD
+from api.paging import After, Limit, newest_first
+from api.schemas import Deleted, FileChange, FileView, Page
 from api.uploads import Upload, label, receive_upload
-from core.errors import explain
+from core.errors import TuneryError, explain
 from core.folders import flush, publish, remove
 from core.service import Service
-from core.store import jobs
-from core.store.accounts import find, visible_to
+from core.store import jobs, usage
+from core.store.accounts import find, find_own
 from core.store.tables import File, User, new_id
 
 router = APIRouter(prefix="/files", tags=["Files"])
@@ -40,22 +41,31 @@ async def upload_file(request: Request, service: TheService, user: Caller) -> Fi
     """Store JSONL, JSON, CSV, TSV, Parquet, xlsx or plain text, gzipped or not. A plan reads it."""
     file_id = new_id("file")
     staged = service.storage.file(file_id).with_suffix(".partial")
+    stated = int(request.headers.get("content-length", 0))
+    await run_in_threadpool(_check_room, service, user, max(stated - MULTIPART_OVERHEAD, 1))
     try:
         upload = await receive_upload(request, staged, service.settings.max_upload_bytes)
         await run_in_threadpool(flush, staged)
         publish(staged, service.storage.file(file_id))
         return await run_in_threadpool(_register, service, user, file_id, upload)
-    except OSError as error:
-        raise explain(error) from error
+    except (OSError, TuneryError) as error:
+        remove(service.storage.file(file_id))
+        raise explain(error) from None
     finally:
         remove(staged)
 
 
+def _check_room(service: Service, user: User, size: int) -> None:
+    with service.database.read() as tx:
+        usage.check_can_store(tx, user, size, "The file")
+
+
 def _register(service: Service, user: User, file_id: str, upload: Upload) -> FileView:
     with service.database.write() as tx:
+        usage.check_can_store(tx, user, upload.size, "The file")
         file = File(
             id=file_id,
-            owner=tx.merge(user),
+            owner=tx.get_one(User, user.id),
             filename=upload.filename,
             purpose=label(upload.purpose) or "fine-tune",
             bytes=upload.size,
@@ -74,12 +84,13 @@ def list_files(
     limit: Limit = 20,
     purpose: Annotated[str | None, Query(description="Only files with this label.")] = None,
 ) -> Page[FileView]:
-    """Newest first."""
-    query = select(File).where(visible_to(user, File))
+    """The caller's own and the team's shared files, newest first."""
+    query = select(File)
     if purpose is not None:
         query = query.where(File.purpose == purpose)
     with service.database.read() as tx:
-        return page(tx, newest_first(tx, query, File, after), limit, _view)
+        rows, has_more = newest_first(tx, user, File, query, after, limit)
+    return Page(data=[_view(row) for row in rows], has_more=has_more)
 
 
 @router.get("/{file_id}")
@@ -100,11 +111,20 @@ def download_file(file_id: FileId, service: TheService, user: Caller) -> FileRes
     )
 
 
+@router.patch("/{file_id}")
+def change_file(file_id: FileId, change: FileChange, service: TheService, user: Caller) -> FileView:
+    """Share a file with the team, or stop sharing it."""
+    with service.database.write() as tx:
+        file = find_own(tx, user, File, file_id)
+        file.shared = change.shared
+    return _view(file)
+
+
 @router.delete("/{file_id}")
 def delete_file(file_id: FileId, service: TheService, user: Caller) -> Deleted:
     """Jobs that are already planned keep their own copy of the tokens, and go on."""
     with service.database.write() as tx:
-        jobs.delete_file(tx, service.storage, find(tx, user, File, file_id))
+        jobs.delete_file(tx, service.storage, find_own(tx, user, File, file_id))
     return Deleted(id=file_id, object="file")
 
 
@@ -116,5 +136,6 @@ def _view(file: File) -> FileView:
         bytes=file.bytes,
         sha256=file.sha256,
         owner=file.owner.name,
+        shared=file.shared,
         created_at=int(file.created_at),
     )

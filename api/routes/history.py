@@ -16,12 +16,13 @@ from api.dependencies import Caller, JobId, TheService
 from api.paging import Limit, LongLimit, page
 from api.schemas import EventView, MetricView, Page, SampleView
 from core.service import Service
-from core.store.accounts import find
+from core.store.accounts import find, user_of, visible_to
 from core.store.states import ENDED
 from core.store.tables import Event, Job, Metric, Sample
 
 router = APIRouter(prefix="/jobs/{job_id}", tags=["History"])
 POLL_SECONDS = 0.25
+RECHECK_SECONDS = 3
 KEEP_ALIVE_SECONDS = 15
 _EVENT_ID = r"^evt-[0-9]{1,18}$"
 _SAMPLE_ID = r"^sample-[0-9]{1,10}-[0-9]{1,10}$"
@@ -69,9 +70,19 @@ def _events(
 async def _follow(
     request: Request, service: Service, job_id: str, after: str | None
 ) -> AsyncIterator[bytes]:
-    sent_at = time.monotonic()
+    sent_at, checked_at, seen = time.monotonic(), time.monotonic(), None
     while not request.app.state.is_stopping():
+        if is_due := time.monotonic() - checked_at > RECHECK_SECONDS:
+            if not await run_in_threadpool(_may_read, service, request.state.key, job_id):
+                return
+            checked_at = time.monotonic()
+        # Most of the time nothing has happened to any job, which all streams learn by one query.
+        latest = await request.app.state.board.latest_event()
+        if latest == seen and not is_due:
+            await asyncio.sleep(POLL_SECONDS)
+            continue
         events, has_ended = await run_in_threadpool(_events, service, job_id, after, 500)
+        seen = None if events.has_more else latest
         for event in events.data:
             yield format_sse_event(data_str=event.model_dump_json(), id=event.id)
             after, sent_at = event.id, time.monotonic()
@@ -83,6 +94,15 @@ async def _follow(
             yield format_sse_event(comment="still here")
             sent_at = time.monotonic()
         await asyncio.sleep(POLL_SECONDS)
+
+
+def _may_read(service: Service, key: str, job_id: str) -> bool:
+    """A key may be revoked, or a job no longer shared, while its stream is open."""
+    with service.database.read() as tx:
+        user = user_of(tx, key)
+        return bool(
+            user and tx.scalar(select(Job.id).where(Job.id == job_id, visible_to(user, Job)))
+        )
 
 
 def _event_view(event: Event) -> EventView:

@@ -1,23 +1,22 @@
 """Jobs."""
 
 import re
-from collections.abc import Sequence
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Depends, Header, Query, Request
 from sqlalchemy import select
 from sqlalchemy.orm import selectinload
 
-from api.dependencies import Caller, JobId, Notify, TheService
-from api.errors import error_type
+from api.dependencies import Caller, JobId, Notify, TheBoard, TheService
 from api.examples import SpecBody
-from api.lineage import lineages
+from api.job_views import job_views
 from api.paging import After, Limit, newest_first
-from api.schemas import Deleted, JobView, Lineage, Page
+from api.schemas import Deleted, JobChange, JobView, Page
 from core.errors import TuneryError, did_you_mean
 from core.spec.report import Report
 from core.store import jobs, states
-from core.store.accounts import find, visible_to
+from core.store.accounts import find, find_own
 from core.store.database import Transaction
 from core.store.tables import Job, JobLabel, JobStatus, User
 
@@ -34,14 +33,31 @@ _METADATA_FILTER = {
 }
 
 
+IdempotencyKey = Annotated[
+    str | None,
+    Header(
+        min_length=1,
+        max_length=255,
+        description="Send the same key with the same spec again, and get the first job back.",
+    ),
+]
+
+
 @router.post("")
-def submit_job(spec: SpecBody, service: TheService, user: Caller, notify: Notify) -> JobView:
+def submit_job(
+    spec: SpecBody,
+    service: TheService,
+    user: Caller,
+    board: TheBoard,
+    notify: Notify,
+    idempotency_key: IdempotencyKey = None,
+) -> JobView:
     """Store a job and answer at once. A worker then plans it against the model and all of the
     data; it fails with the cause, or queues."""
     with service.database.write() as tx:
-        view = _view_one(tx, user, jobs.submit(tx, user, spec))
+        views = job_views(tx, user, [jobs.submit(tx, user, spec, idempotency_key)])
     notify()
-    return view
+    return board.placed(views)[0]
 
 
 @router.get("", openapi_extra={"parameters": [_METADATA_FILTER]})
@@ -49,26 +65,28 @@ def list_jobs(
     request: Request,
     service: TheService,
     user: Caller,
+    board: TheBoard,
     after: After = None,
     limit: Limit = 20,
     status: Annotated[list[JobStatus] | None, Query(description="Only these statuses.")] = None,
     owner: Annotated[str | None, Query(description="Only this user's jobs, by name.")] = None,
     name: Annotated[str | None, Query(description="Only jobs with exactly this name.")] = None,
 ) -> Page[JobView]:
-    """Newest first."""
-    query = select(Job).where(visible_to(user, Job)).options(selectinload(Job.plan))
+    """The caller's own and the team's shared jobs, newest first."""
+    query = select(Job).options(selectinload(Job.plan))
     if status:
         query = query.where(Job.status.in_(status))
     if owner is not None:
-        query = query.where(Job.owner_id.in_(select(User.id).where(User.name == owner)))
+        query = query.where(Job.owner_id == select(User.id).filter_by(name=owner).scalar_subquery())
     if name is not None:
         query = query.where(Job.name == name)
     for key, value in _labels(request).items():
         labelled = select(JobLabel.job_id).where(JobLabel.key == key, JobLabel.value == value)
         query = query.where(Job.id.in_(labelled))
     with service.database.read() as tx:
-        rows = tx.scalars(newest_first(tx, query, Job, after).limit(limit + 1)).all()
-        return Page(data=_views(tx, user, rows[:limit]), has_more=len(rows) > limit)
+        rows, has_more = newest_first(tx, user, Job, query, after, limit)
+        views = job_views(tx, user, rows)
+    return Page(data=board.placed(views), has_more=has_more)
 
 
 def _labels(request: Request) -> dict[str, str]:
@@ -88,19 +106,62 @@ def _labels(request: Request) -> dict[str, str]:
 
 
 @router.get("/{job_id}")
-def get_job(job_id: JobId, service: TheService, user: Caller) -> JobView:
-    """One job, with its status, progress and plan."""
+def get_job(job_id: JobId, service: TheService, user: Caller, board: TheBoard) -> JobView:
+    """One job, with its status, progress, place in the queue and plan."""
     with service.database.read() as tx:
-        return _view_one(tx, user, find(tx, user, Job, job_id))
+        views = job_views(tx, user, [find(tx, user, Job, job_id)])
+    return board.placed(views)[0]
+
+
+Change = Callable[[Transaction, Job], None]
+
+
+async def _control(
+    job_id: JobId, service: TheService, user: Caller, board: TheBoard, notify: Notify
+) -> Callable[[Change], JobView]:
+    def control(change: Change) -> JobView:
+        with service.database.write() as tx:
+            job = find_own(tx, user, Job, job_id)
+            change(tx, job)
+            views = job_views(tx, user, [job])
+        notify()
+        return board.placed(views)[0]
+
+    return control
+
+
+Control = Annotated[Callable[[Change], JobView], Depends(_control)]
+
+
+@router.patch("/{job_id}")
+def change_job(change: JobChange, control: Control) -> JobView:
+    """Change a job's priority or time limit, or share it with the team."""
+    return control(lambda tx, job: jobs.change(tx, job, change.model_dump(exclude_unset=True)))
 
 
 @router.post("/{job_id}/cancel")
-def cancel_job(job_id: JobId, service: TheService, user: Caller) -> JobView:
-    """End a job in any state, and free its device. Its checkpoints stay."""
-    with service.database.write() as tx:
-        job = find(tx, user, Job, job_id)
-        states.cancel(tx, job)
-        return _view_one(tx, user, job)
+def cancel_job(control: Control) -> JobView:
+    """End a job in any state, and free its devices. Its checkpoints stay."""
+    return control(states.cancel)
+
+
+@router.post("/{job_id}/pause")
+def pause_job(control: Control) -> JobView:
+    """Hold a job in any state. A running job first saves its step; until then it is `running`,
+    with `stopping` set."""
+    return control(states.pause)
+
+
+@router.post("/{job_id}/resume")
+def resume_job(control: Control) -> JobView:
+    """Let a paused job go on from where it was."""
+    return control(states.resume)
+
+
+@router.post("/{job_id}/retry")
+def retry_job(control: Control) -> JobView:
+    """Queue a failed or cancelled job again. It goes on from its last checkpoint."""
+    return control(jobs.retry)
 
 
 @router.delete("/{job_id}")
@@ -108,7 +169,7 @@ def delete_job(job_id: JobId, service: TheService, user: Caller) -> Deleted:
     """Delete a job that has ended, with its checkpoints and artifacts. Refused while another job
     starts from it or grades by it."""
     with service.database.write() as tx:
-        jobs.delete_job(tx, service.storage, find(tx, user, Job, job_id))
+        jobs.delete_job(tx, service.storage, find_own(tx, user, Job, job_id))
     return Deleted(id=job_id, object="job")
 
 
@@ -121,33 +182,3 @@ def get_report(job_id: JobId, service: TheService, user: Caller) -> Report:
         message = f"A job has a report once it has succeeded. This one's status is {job.status}."
         raise TuneryError(message, code="not_found")
     return Report.model_validate(job.report)
-
-
-def _view_one(tx: Transaction, user: User, job: Job) -> JobView:
-    return _views(tx, user, [job])[0]
-
-
-def _views(tx: Transaction, user: User, rows: Sequence[Job]) -> list[JobView]:
-    lineage = lineages(tx, user, [job.id for job in rows])
-    return [_view(job, lineage[job.id]) for job in rows]
-
-
-def _view(job: Job, lineage: Lineage) -> JobView:
-    plan = job.plan.result
-    fields: dict[str, Any] = {
-        "id": job.id,
-        "name": job.name,
-        "metadata": job.spec.get("metadata", {}),
-        "owner": job.owner.name,
-        "status": job.status,
-        "progress": job.progress,
-        "error": job.error and job.error | {"type": error_type(job.error["code"])},
-        "spec": plan["spec"] if plan else job.spec,
-        "plan": plan,
-        "lineage": lineage,
-        "attempts": job.attempt,
-        "created_at": int(job.created_at),
-        "started_at": job.started_at and int(job.started_at),
-        "finished_at": job.finished_at and int(job.finished_at),
-    }
-    return JobView.model_validate(fields)

@@ -1,32 +1,76 @@
 """Workers."""
 
-from fastapi import APIRouter
+from typing import Annotated
 
-from api.dependencies import Caller, TheService
+from fastapi import APIRouter, Path, Query
+
+from api.dependencies import Admin, Caller, Notify, TheService
 from api.paging import After, LongLimit
-from api.schemas import DeviceView, Page, WorkerView
+from api.schemas import Page
+from api.team_schemas import DeviceView, WorkerView
 from core.store import workers
+from core.store.scheduling.snapshot import Place
+from core.store.tables import Worker
 
-router = APIRouter(tags=["Operations"])
+router = APIRouter(prefix="/workers", tags=["Operations"])
+WorkerId = Annotated[str, Path(description="The worker's id.")]
 
 
-@router.get("/workers")
+@router.get("")
 def list_workers(
     service: TheService, _: Caller, after: After = None, limit: LongLimit = 100
 ) -> Page[WorkerView]:
     """The live workers, and what runs on their devices."""
     with service.database.read() as tx:
         live, busy = workers.live_workers(tx), workers.running_on(tx)
-    views = [
-        WorkerView(
-            id=worker.id,
-            hostname=worker.hostname,
-            devices=[
-                DeviceView(**d, job_id=busy.get((worker.id, d["id"]))) for d in worker.devices
-            ],
-            started_at=int(worker.started_at),
-        )
-        for worker in live
-        if worker.id > (after or "")
-    ]
+    views = [_view(worker, busy) for worker in live if worker.id > (after or "")]
     return Page(data=views[:limit], has_more=len(views) > limit)
+
+
+@router.post("/{worker_id}/drain")
+def drain_worker(
+    worker_id: WorkerId,
+    service: TheService,
+    _: Admin,
+    notify: Notify,
+    now: Annotated[
+        bool, Query(description="Have its jobs checkpoint and queue again, rather than finish.")
+    ] = False,
+) -> WorkerView:
+    """Start no more jobs on a worker, until it is resumed or restarted. It still makes plans."""
+    with service.database.write() as tx:
+        worker = workers.find_worker(tx, worker_id)
+        workers.drain(tx, worker, now=now)
+        view = _view(worker, workers.running_on(tx))
+    notify()
+    return view
+
+
+@router.post("/{worker_id}/resume")
+def resume_worker(worker_id: WorkerId, service: TheService, _: Admin, notify: Notify) -> WorkerView:
+    """Let a drained worker start jobs again."""
+    with service.database.write() as tx:
+        worker = workers.find_worker(tx, worker_id)
+        worker.is_draining = False
+        view = _view(worker, workers.running_on(tx))
+    notify()
+    return view
+
+
+def _view(worker: Worker, busy: dict[Place, list[str]]) -> WorkerView:
+    devices = []
+    for device in workers.devices_of(worker):
+        jobs = busy.get((worker.id, device.id), [])
+        others = (worker.others_bytes or {}).get(device.id, 0)
+        devices.append(
+            DeviceView(
+                **dict(device), job_id=next(iter(jobs), None), job_ids=jobs, others_bytes=others
+            )
+        )
+    return WorkerView(
+        id=worker.id,
+        hostname=worker.hostname,
+        is_draining=worker.is_draining,
+        devices=devices,
+        started_at=int(worker.started_at),
+    )

@@ -1,4 +1,4 @@
-"""Users, their keys, and what each may see."""
+"""Whose a key is, and what each user may see and change."""
 
 import hashlib
 import os
@@ -6,7 +6,7 @@ import secrets
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, select, true
+from sqlalchemy import ColumnElement, or_, select, true
 
 from core.errors import TuneryError
 from core.folders import flush
@@ -14,8 +14,18 @@ from core.store.database import Transaction
 from core.store.tables import ApiKey, File, Job, PlanRequest, User, new_id
 
 Owned = TypeVar("Owned", File, Job, PlanRequest)
-_FIRST_KEY = "key-admin"
+FIRST_KEY = "key-admin"
 _NOUNS = {File: "file", Job: "job", PlanRequest: "plan"}
+
+
+def new_secret() -> str:
+    return f"tk-{secrets.token_urlsafe(32)}"
+
+
+def set_secret(key: ApiKey, secret: str) -> None:
+    """A fast hash will do: a secret has 256 random bits."""
+    key.sha256, key.revoked_at = _digest(secret), None
+    key.ending = secret[-4:] if len(secret) >= 32 else None
 
 
 def admin_key_from(path: Path) -> str:
@@ -23,7 +33,7 @@ def admin_key_from(path: Path) -> str:
     if not path.exists():
         staged = path.with_suffix(f".{os.getpid()}")
         staged.touch(mode=0o600)
-        staged.write_text(f"tk-{secrets.token_urlsafe(32)}\n")
+        staged.write_text(f"{new_secret()}\n")
         flush(staged)
         staged.rename(path)
     if key := path.read_text().strip():
@@ -32,19 +42,20 @@ def admin_key_from(path: Path) -> str:
 
 
 def set_admin_key(tx: Transaction, key: str) -> None:
-    """Make `key` the admin's, in place of the one before."""
-    row = tx.get(ApiKey, _FIRST_KEY)
+    """Make `key` the admin's, in place of the one before. One that was revoked stays so."""
+    row = tx.get(ApiKey, FIRST_KEY)
     if row is None:
         admin = User(id=new_id("user"), name="admin", is_admin=True, created_at=tx.now)
         tx.add(admin)
         tx.flush()
-        row = ApiKey(id=_FIRST_KEY, user_id=admin.id, name="admin", created_at=tx.now)
+        row = ApiKey(id=FIRST_KEY, user_id=admin.id, name="admin", created_at=tx.now)
         tx.add(row)
-    row.sha256 = _digest(key)
+    if row.sha256 != _digest(key):
+        set_secret(row, key)
 
 
 def user_of(tx: Transaction, key: str) -> User | None:
-    valid = (ApiKey.sha256 == _digest(key)) & ApiKey.revoked_at.is_(None)
+    valid = (ApiKey.sha256 == _digest(key)) & ApiKey.revoked_at.is_(None) & User.is_active
     return tx.scalar(select(User).join(ApiKey).where(valid))
 
 
@@ -53,7 +64,19 @@ def _digest(key: str) -> str:
 
 
 def visible_to(user: User, table: Any) -> ColumnElement[bool]:
-    return true() if user.is_admin else table.owner_id == user.id
+    return or_(*visible_parts(user, table))
+
+
+def visible_parts(user: User, table: Any) -> list[ColumnElement[bool]]:
+    """Apart, each can be read from an index."""
+    if user.is_admin:
+        return [true()]
+    return [table.owner_id == user.id, *([] if table is PlanRequest else [table.shared == true()])]
+
+
+def require_admin(user: User) -> None:
+    if not user.is_admin:
+        raise TuneryError("Only an admin may do this. Ask one.", code="forbidden")
 
 
 def find(
@@ -68,4 +91,13 @@ def find(
             code="invalid_reference" if param else "not_found",
             param=param,
         )
+    return row
+
+
+def find_own(tx: Transaction, user: User, table: type[Owned], row_id: str) -> Owned:
+    """To change it. What is shared with the team is theirs to read and to build on, no more."""
+    row = find(tx, user, table, row_id)
+    if not (user.is_admin or row.owner_id == user.id):
+        message = f"{row.id} is shared for reading. Only its owner or an admin may change it."
+        raise TuneryError(message, code="forbidden")
     return row

@@ -31,7 +31,7 @@ class Transaction(Session):
 
 
 class Database:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, idle_seconds: float = _WAIT_SECONDS) -> None:
         backend = make_url(url).get_backend_name()
         if backend not in ("sqlite", "postgresql"):
             raise TuneryError(
@@ -39,7 +39,9 @@ class Database:
                 code="invalid_setting",
             )
         self.is_sqlite = backend == "sqlite"
-        self.engine = _sqlite_engine(url) if self.is_sqlite else _postgresql_engine(url)
+        self.engine = (
+            _sqlite_engine(url) if self.is_sqlite else _postgresql_engine(url, idle_seconds)
+        )
 
     @contextmanager
     def read(self) -> Iterator[Transaction]:
@@ -91,15 +93,15 @@ def wal_is_safe(version: tuple[int, ...]) -> bool:
     return version >= (3, 51, 3) or version[2] >= backports.get((version[0], version[1]), 10**6)
 
 
-def _postgresql_engine(url: str) -> Engine:
+def _postgresql_engine(url: str, idle_seconds: float) -> Engine:
     engine = create_engine(
         url, pool_pre_ping=True, max_overflow=15, connect_args={"connect_timeout": 10}
     )
 
     @event.listens_for(engine, "connect")
     def configure(connection: Any, _: Any) -> None:
-        # A frozen process must not hold the writers' lock for ever.
-        connection.execute(f"SET idle_in_transaction_session_timeout = '{_WAIT_SECONDS}s'")
+        # A frozen process must not hold the writers' lock until the others' leases run out.
+        connection.execute(f"SET idle_in_transaction_session_timeout = {int(idle_seconds * 1000)}")
         connection.commit()
 
     return engine

@@ -1,4 +1,7 @@
-"""Creating and deleting jobs, and deleting the files that they read."""
+"""Creating, changing and deleting jobs, and deleting the files that they read."""
+
+import json
+import math
 
 from sqlalchemy import delete, select
 
@@ -6,22 +9,28 @@ from core.errors import TuneryError
 from core.folders import remove
 from core.spec.job import JobSpec
 from core.spec.protocol import Progress
-from core.store import dependencies, plans, references, states
+from core.store import dependencies, plans, references, states, usage
 from core.store.database import Transaction
 from core.store.storage import Storage
-from core.store.tables import File, Job, JobLabel, PlanRequest, User, new_id
+from core.store.tables import File, Job, JobLabel, Json, PlanRequest, User, new_id
 
 PRIORITIES = {"low": -1, "normal": 0, "high": 1}
 
 
-def submit(tx: Transaction, user: User, spec: JobSpec) -> Job:
+def submit(tx: Transaction, user: User, spec: JobSpec, idempotency_key: str | None = None) -> Job:
     submitted = spec.as_submitted()
+    if idempotency_key and (earlier := _submitted_before(tx, user, idempotency_key, submitted)):
+        return earlier
+    usage.check_devices(tx, user, spec.resources.devices)
+    usage.check_can_queue(tx, user)
     job = Job(
         id=new_id("job"),
         owner_id=user.id,
+        idempotency_key=idempotency_key,
         name=spec.name,
         status="validating",
         priority=PRIORITIES[spec.resources.priority],
+        time_limit_seconds=spec.resources.time_limit_seconds,
         spec=submitted,
         progress=Progress(stage=None).model_dump(),
         created_at=tx.now,
@@ -32,6 +41,49 @@ def submit(tx: Transaction, user: User, spec: JobSpec) -> Job:
     plans.request(tx, user, "plan", submitted, job.id)
     states.add_event(tx, job, "status", "Submitted.", status="validating")
     return job
+
+
+def _submitted_before(tx: Transaction, user: User, key: str, spec: Json) -> Job | None:
+    job = tx.scalar(select(Job).filter_by(owner_id=user.id, idempotency_key=key))
+    if job and job.spec != spec:
+        raise TuneryError(
+            f"This Idempotency-Key was used for {job.id}, whose spec differs. Use a new key.",
+            code="conflict",
+            param="Idempotency-Key",
+        )
+    return job
+
+
+def change(tx: Transaction, job: Job, changes: Json) -> None:
+    """`changes` may hold `shared`, `priority` and `time_limit_seconds`."""
+    if job.status == "succeeded" and changes.keys() - {"shared"}:
+        raise TuneryError("The job has succeeded. Only `shared` can change.", code="conflict")
+    for field, value in changes.items():
+        setattr(job, field, PRIORITIES[value] if field == "priority" else value)
+        states.add_event(
+            tx, job, "changed", f"{field} is now {json.dumps(value)}.", **{field: value}
+        )
+    if "time_limit_seconds" in changes and job.stop_reason == "time_limit":
+        job.stop_reason = None  # it is asked again if the new limit is reached too
+
+
+def retry(tx: Transaction, job: Job) -> None:
+    if job.status not in ("failed", "cancelled"):
+        message = f"The job's status is {job.status}. Only a failed or cancelled job is retried."
+        raise TuneryError(message, code="conflict")
+    is_trained = job.progress["step"] == job.progress["total_steps"]
+    if job.seconds_used >= (job.time_limit_seconds or math.inf) and not is_trained:
+        raise TuneryError(
+            f"The job has used {job.seconds_used:.0f} s, and its limit is {job.time_limit_seconds}"
+            ". Raise time_limit_seconds with PATCH /v1/jobs/{id} first.",
+            code="conflict",
+        )
+    usage.check_can_queue(tx, job.owner)
+    if job.plan.status == "succeeded":
+        usage.check_can_store(tx, job.owner, max(job.disk_bytes - job.stored_bytes, 0), "The job")
+    else:
+        plans.reopen(tx, job.plan)
+    states.retry(tx, job)
 
 
 def delete_job(tx: Transaction, storage: Storage, job: Job) -> None:

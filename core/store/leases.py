@@ -28,9 +28,8 @@ class Lease(Generic[Leased]):
             raise LeaseLost
         return row
 
-    def check(self, tx: Transaction) -> None:
-        if tx.scalar(select(self.table.id).where(self._is_held())) is None:
-            raise LeaseLost
+    def is_held(self, tx: Transaction) -> bool:
+        return tx.scalar(select(self.table.id).where(self._is_held())) is not None
 
     def renew(self, tx: Transaction, seconds: float) -> None:
         tx.execute(

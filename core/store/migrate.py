@@ -24,6 +24,8 @@ def migrate(database: Database) -> None:
             # Altering a table copies and drops it, which would cascade to its children's rows.
             connection.exec_driver_sql("PRAGMA foreign_keys = OFF")
         try:
+            if not database.is_sqlite:
+                connection.exec_driver_sql("SET idle_in_transaction_session_timeout = 0")
             database.lock(connection)
             command.upgrade(alembic_config(connection), "head")
             connection.commit()

@@ -14,7 +14,7 @@ from core.store import checkpoints
 from core.store.database import Transaction
 from core.store.states import add_event, set_progress
 from core.store.storage import Storage
-from core.store.tables import Event, Job, Metric, Sample
+from core.store.tables import Attempt, Event, Job, Metric, Sample
 
 PROGRESS_EVENT_SECONDS = 5
 
@@ -51,6 +51,7 @@ def _record_step(tx: Transaction, job: Job, done: StepDone) -> None:
         tokens_per_second=done.metrics["tokens_per_second"],
         seconds_left=done.seconds_left,
     )
+    _record_pace(tx, job, done)
     said = select(Event.created_at).where(Event.job_id == job.id, Event.type == "progress")
     last_said = tx.scalar(said.order_by(Event.number.desc()).limit(1)) or 0
     total = job.progress["total_steps"]
@@ -58,6 +59,13 @@ def _record_step(tx: Transaction, job: Job, done: StepDone) -> None:
         rewarded = "" if reward is None else f", reward {reward:.4f}"
         message = f"Step {done.step} of {total}: loss {_shown(loss)}{rewarded}."
         add_event(tx, job, "progress", message, **job.progress)
+
+
+def _record_pace(tx: Transaction, job: Job, done: StepDone) -> None:
+    attempt = tx.get_one(Attempt, (job.id, job.attempt))
+    attempt.training_since = attempt.training_since or tx.now
+    if job.pace and (steps_left := job.progress["total_steps"] - done.step) > 0:
+        job.pace = job.pace | {"step_seconds": done.seconds_left / steps_left}
 
 
 def _record_held_out(tx: Transaction, job: Job, held_out: HeldOutMeasured) -> None:

@@ -1,21 +1,33 @@
-"""Taking work back from workers that have gone quiet."""
+"""Taking work back when its worker or its process is lost, and trying again in less memory."""
 
-from itertools import takewhile
+import copy
+from dataclasses import dataclass
 
 from sqlalchemy import delete, select
 
-from core.store import plans, states
+from core.store import plans, presence, states, workers
 from core.store.database import Transaction
-from core.store.tables import Attempt, Job, PlanRequest, Worker
+from core.store.policy import current_policy
+from core.store.storage import Storage
+from core.store.tables import Attempt, Job, Json, PlanRequest, Worker
 
-MAX_LOST_ATTEMPTS = 3
 KEEP_SECONDS = 24 * 3600
-_KEEPS_DYING = {
-    "message": f"Its worker was lost {MAX_LOST_ATTEMPTS} times with no progress in between. Look "
-    "in the worker's log for why it dies (often for want of memory), then submit it again.",
-    "code": "worker_lost",
-    "param": None,
-}
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A failure that may not come again."""
+
+    code: str
+    what: str
+    mend: str
+
+
+WORKER_LOST = Fault(
+    "worker_lost",
+    "Its worker was lost.",
+    "Look in the worker's log for why it dies (often for want of memory)",
+)
 
 
 def expired(tx: Transaction) -> list[Job | PlanRequest]:
@@ -26,30 +38,90 @@ def expired(tx: Transaction) -> list[Job | PlanRequest]:
     return found
 
 
-def take_back(tx: Transaction, work: Job | PlanRequest) -> None:
+def dead_workers(tx: Transaction, storage: Storage) -> list[Worker]:
+    live = workers.live_workers(tx)
+    return [worker for worker in live if presence.has_died(storage.worker_lock(worker.id))]
+
+
+def reap(tx: Transaction, storage: Storage) -> list[str]:
+    """Returns the ids of the work that was taken back."""
+    lost = expired(tx)
+    for worker in dead_workers(tx, storage):
+        worker.alive_until = tx.now
+        its_plans = select(PlanRequest).filter_by(status="running", worker_id=worker.id)
+        held: list[Job | PlanRequest] = [*workers.jobs_of(tx, worker.id), *tx.scalars(its_plans)]
+        lost += [work for work in held if work not in lost]
+    for work in lost:
+        if work.status == "running":  # unless it has just failed with its parent
+            take_back(tx, work)
+    return [work.id for work in lost]
+
+
+def take_back(tx: Transaction, work: Job | PlanRequest, fault: Fault = WORKER_LOST) -> None:
+    """Only a failure with no checkpoint since the one before counts toward giving up."""
+    most = current_policy(tx).max_failures
+    error = {
+        "message": f"{fault.what} That makes {most} failures with no progress in between. "
+        f"{fault.mend}, then retry.",
+        "code": fault.code,
+        "param": None,
+    }
     if isinstance(work, PlanRequest):
         work.lost_attempts += 1
-        if work.lost_attempts >= MAX_LOST_ATTEMPTS:
-            plans.fail(tx, work, _KEEPS_DYING)
-        else:
-            plans.release(work)
-    elif _lost_in_a_row(tx, work) >= MAX_LOST_ATTEMPTS:
-        states.fail(tx, work, _KEEPS_DYING)
+        plans.fail(tx, work, error) if work.lost_attempts >= most else plans.release(work)
+        return
+    work.failures += not tx.get_one(Attempt, (work.id, work.attempt)).made_progress
+    if work.failures >= most:
+        states.fail(tx, work, error)
     else:
-        states.requeue(tx, work, "lost", "Its worker went quiet.")
+        states.requeue(tx, work, fault.code, fault.what, "warn")
 
 
-def _lost_in_a_row(tx: Transaction, job: Job) -> int:
-    """Since the last checkpoint, and counting the attempt that is being taken back."""
-    newest_first = select(Attempt).where(Attempt.job_id == job.id).order_by(Attempt.number.desc())
-    fruitless = takewhile(lambda attempt: not attempt.made_progress, tx.scalars(newest_first))
-    return sum(attempt.outcome in ("lost", None) for attempt in fruitless)
+def retry_in_less_memory(tx: Transaction, job: Job) -> bool:
+    """Whether anything was left to try. The batches, and so the gradients, stay what they were."""
+    assert job.plan.result
+    plan, changes = copy.deepcopy(job.plan.result), []
+    settings = _smaller(plan) if job.progress["stage"] in ("loading", "training") else {}
+    changes += [f"training.{name} {str(value).lower()}" for name, value in settings.items()]
+    if not job.runs_alone and _shared_a_device(tx, job):
+        job.runs_alone = True
+        changes.append("a device to itself")
+    if not changes:
+        return False
+    plan["spec"]["training"] |= settings
+    job.plan.result = plan
+    message = f"Trying again with {' and '.join(changes)}, at the same batch size and data order."
+    states.add_event(tx, job, "out_of_memory", message, "warn", alone=job.runs_alone, **settings)
+    states.requeue(tx, job, "out_of_memory", "It ran out of memory.", "warn")
+    return True
 
 
-def forget_old(tx: Transaction) -> None:
+def _smaller(plan: Json) -> Json:
+    training = plan["spec"]["training"]
+    if not plan["steps"]:
+        return {}
+    longest = max(min(plan["lengths"]["max"], training["max_length"]), 1)
+    if training["micro_batch_tokens"] > longest:
+        return {"micro_batch_tokens": max(training["micro_batch_tokens"] // 2, longest)}
+    return (
+        {} if training["activation_checkpointing"] is True else {"activation_checkpointing": True}
+    )
+
+
+def _shared_a_device(tx: Transaction, job: Job) -> bool:
+    own = tx.get_one(Attempt, (job.id, job.attempt))
+    meanwhile = Attempt.ended_at.is_(None) | (Attempt.ended_at > own.started_at)
+    others = select(Attempt).where(meanwhile, Attempt.worker_id == own.worker_id)
+    used = {d["id"] for other in tx.scalars(others) if other is not own for d in other.devices}
+    return any(device["id"] in used for device in own.devices)
+
+
+def forget_old(tx: Transaction, storage: Storage) -> None:
     """Plans that belong to no job, and workers that are gone, are kept for a day."""
     old = tx.now - KEEP_SECONDS
     tx.execute(
         delete(PlanRequest).where(PlanRequest.job_id.is_(None), PlanRequest.created_at < old)
     )
-    tx.execute(delete(Worker).where(Worker.alive_until < old))
+    for worker in tx.scalars(select(Worker).where(Worker.alive_until < old)):
+        tx.delete(worker)
+        storage.worker_lock(worker.id).unlink(missing_ok=True)

@@ -1,10 +1,11 @@
 """The state machine of a job. Nothing else sets `Job.status`.
 
 validating --> queued --> running --> succeeded
-  |     ^         ^----------'  its worker stopped, or was lost
+  |     ^         ^----------'  it yielded, or its worker or its process was lost
   v     |  the jobs that it needs have succeeded
   waiting
-every state that has not ended --> failed | cancelled
+every state that has not ended --> paused | failed | cancelled
+paused, failed, cancelled --> validating | waiting | queued, as far as its plan has come
 """
 
 from typing import Any
@@ -12,16 +13,38 @@ from typing import Any
 from sqlalchemy import delete, select
 
 from core.errors import TuneryError
-from core.store import dependencies
+from core.spec.hardware import Device
+from core.store import dependencies, usage
 from core.store.database import Transaction
-from core.store.tables import Attempt, Dependency, Event, Job, JobStatus, Json, PlanRequest
+from core.store.tables import (
+    Attempt,
+    Dependency,
+    Event,
+    Job,
+    JobStatus,
+    Json,
+    PlanRequest,
+    StopReason,
+)
 
 ENDED: tuple[JobStatus, ...] = ("succeeded", "failed", "cancelled")
+_HALTS: tuple[JobStatus, ...] = ("paused", "failed", "cancelled")
 _NEXT: dict[JobStatus, tuple[JobStatus, ...]] = {
-    "validating": ("waiting", "queued", "failed", "cancelled"),
-    "waiting": ("validating", "failed", "cancelled"),
-    "queued": ("running", "failed", "cancelled"),
-    "running": ("queued", *ENDED),
+    "validating": ("waiting", "queued", *_HALTS),
+    "waiting": ("validating", *_HALTS),
+    "queued": ("running", *_HALTS),
+    "running": ("queued", "succeeded", *_HALTS),
+    "paused": ("validating", "waiting", "queued", "failed", "cancelled"),
+    "failed": ("validating", "queued"),
+    "cancelled": ("validating", "queued"),
+}
+_STOPS: dict[StopReason, str] = {
+    "pause": "It was paused.",
+    "drain": "Its worker is being drained.",
+    "time_limit": "Its time limit is reached.",
+    "priority": "It yields to a job of higher priority.",
+    "time_slice": "Its time slice is over, and it yields to a user who has had less.",
+    "reservation": "It yields to a job that has reserved several devices.",
 }
 
 
@@ -37,16 +60,34 @@ def set_progress(job: Job, **changes: Any) -> None:
     job.progress = job.progress | changes  # a new object, or SQLAlchemy sees no change
 
 
-def enqueue(tx: Transaction, job: Job) -> None:
-    _move(tx, job, "queued", "Planned, and waiting for a device.")
+def follow_plan(tx: Transaction, job: Job, why: str = "") -> None:
+    """Gives the job the status that its plan has reached. A paused job's plan goes on alone."""
+    if job.status != "paused":
+        _move_to_plan(tx, job, why)
+    elif job.plan.status != "running":
+        set_progress(job, stage=None)
 
 
-def wait(tx: Transaction, job: Job, awaited: list[str]) -> None:
-    _move(tx, job, "waiting", f"Checked, and waiting for {' and '.join(awaited)} to succeed.")
+def _move_to_plan(tx: Transaction, job: Job, why: str) -> None:
+    if job.plan.status != "succeeded":
+        _move(tx, job, "validating", f"{why}Planning.")
+    elif job.plan.is_provisional:
+        awaited = " and ".join(sorted(name for name, _ in dependencies.unfinished(tx, job.plan)))
+        _move(tx, job, "waiting", f"{why}Checked, and waiting for {awaited} to succeed.")
+    else:
+        _move(tx, job, "queued", f"{why}Planned, and waiting for a device.")
 
 
-def start(tx: Transaction, job: Job, worker_id: str, device: Json, lease_seconds: float) -> None:
-    _move(tx, job, "running", f"Attempt {job.attempt + 1} started on {device['name']}.")
+def start(
+    tx: Transaction,
+    job: Job,
+    worker_id: str,
+    devices: list[Device],
+    lease_seconds: float,
+    is_borrowing: bool,
+) -> None:
+    where = devices[0].name if len(devices) == 1 else f"{len(devices)} x {devices[0].name}"
+    _move(tx, job, "running", f"Attempt {job.attempt + 1} started on {where}.")
     job.attempt += 1
     job.lease_expires_at = tx.now + lease_seconds
     job.started_at = job.started_at or tx.now
@@ -56,14 +97,60 @@ def start(tx: Transaction, job: Job, worker_id: str, device: Json, lease_seconds
             job_id=job.id,
             number=job.attempt,
             worker_id=worker_id,
-            devices=[device],
+            devices=[device.model_dump() for device in devices],
             started_at=tx.now,
+            is_borrowing=is_borrowing,
         )
     )
 
 
-def requeue(tx: Transaction, job: Job, outcome: str, why: str) -> None:
-    _move(tx, job, "queued", f"{why} The job will go on from its last checkpoint.", outcome)
+def ask_to_stop(tx: Transaction, job: Job, reason: StopReason) -> None:
+    """The job runs on until its worker has seen this, and it has saved its step."""
+    job.stop_reason = reason
+    add_event(tx, job, "stopping", f"{_STOPS[reason]} Stopping after this step.", reason=reason)
+
+
+def stopped(tx: Transaction, job: Job) -> None:
+    """The job has left its devices because it was asked to."""
+    if job.stop_reason == "time_limit":
+        message = (
+            f"The job reached its time limit of {job.time_limit_seconds} s at step "
+            f"{job.progress['step']}. Raise the limit with PATCH /v1/jobs/{{id}}, and retry it."
+        )
+        error = {"message": message, "code": "time_limit", "param": "resources.time_limit_seconds"}
+        return fail(tx, job, error)
+    why = _STOPS[job.stop_reason] if job.stop_reason else "It was stopped, as when its worker is."
+    requeue(tx, job, job.stop_reason or "interrupted", why)
+
+
+def requeue(tx: Transaction, job: Job, outcome: str, why: str, level: str = "info") -> None:
+    status: JobStatus = "paused" if job.stop_reason == "pause" else "queued"
+    _move(tx, job, status, f"{why} The job will go on from its last checkpoint.", outcome, level)
+
+
+def pause(tx: Transaction, job: Job) -> None:
+    if job.status == "running":
+        if job.stop_reason != "pause":
+            ask_to_stop(tx, job, "pause")
+    elif job.status != "paused":
+        _move(tx, job, "paused", "Paused.")
+
+
+def resume(tx: Transaction, job: Job) -> None:
+    if job.status in ENDED:
+        mend = "" if job.status == "succeeded" else " Retry it: POST /v1/jobs/{id}/retry."
+        message = f"The job's status is {job.status}, so it cannot be resumed.{mend}"
+        raise TuneryError(message, code="conflict")
+    if job.status == "paused":
+        _move_to_plan(tx, job, "Resumed. ")
+    elif job.stop_reason == "pause":
+        job.stop_reason = None  # if it is already saving, it queues again
+        add_event(tx, job, "stopping", "Resumed before it had paused.", reason=None)
+
+
+def retry(tx: Transaction, job: Job) -> None:
+    _move_to_plan(tx, job, "Retried. ")
+    job.failures = 0
 
 
 def succeed(tx: Transaction, job: Job, report: Json) -> None:
@@ -71,16 +158,17 @@ def succeed(tx: Transaction, job: Job, report: Json) -> None:
     doubt = "" if is_conclusive else ", which were inconclusive: the model barely moved"
     _move(tx, job, "succeeded", f"The exports passed their checks{doubt}.")
     job.report = report
+    usage.recount_bytes(tx, job)
     for plan in dependencies.waiting_for(tx, job):
         # One that is being made finds for itself that it is out of date.
         if plan.status == "succeeded" and not dependencies.unfinished(tx, plan):
             plan.status, plan.lost_attempts = "pending", 0
             if child := job_of(tx, plan):
-                _move(tx, child, "validating", f"{job.id} has succeeded. Planning from its result.")
+                follow_plan(tx, child, f"{job.id} has succeeded. ")
 
 
 def fail(tx: Transaction, job: Job, error: Json) -> None:
-    _move(tx, job, "failed", error["message"])
+    _move(tx, job, "failed", error["message"], error["code"], "error")
     job.error = error
     _end_chain(tx, job, f"{job.id} failed: {error['message']}")
 
@@ -125,22 +213,37 @@ def _end_chain(tx: Transaction, first: Job, reason: str) -> None:
             }
             close_plan(tx, plan, error)
             if child := job_of(tx, plan):
-                _move(tx, child, "failed", str(error["message"]))
+                _move(tx, child, "failed", str(error["message"]), level="error")
                 child.error = error
                 ended.append(child)
 
 
 def _move(
-    tx: Transaction, job: Job, status: JobStatus, message: str, outcome: str | None = None
+    tx: Transaction,
+    job: Job,
+    status: JobStatus,
+    message: str,
+    outcome: str | None = None,
+    level: str = "info",
 ) -> None:
     if status not in _NEXT.get(job.status, ()):
         raise TuneryError(
             f"The job's status is {job.status}, which cannot become {status}.", code="conflict"
         )
     if job.status == "running":
-        attempt = tx.get_one(Attempt, (job.id, job.attempt))
-        attempt.ended_at, attempt.outcome = tx.now, outcome or status
-    job.status, job.lease_expires_at = status, None
+        _end_attempt(tx, job, outcome or status)
+    job.status, job.lease_expires_at, job.error = status, None, None
+    job.stop_reason, job.is_reserving = None, False
     job.finished_at = tx.now if status in ENDED else None
     set_progress(job, stage=None, seconds_left=None)
-    add_event(tx, job, "status", message, "error" if status == "failed" else "info", status=status)
+    add_event(tx, job, "status", message, level, status=status)
+
+
+def _end_attempt(tx: Transaction, job: Job, outcome: str) -> None:
+    attempt = tx.get_one(Attempt, (job.id, job.attempt))
+    # A box that was off all night has cost its users nothing.
+    attempt.ended_at = max(min(tx.now, job.lease_expires_at or tx.now), attempt.started_at)
+    attempt.outcome = outcome
+    usage.charge(tx, job, attempt)
+    if attempt.made_progress:
+        job.failures = 0

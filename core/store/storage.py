@@ -2,6 +2,7 @@
 
 files/<file id>                  uploads
 reserve                          space that the database gets when the disk is full
+workers/<worker id>              locked while that worker lives
 jobs/<job id>/job.log
 jobs/<job id>/plan-<n>/          the tokens and tokenizer that the plan made
 jobs/<job id>/attempt-<n>/       one attempt's work and checkpoints; no other writes there
@@ -41,6 +42,9 @@ class Storage:
 
     def artifact(self, job_id: str, name: str) -> Path:
         return self.job(job_id) / "artifacts" / name
+
+    def worker_lock(self, worker_id: str) -> Path:
+        return self.home / "workers" / worker_id
 
     def relative(self, path: Path) -> str:
         return path.relative_to(self.home).as_posix()

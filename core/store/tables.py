@@ -18,6 +18,8 @@ from sqlalchemy import (
     Text,
     UniqueConstraint,
     false,
+    text,
+    true,
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
@@ -25,6 +27,7 @@ JobStatus = Literal[
     "validating", "waiting", "queued", "running", "paused", "succeeded", "failed", "cancelled"
 ]
 PlanStatus = Literal["pending", "running", "succeeded", "failed"]
+StopReason = Literal["pause", "drain", "time_limit", "priority", "time_slice", "reservation"]
 Json = dict[str, Any]
 
 # SQLite numbers rows by itself only for a key of exactly this type.
@@ -37,6 +40,14 @@ def new_id(kind: str) -> str:
 
 def _one_of(column: str, values: Any) -> CheckConstraint:
     return CheckConstraint(f"{column} IN {get_args(values)}", name=column)
+
+
+def _zero() -> Any:
+    return mapped_column(default=0, server_default=text("0"))
+
+
+def _flag(default: bool = False) -> Any:
+    return mapped_column(default=default, server_default=true() if default else false())
 
 
 def _job_key(**options: Any) -> Any:
@@ -62,7 +73,15 @@ class Base(DeclarativeBase):
         list[Json]: JSON,
         JobStatus: Text,
         PlanStatus: Text,
+        StopReason: Text,
     }
+
+
+class StoredPolicy(Base):
+    __tablename__ = "policy"
+
+    id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)  # there is one row
+    rules: Mapped[Json]
 
 
 class User(Base):
@@ -71,6 +90,14 @@ class User(Base):
     id: Mapped[str] = mapped_column(primary_key=True)
     name: Mapped[str] = mapped_column(unique=True)
     is_admin: Mapped[bool]
+    is_active: Mapped[bool] = _flag(True)
+    # Null is the policy's limit.
+    max_queued_jobs: Mapped[int | None]
+    max_running_devices: Mapped[int | None]
+    max_stored_bytes: Mapped[int | None]
+    device_seconds: Mapped[float] = _zero()  # of attempts that have ended
+    recent_seconds: Mapped[float] = _zero()  # the same, decayed up to `recent_at`
+    recent_at: Mapped[float] = _zero()
     created_at: Mapped[float]
 
 
@@ -82,16 +109,20 @@ class ApiKey(Base):
     name: Mapped[str]
     sha256: Mapped[str] = mapped_column(unique=True)
     created_at: Mapped[float]
+    ending: Mapped[str | None]  # its last characters, to tell keys apart
     revoked_at: Mapped[float | None]
+
+    user: Mapped[User] = relationship(lazy="joined", innerjoin=True)
 
 
 class File(Base):
     __tablename__ = "files"
-    __table_args__ = (Index(None, "owner_id", "number"),)
+    __table_args__ = (Index(None, "owner_id", "number"), Index(None, "shared", "number"))
 
     number: Mapped[int] = mapped_column(_Serial, primary_key=True)
     id: Mapped[str] = mapped_column(unique=True)
     owner_id: Mapped[str] = mapped_column(ForeignKey("users.id"))
+    shared: Mapped[bool] = _flag()
     filename: Mapped[str]
     purpose: Mapped[str]
     bytes: Mapped[int]
@@ -109,6 +140,8 @@ class Worker(Base):
     devices: Mapped[list[Json]]
     started_at: Mapped[float]
     alive_until: Mapped[float]
+    others_bytes: Mapped[Json | None]  # what other programs hold, by device
+    is_draining: Mapped[bool] = _flag()
 
 
 class Job(Base):
@@ -119,16 +152,30 @@ class Job(Base):
         CheckConstraint("(status = 'failed') = (error IS NOT NULL)", name="error"),
         Index(None, "status", "number"),
         Index(None, "owner_id", "number"),
+        Index(None, "owner_id", "status", "number"),
+        Index(None, "shared", "number"),
+        Index(None, "owner_id", "idempotency_key", unique=True),
     )
 
     number: Mapped[int] = mapped_column(_Serial, primary_key=True)
     id: Mapped[str] = mapped_column(unique=True)
     owner_id: Mapped[str] = mapped_column(ForeignKey("users.id"))
+    shared: Mapped[bool] = _flag()
+    idempotency_key: Mapped[str | None]
     name: Mapped[str | None] = mapped_column(index=True)
     status: Mapped[JobStatus]
     priority: Mapped[int]
     spec: Mapped[Json]  # as submitted
     needs: Mapped[Json | None]  # from the plan, so that a claim reads no plans
+    pace: Mapped[Json | None]  # see durations.py
+    runs_alone: Mapped[bool] = _flag()  # since it ran out of memory on a shared device
+    is_reserving: Mapped[bool] = _flag()
+    stop_reason: Mapped[StopReason | None]  # why a running job is to checkpoint and leave
+    time_limit_seconds: Mapped[int | None]
+    seconds_used: Mapped[float] = _zero()  # by attempts that have ended
+    failures: Mapped[int] = _zero()  # since the last checkpoint
+    disk_bytes: Mapped[int] = _zero()  # the plan's estimate of the peak of `stored_bytes`
+    stored_bytes: Mapped[int] = _zero()
     attempt: Mapped[int] = mapped_column(default=0)  # the fence: only this attempt may write
     lease_expires_at: Mapped[float | None]
     progress: Mapped[Json]
@@ -170,10 +217,12 @@ class PlanRequest(Base):
     status: Mapped[PlanStatus]
     spec: Mapped[Json]
     attempt: Mapped[int] = mapped_column(default=0)
+    worker_id: Mapped[str | None]
     lost_attempts: Mapped[int] = mapped_column(default=0)
     lease_expires_at: Mapped[float | None]
     result: Mapped[Json | None]
     prepared_attempt: Mapped[int | None]  # whose folder holds the tokens of `result`
+    prepared_bytes: Mapped[int] = _zero()
     # Made from the plans of jobs that have not finished, and to be made again when they have.
     is_provisional: Mapped[bool] = mapped_column(default=False, server_default=false(), index=True)
     error: Mapped[Json | None]
@@ -195,7 +244,7 @@ class Dependency(Base):
 
 
 class Attempt(Base):
-    """One stay of a job on a device."""
+    """One stay of a job on its devices."""
 
     __tablename__ = "attempts"
     __table_args__ = (Index(None, "ended_at"),)
@@ -205,6 +254,8 @@ class Attempt(Base):
     worker_id: Mapped[str]
     devices: Mapped[list[Json]]
     started_at: Mapped[float]
+    training_since: Mapped[float | None]  # its first step, from which its time slice runs
+    is_borrowing: Mapped[bool] = _flag()
     ended_at: Mapped[float | None]
     outcome: Mapped[str | None]
     made_progress: Mapped[bool] = mapped_column(default=False)  # whether it saved a checkpoint

@@ -1,11 +1,14 @@
-"""Workers and their devices, and claiming a job for a free one."""
+"""Workers and their devices."""
+
+from collections import defaultdict
 
 from sqlalchemy import select
 
-from core.spec.hardware import Device, DeviceNeeds
+from core.errors import TuneryError
+from core.spec.hardware import Device
 from core.store import states
 from core.store.database import Transaction
-from core.store.scheduling import Waiting, choose
+from core.store.scheduling.snapshot import Card, Place
 from core.store.tables import Attempt, Job, Worker
 
 
@@ -13,36 +16,43 @@ def live_workers(tx: Transaction) -> list[Worker]:
     return list(tx.scalars(select(Worker).where(Worker.alive_until > tx.now).order_by(Worker.id)))
 
 
+def find_worker(tx: Transaction, worker_id: str) -> Worker:
+    worker = tx.get(Worker, worker_id)
+    if worker is None or worker.alive_until <= tx.now:
+        message = f"There is no live worker '{worker_id[:100]}'. GET /v1/workers lists them."
+        raise TuneryError(message, code="not_found")
+    return worker
+
+
 def devices_of(worker: Worker) -> list[Device]:
     return [Device.model_validate(device | {"worker": worker.id}) for device in worker.devices]
 
 
-def running_on(tx: Transaction) -> dict[tuple[str, str], str]:
-    """The job on each busy device, by worker id and device id."""
+def cards(tx: Transaction) -> list[Card]:
+    return [
+        Card(worker.id, device, (worker.others_bytes or {}).get(device.id, 0), worker.is_draining)
+        for worker in live_workers(tx)
+        for device in devices_of(worker)
+    ]
+
+
+def running_on(tx: Transaction) -> dict[Place, list[str]]:
+    """The jobs on each busy device, the longest there first."""
+    jobs = defaultdict(list)
     attempts = tx.scalars(select(Attempt).where(Attempt.ended_at.is_(None)))
-    return {(a.worker_id, device["id"]): a.job_id for a in attempts for device in a.devices}
+    for attempt in sorted(attempts, key=lambda attempt: attempt.started_at):
+        for device in attempt.devices:
+            jobs[attempt.worker_id, device["id"]].append(attempt.job_id)
+    return dict(jobs)
 
 
-def queue(tx: Transaction) -> list[Waiting]:
-    rows = tx.execute(
-        select(Job.id, Job.priority, Job.number, Job.needs).where(Job.status == "queued")
-    )
-    return [Waiting(row.id, row.priority, row.number, DeviceNeeds(**row.needs)) for row in rows]
+def jobs_of(tx: Transaction, worker_id: str) -> list[Job]:
+    its_attempts = select(Attempt.job_id).filter_by(ended_at=None, worker_id=worker_id)
+    return list(tx.scalars(select(Job).where(Job.id.in_(its_attempts))))
 
 
-def some_job_can_start(tx: Transaction) -> bool:
-    busy = running_on(tx)
-    free = [d for w in live_workers(tx) for d in devices_of(w) if (w.id, d.id) not in busy]
-    return bool(free) and choose(queue(tx), free) is not None
-
-
-def claim(
-    tx: Transaction, worker_id: str, free: list[Device], lease_seconds: float
-) -> tuple[Job, Device] | None:
-    chosen = choose(queue(tx), free)
-    if chosen is None:
-        return None
-    waiting, device = chosen
-    job = tx.scalars(select(Job).where(Job.id == waiting.job_id)).one()
-    states.start(tx, job, worker_id, device.model_dump(), lease_seconds)
-    return job, device
+def drain(tx: Transaction, worker: Worker, *, now: bool) -> None:
+    worker.is_draining = True
+    for job in jobs_of(tx, worker.id) if now else ():
+        if job.stop_reason is None:
+            states.ask_to_stop(tx, job, "drain")

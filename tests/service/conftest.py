@@ -31,7 +31,8 @@ def _start(kind, folder, model_root, cleanup):
     settings = {
         "HF_TOKEN": HF_TOKEN,
         "HF_HUB_OFFLINE": "1",
-        "TUNERY_REMOTE_CODE": f"{folder}/listed",
+        "TUNERY_REMOTE_CODE": f"{folder}/listed,{folder}/greedy",
+        "TUNERY_TIME_SLICE_SECONDS": "1",
     }
     if kind == "sqlite":
         return cleanup.enter_context(Stack(folder, model_root, **settings)).start("serve")
@@ -58,6 +59,13 @@ def embedded(request, stacks):
 @pytest.fixture(params=STACKS[1:])
 def apart(request, stacks):
     return stacks(request.param)
+
+
+@pytest.fixture(scope="session")
+def api(tmp_path_factory):
+    """An API with no worker."""
+    with Stack(tmp_path_factory.mktemp("api"), TUNERY_MAX_UPLOAD_BYTES=str(300 * 2**20)) as stack:
+        yield stack.start("api")
 
 
 @pytest.fixture

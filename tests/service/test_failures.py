@@ -30,6 +30,27 @@ class OwnModel(LlamaForCausalLM):
             raise ValueError("refused with " + os.environ["HF_TOKEN"])
         super().__init__(config)
 """
+# In place of a small GPU: a training pass fits only with recomputation.
+GREEDY_CODE = """
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.model.embed_tokens.register_forward_pre_hook(self._run_out)
+
+    def _run_out(self, module, inputs):
+        if module.training and torch.is_grad_enabled() and not self.is_gradient_checkpointing:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+"""
 
 
 def error_of(stack, job_id):
@@ -63,16 +84,19 @@ def test_each_bad_job_fails_with_its_cause_and_the_worker_takes_the_next(service
     service.succeed(good)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSEGV])
-def test_a_crashed_process_fails_its_job_and_no_other(embedded, spec, number):
+def test_a_process_that_keeps_crashing_fails_its_job_and_no_other(embedded, spec):
     crashing = embedded.submit(spec(embedded, training={"max_steps": 10**6}))
-    embedded.wait_for_step(crashing, 1)
-    [process] = embedded.stage_processes()
-    following = embedded.submit(spec(embedded))
-    process.send_signal(number)
+    for attempt, number in enumerate([signal.SIGKILL, signal.SIGKILL, signal.SIGSEGV], 1):
+        embedded.wait(
+            crashing,
+            lambda job, n=attempt: (job["attempts"], job["progress"]["stage"]) == (n, "training"),
+        )
+        [process] = embedded.stage_processes()
+        process.send_signal(number)
     error = error_of(embedded, crashing)
-    assert error["code"] == "process_crashed" and number.name in error["message"]
-    embedded.succeed(following)
+    assert error["code"] == "process_crashed" and "SIGSEGV. That makes 3" in error["message"]
+    assert not embedded.events(crashing, "out_of_memory")
+    embedded.succeed(embedded.submit(spec(embedded)))
 
 
 def test_a_full_disk_fails_the_job_and_the_worker_takes_the_next(tmp_path, model_root, spec):
@@ -106,9 +130,9 @@ def test_a_full_disk_fails_the_job_and_the_worker_takes_the_next(tmp_path, model
         stack.succeed(stack.submit(spec(stack)))
 
 
-def _model_with_code(folder):
+def _model_with_code(folder, code=REMOTE_CODE):
     make_model(folder)
-    (folder / "own.py").write_text(REMOTE_CODE)
+    (folder / "own.py").write_text(code)
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(
@@ -132,3 +156,20 @@ def test_remote_code_runs_only_if_listed_and_learns_no_credentials(apart, spec):
     assert "refused with [hidden]" in error_of(apart, raising)["message"]
     written = [*apart.folder.glob("*.log"), *apart.home.glob("jobs/*/job.log")]
     assert not any(apart.environment["HF_TOKEN"] in path.read_text() for path in written)
+
+
+def test_out_of_memory_is_retried_in_less_to_the_same_losses(embedded, spec):
+    greedy = _model_with_code(embedded.folder / "greedy", GREEDY_CODE)
+    training = {"batch_size": 2}
+    job, roomy = (
+        embedded.succeed(embedded.submit(spec(embedded, training=training, **model)))
+        for model in ({"model": greedy}, {})
+    )
+    longest = job["plan"]["lengths"]["max"]
+    assert [event["data"] for event in embedded.events(job["id"], "out_of_memory")] == [
+        {"alone": False, "micro_batch_tokens": longest},
+        {"alone": False, "activation_checkpointing": True},
+    ]
+    assert job["spec"]["training"]["micro_batch_tokens"] == longest
+    losses = [[m["loss"] for m in embedded.items(j["id"], "metrics")] for j in (job, roomy)]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4)

@@ -2,6 +2,7 @@ import hashlib
 import io
 import json
 import tarfile
+import time
 from pathlib import Path
 
 import pytest
@@ -157,17 +158,21 @@ def test_cancel_ends_a_job_in_any_state_and_frees_its_device(service, spec):
     assert service.http.post(f"/jobs/{done['id']}/cancel").status_code == 409
 
 
-def test_plans_do_not_wait_behind_training_and_priority_goes_first(service, spec):
+def test_plans_do_not_wait_behind_training_and_a_higher_priority_takes_the_device(service, spec):
     running = service.submit(spec(service, training=ENDLESS))
     service.wait_for_step(running, 1)
     assert service.post("/plans", json=spec(service))["steps"] == 4
-    low, high = (service.submit(spec(service, resources={"priority": p})) for p in ("low", "high"))
-    for job_id in (low, high):
-        service.wait(job_id, lambda job: job["status"] == "queued")
-    service.post(f"/jobs/{running}/cancel")
-    service.wait(high, lambda job: job["status"] == "running")
-    assert service.post(f"/jobs/{low}/cancel")["attempts"] == 0
-    service.succeed(high)
+    urgent = service.submit(spec(service, resources={"priority": "low"}))
+    place = service.wait_for_status(urgent, "queued")["queue"]
+    assert (place["position"], place["reason"]["code"]) == (1, "devices_busy")
+    assert place["estimated_start"] > time.time() + 1000
+
+    service.patch(f"/jobs/{urgent}", priority="high")
+    service.wait_for_status(urgent, "running")
+    yielded = service.post(f"/jobs/{running}/cancel")
+    assert yielded["progress"]["step"] == service.items(running, "checkpoints")[-1]["step"]
+    assert service.events(running, "stopping")[0]["data"] == {"reason": "priority"}
+    assert service.succeed(urgent)["spec"]["resources"]["priority"] == "high"
 
 
 def test_keep_last_spares_tagged_checkpoints_and_those_that_a_job_needs(service, spec):

@@ -22,13 +22,13 @@ def all_gone(processes):
     return wait_for(lambda: all(map(is_gone, processes)), "every process to end", 30)
 
 
-def test_a_job_outlives_a_stop_a_kill_and_a_freeze_with_the_same_weights(
+def test_a_job_outlives_a_stop_a_kill_a_freeze_and_a_hang_with_the_same_weights(
     tmp_path, model_root, spec
 ):
     # A repository with packages of the service's names must not shadow them.
     for name in ("api", "core", "worker"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('shadowed')")
-    with Stack(tmp_path, model_root, TUNERY_LEASE_SECONDS="4") as stack:
+    with Stack(tmp_path, model_root, TUNERY_LEASE_SECONDS="4", TUNERY_STALL_SECONDS="5") as stack:
         stack.start("serve")
         given = spec(stack, **LONG)
         straight, disturbed = (
@@ -61,7 +61,15 @@ def test_a_job_outlives_a_stop_a_kill_and_a_freeze_with_the_same_weights(
         all_gone(processes)
         stack.processes["worker"].send_signal(signal.SIGCONT)
 
-        assert stack.succeed(disturbed)["attempts"] == 4
+        stack.wait(
+            disturbed, lambda job: (job["attempts"], job["progress"]["stage"]) == (4, "training")
+        )
+        stack.wait_for_step(disturbed, stack.items(disturbed, "checkpoints")[-1]["step"] + 25)
+        [hung] = stack.stage_processes()
+        hung.send_signal(signal.SIGSTOP)
+
+        assert stack.succeed(disturbed)["attempts"] == 5
+        assert "and was ended" in stack.events(disturbed, "status")[-3]["message"]
         straight = stack.succeed(stack.submit(given))["id"]
         assert_same_weights(*(stack.artifact_path(job, "adapter") for job in (straight, disturbed)))
         curves = [
@@ -73,13 +81,12 @@ def test_a_job_outlives_a_stop_a_kill_and_a_freeze_with_the_same_weights(
         assert kept == ["checkpoint-180", "checkpoint-200"]
 
 
-def test_a_job_submitted_while_the_broker_is_down_runs_when_it_is_back(apart, spec):
+def test_a_job_is_submitted_and_runs_while_the_broker_is_down(apart, spec):
     apart.redis.stop()
     try:
-        job_id = apart.submit(spec(apart))
+        apart.succeed(apart.submit(spec(apart)))
     finally:
         apart.redis.start()
-    apart.succeed(job_id)
 
 
 def test_the_first_start_makes_a_private_key_that_lasts_until_its_file_is_deleted(tmp_path):
@@ -129,6 +136,7 @@ def test_a_bad_setting_stops_serve_with_its_cause(tmp_path):
 
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Choose another --port" in refusal("--port", str(taken.getsockname()[1]))
+    assert "TUNERY_TIME_SLICE_SECONDS" in refusal(TUNERY_TIME_SLICE_SECONDS="0")
     assert "There is no GPU '99'" in refusal("--devices", "99")
     assert "TUNERY_DATABASE_URL must start" in refusal(TUNERY_DATABASE_URL="mysql://box/db")
     assert "TUNERY_LEASE_SECONDS" in refusal(TUNERY_LEASE_SECONDS="soon")

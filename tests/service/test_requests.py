@@ -6,19 +6,6 @@ import httpx
 import psutil
 import pytest
 
-from core.store.accounts import _digest
-from core.store.database import Database
-from core.store.tables import ApiKey, User
-from tests.stack import Stack
-
-
-@pytest.fixture(scope="module")
-def api(tmp_path_factory):
-    """An API with no worker."""
-    with Stack(tmp_path_factory.mktemp("api"), TUNERY_MAX_UPLOAD_BYTES=str(300 * 2**20)) as stack:
-        yield stack.start("api")
-
-
 pytestmark = pytest.mark.xdist_group("requests")
 SAMPLE = {"model": "owner/model", "data": {"train": {"sample": "tickets"}}}
 
@@ -27,22 +14,6 @@ def error_in(answer, status):
     assert answer.status_code == status, answer.text
     assert answer.json()["error"].keys() == {"message", "type", "param", "code"}
     return answer.json()["error"]
-
-
-def routes(api):
-    schema = httpx.get(f"{api.url}/openapi.json").json()
-    return [
-        (method, path) for path, item in schema["paths"].items() for method in item if "v1" in path
-    ]
-
-
-def test_every_route_needs_a_valid_key(api):
-    assert len(routes(api)) > 15
-    for method, path in routes(api):
-        for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer"}):
-            answer = httpx.request(method, api.url + re.sub("{.*?}", "x", path), headers=headers)
-            assert error_in(answer, 401)["code"] == "invalid_api_key"
-    assert httpx.get(f"{api.url}/healthz").json() == {"status": "ok", "workers": 0}
 
 
 @pytest.mark.parametrize(
@@ -61,31 +32,6 @@ def test_a_body_of_unstated_length_is_limited_too(api):
     chunks = iter([b" " * 2**19] * 3)
     answer = api.http.post("/jobs", content=chunks, headers={"Content-Type": "application/json"})
     assert "1,048,576 bytes" in error_in(answer, 413)["message"]
-
-
-def test_one_users_files_and_jobs_are_not_found_by_another(api):
-    with Database(f"sqlite:///{api.home}/tunery.db").write() as tx:
-        tx.add(User(id="user-2", name="second", is_admin=False, created_at=0))
-        tx.flush()
-        tx.add(ApiKey(id="key-2", user_id="user-2", name="", sha256=_digest("two"), created_at=0))
-    file_id, job_id = api.upload(b"mine"), api.submit(SAMPLE)
-    other = httpx.Client(base_url=api.url, headers={"Authorization": "Bearer two"})
-    for method, path in routes(api):
-        if "{file_id}" in path or "{job_id}" in path:
-            url = re.sub(
-                "{.*?}", "x", path.replace("{file_id}", file_id).replace("{job_id}", job_id)
-            )
-            assert (
-                "There is no"
-                in error_in(other.request(method, url, json={"tag": "x"}), 404)["message"]
-            )
-    for stolen in ({"data": {"train": file_id}}, {"model": job_id}):
-        assert (
-            "There is no" in error_in(other.post("/v1/jobs", json=SAMPLE | stolen), 422)["message"]
-        )
-    own = other.post("/v1/jobs", json=SAMPLE).json()["id"]
-    assert [job["id"] for job in other.get("/v1/jobs").json()["data"]] == [own]
-    assert [job["id"] for job in api.get("/jobs", owner="second")["data"]] == [own]
 
 
 @pytest.mark.parametrize(

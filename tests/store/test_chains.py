@@ -4,17 +4,15 @@ from sqlalchemy import select
 from api.lineage import lineages
 from core.errors import TuneryError
 from core.spec.protocol import (
-    CheckpointSaved,
     HeldOutMeasured,
-    Manifest,
     Rollout,
     StepDone,
     TrainingStarted,
 )
-from core.store import checkpoints, jobs, plans, progress, states
+from core.store import jobs, plans, progress, states
 from core.store.storage import Storage
 from core.store.tables import Event, File, Metric, Sample
-from tests.store.steps import ERROR, SPEC, finish, plan_all, run, submit, user
+from tests.store.steps import ERROR, SPEC, finish, plan_all, run, save, submit, user
 
 pytestmark = pytest.mark.xdist_group("store")
 
@@ -28,7 +26,7 @@ def test_a_chain_is_checked_at_once_and_each_job_planned_again_when_its_parent_s
     first = submit(tx)
     second = submit(tx, model=first.id)
     third = submit(tx, model=second.id)
-    assert plans.claim(tx, 30) is first.plan and plans.claim(tx, 30) is None
+    assert plans.claim(tx, "worker", 30) is first.plan and plans.claim(tx, "worker", 30) is None
     plans.release(first.plan)
     assert plan_all(tx) == [first.id, second.id, third.id]
     assert [job.status for job in (first, second, third)] == ["queued", "waiting", "waiting"]
@@ -68,15 +66,11 @@ def test_what_a_waiting_job_or_a_grader_needs_cannot_be_deleted_or_pruned(tx, tm
     with pytest.raises(TuneryError, match=f"{child.id} has still to be planned"):
         jobs.delete_file(tx, storage, file)
 
-    def save(step):
-        saved = CheckpointSaved(step=step, folder=tmp_path / f"{step}", manifest=Manifest(files={}))
-        checkpoints.register(tx, storage, parent, saved, keep=1)
-        return checkpoints.newest_first(tx, parent.id)
-
     run(tx)
-    grading = plans.request(tx, user(tx), "plan", graded_by(save(1)[0].id, "a/hub-model"))
-    save(2)
-    assert [checkpoint.step for checkpoint in save(3)] == [3, 1]
+    [first] = save(tx, storage, parent, 1)
+    grading = plans.request(tx, user(tx), "plan", graded_by(first.id, "a/hub-model"))
+    save(tx, storage, parent, 2)
+    assert [checkpoint.step for checkpoint in save(tx, storage, parent, 3, keep=1)] == [3, 1]
     with pytest.raises(TuneryError, match="has succeeded") as refusal:
         plans.request(tx, user(tx), "grade", graded_by(parent.id)["algorithm"])
     assert refusal.value.param == "graders.1.model"

@@ -7,14 +7,12 @@ from sqlalchemy import CheckConstraint, inspect, select, text, update
 from sqlalchemy.exc import IntegrityError
 
 from core.errors import TuneryError
-from core.spec.hardware import DeviceNeeds
 from core.store import recovery, states
 from core.store.database import wal_is_safe
 from core.store.leases import Lease, LeaseLost
 from core.store.migrate import migrate
-from core.store.scheduling import Waiting, choose
 from core.store.tables import Attempt, Base, Job
-from tests.store.steps import CPU, plan_all, run, submit
+from tests.store.steps import plan_all, run, submit
 from worker.redaction import Redactor
 
 pytestmark = pytest.mark.xdist_group("store")
@@ -27,9 +25,9 @@ def queue_job(database):
     return job.id
 
 
-def claim(database, lease_seconds=30):
+def claim(database, lease_seconds=30, worker="worker"):
     with database.write() as tx:
-        job = run(tx, lease_seconds)
+        job = run(tx, lease_seconds, worker)
     return job and Lease(Job, job.id, job.attempt)
 
 
@@ -62,7 +60,9 @@ def test_a_database_from_a_newer_release_is_refused(database):
 def test_each_job_is_claimed_once_however_many_ask(database):
     queued = [queue_job(database) for _ in range(10)]
     with ThreadPoolExecutor(8) as pool:
-        leases = [lease for lease in pool.map(lambda _: claim(database), range(24)) if lease]
+        leases = [
+            lease for lease in pool.map(lambda n: claim(database, 30, f"w{n}"), range(24)) if lease
+        ]
     assert sorted(lease.id for lease in leases) == sorted(queued)
 
 
@@ -97,19 +97,8 @@ def test_an_ended_job_stays_ended_and_the_database_holds_the_invariants(database
     with database.write() as tx:
         job = tx.scalars(select(Job)).one()
         states.cancel(tx, job)
-        with pytest.raises(TuneryError, match="cancelled, which cannot become queued"):
-            states.enqueue(tx, job)
-
-
-def test_jobs_go_by_priority_then_age_to_the_smallest_device_that_holds_them():
-    def waiting(name, priority, number, memory):
-        return Waiting(name, priority, number, DeviceNeeds(kind="cpu", memory_bytes=memory))
-
-    small = CPU.model_copy(update={"id": "small", "memory_bytes": 10})
-    queue = [waiting("new", 0, 3, 5), waiting("old", 0, 1, 5), waiting("urgent", 1, 4, 50)]
-    assert choose(queue, [small, CPU]) == (queue[2], CPU)
-    assert choose(queue, [small]) == choose(queue[:2], [CPU, small]) == (queue[1], small)
-    assert choose(queue[2:], [small]) is None
+        with pytest.raises(TuneryError, match="cancelled, which cannot become paused"):
+            states.pause(tx, job)
 
 
 def test_wal_is_used_only_where_it_is_known_to_be_safe():

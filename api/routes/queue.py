@@ -1,0 +1,19 @@
+"""The queue."""
+
+from fastapi import APIRouter
+
+from api.dependencies import Caller, TheBoard
+from api.paging import After, LongLimit, by_id
+from api.schemas import Page
+from api.team_schemas import QueueEntry
+
+router = APIRouter(tags=["Team"])
+
+
+@router.get("/queue")
+def list_queue(
+    board: TheBoard, user: Caller, after: After = None, limit: LongLimit = 100
+) -> Page[QueueEntry]:
+    """Everyone's unfinished jobs, without their specs or data: those that run, those that are
+    queued, in turn, and then the rest."""
+    return by_id(board.entries(user), after, limit)

@@ -1,0 +1,140 @@
+"""Between SQL and the scheduler: reading a snapshot, and carrying out a decision."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import select
+
+from core.spec.hardware import Device, DeviceNeeds
+from core.store import states, usage, workers
+from core.store.database import Transaction
+from core.store.durations import Durations
+from core.store.policy import current_policy
+from core.store.scheduling.schedule import schedule
+from core.store.scheduling.snapshot import Decision, Demand, Running, Snapshot
+from core.store.tables import Attempt, Job, JobStatus, StopReason, User
+
+_COLUMNS = (
+    *(Job.id, Job.owner_id, Job.name, Job.shared, Job.status, Job.priority, Job.number, Job.needs),
+    *(Job.progress, Job.pace, Job.runs_alone, Job.is_reserving, Job.stop_reason),
+    *(Job.time_limit_seconds, Job.seconds_used, Job.created_at, Attempt),
+)
+
+
+@dataclass(frozen=True)
+class Queue:
+    snapshot: Snapshot
+    rows: dict[str, Any]  # `_COLUMNS`, by job id
+    owners: dict[str, User]
+    demands: dict[str, Demand]  # of every job among them that has a plan
+
+
+def read_queue(tx: Transaction, also: tuple[JobStatus, ...] = ()) -> Queue:
+    # One query, since two outside the writers' lock could show a job both waiting and running.
+    current = (Attempt.job_id == Job.id) & (Attempt.number == Job.attempt)
+    query = select(*_COLUMNS).outerjoin(Attempt, current)
+    rows = tx.execute(query.where(Job.status.in_(("queued", "running", *also)))).all()
+    their_owners = select(User).where(User.id.in_({row.owner_id for row in rows}))
+    owners = {user.id: user for user in tx.scalars(their_owners)} if rows else {}
+    durations = Durations(tx, rows)
+    demands = {row.id: _demand(tx, row, durations) for row in rows if row.needs}
+    running = [row for row in rows if row.status == "running"]
+    attempts: dict[str, list[Attempt]] = {owner: [] for owner in owners}
+    for row in running:
+        attempts[row.owner_id].append(row.Attempt)
+    limits = {id: usage.limit_of(tx, user, "max_running_devices") for id, user in owners.items()}
+    snapshot = Snapshot(
+        now=tx.now,
+        cards=workers.cards(tx),
+        waiting=[demands[row.id] for row in rows if row.status == "queued"],
+        running=[_running(row, demands[row.id]) for row in running],
+        usage={id: usage.recent_seconds(tx, user, attempts[id]) for id, user in owners.items()},
+        device_limits={id: limit for id, limit in limits.items() if limit is not None},
+        policy=current_policy(tx),
+    )
+    return Queue(snapshot, {row.id: row for row in rows}, owners, demands)
+
+
+@dataclass(frozen=True)
+class Orders:
+    decision: Decision
+    stops: dict[str, StopReason]
+
+    @property
+    def change_jobs(self) -> bool:
+        """Beside starting some, which only a worker can."""
+        return bool(self.stops or self.decision.reserving)
+
+
+def decide(tx: Transaction, asking: str | None = None) -> Orders:
+    queue = read_queue(tx)
+    decision = schedule(queue.snapshot, asking)
+    stops: dict[str, StopReason] = dict(decision.stops)
+    for running in queue.snapshot.running:
+        job_id = running.job.job_id
+        left = _seconds_allowed(tx, queue.rows[job_id])
+        if left is not None and left <= 0 and running.can_yield and not running.is_leaving:
+            stops[job_id] = "time_limit"
+    return Orders(decision, stops)
+
+
+def give_orders(tx: Transaction, asking: str | None = None) -> Decision:
+    orders = decide(tx, asking)
+    for job_id, reason in orders.stops.items():
+        states.ask_to_stop(tx, _job(tx, job_id), reason)
+    for job_id in orders.decision.reserving:
+        _job(tx, job_id).is_reserving = True
+    return orders.decision
+
+
+def claim(
+    tx: Transaction, worker_id: str, lease_seconds: float, unvacated: Collection[str] = ()
+) -> list[tuple[Job, list[Device]]]:
+    """Starts what belongs on this worker, except on devices where a process is still ending."""
+    decision, claimed = give_orders(tx, worker_id), []
+    devices = {card.place: card.device for card in workers.cards(tx) if card.worker == worker_id}
+    for job_id, places in decision.starts.items():
+        if all(place in devices and place[1] not in unvacated for place in places):
+            job, own = _job(tx, job_id), [devices[place] for place in places]
+            states.start(tx, job, worker_id, own, lease_seconds, job_id in decision.borrowing)
+            claimed.append((job, own))
+    return claimed
+
+
+def _job(tx: Transaction, job_id: str) -> Job:
+    return tx.scalars(select(Job).where(Job.id == job_id)).one()
+
+
+def _seconds_allowed(tx: Transaction, row: Any) -> float | None:
+    if row.time_limit_seconds is None:
+        return None
+    in_attempt = tx.now - row.Attempt.started_at if row.status == "running" else 0
+    return row.time_limit_seconds - row.seconds_used - in_attempt
+
+
+def _demand(tx: Transaction, row: Any, durations: Durations) -> Demand:
+    seconds, allowed = durations.seconds_left(row), _seconds_allowed(tx, row)
+    return Demand(
+        job_id=row.id,
+        owner=row.owner_id,
+        priority=row.priority,
+        number=row.number,
+        needs=DeviceNeeds(**row.needs),
+        seconds=seconds if allowed is None else min(seconds, max(allowed, 0)),
+        runs_alone=row.runs_alone,
+        is_reserving=row.is_reserving,
+    )
+
+
+def _running(row: Any, job: Demand) -> Running:
+    attempt, progress = row.Attempt, row.progress
+    is_trained = progress["step"] >= progress["total_steps"]
+    return Running(
+        job=job,
+        places=tuple((attempt.worker_id, device["id"]) for device in attempt.devices),
+        training_since=attempt.training_since,
+        can_yield=not is_trained and progress["stage"] in ("loading", "training"),
+        is_leaving=row.stop_reason is not None,
+        is_borrowing=attempt.is_borrowing,
+    )
