@@ -6,7 +6,7 @@ import torch
 
 from tests.rig import assert_same_weights, tensors
 from tests.stack import Stack
-from tests.tiny import FAMILIES, echo_rows, jsonl, make_model
+from tests.tiny import FAMILIES, echo_rows, jsonl, make_model, pair_rows
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
 
@@ -111,3 +111,38 @@ def test_an_idle_worker_holds_no_gpu_memory_and_its_stages_are_forked(gpu, tiny)
     on_card = {process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(card)}
     assert not on_card & {process.pid for process in gpu.descendants()}
     assert "An import started CUDA" not in gpu.output("serve")
+
+
+RL = {"graders": ["similarity"], "max_new_tokens": 8, "update_epochs": 2}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "algorithm",
+    ["dpo", "kto", "reward", *(RL | {"name": name} for name in ("grpo", "rloo", "ppo"))],
+    ids=str,
+)
+def test_every_algorithm_trains_with_qlora(gpu, tiny, algorithm, dtype):
+    data = {"train": gpu.upload(jsonl(pair_rows(100)))}
+    spec = {"algorithm": algorithm, "dtype": dtype, "quantization": "nf4", "data": data}
+    job_id = gpu.succeed(submit(gpu, tiny(), training={"max_steps": 30}, **spec))["id"]
+    first = gpu.items(job_id, "metrics")[0]
+    if isinstance(algorithm, dict):
+        assert first["kl"] < 1e-3 and first["sampler_gap"] < 0.1
+    else:
+        assert gpu.get(f"/jobs/{job_id}/report")["verdict"] == "better"
+
+
+@pytest.mark.parametrize("lora", [{}, None], ids=["lora", "full"])
+@pytest.mark.parametrize("strategy", ["data_parallel", "sharded", "layers"])
+def test_two_cards_give_the_losses_of_one(tmp_path, model_root, tiny, strategy, lora):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    with Stack(tmp_path, model_root) as stack:
+        stack.file_id = stack.start("serve", devices="0,1").upload(jsonl(echo_rows(100)))
+        losses = []
+        for resources in ({}, {"devices": 2, "strategy": strategy}):
+            job_id = submit(stack, tiny(), dtype="float32", lora=lora, resources=resources)
+            assert_learnt_and_checked(stack, job_id)
+            losses.append([step["loss"] for step in stack.items(job_id, "metrics")])
+    assert losses[1] == pytest.approx(losses[0], rel=1e-2)
