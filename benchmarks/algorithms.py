@@ -17,7 +17,7 @@ from tests.stack import Stack
 from tests.tiny import jsonl
 
 DECODER, ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilbert-base-uncased"
-BARE_CHOICE = {"type": "regex", "pattern": "{a}|{b}", "full_match": True}
+BARE_CHOICE = {"type": "regex", "pattern": "{first}|{second}", "full_match": True}
 
 
 def specs(stack: Stack, pairs: list[dict]) -> dict[str, dict]:
@@ -29,7 +29,7 @@ def specs(stack: Stack, pairs: list[dict]) -> dict[str, dict]:
         return {"model": model, "algorithm": algorithm, "data": files, "training": training}
 
     numbers = random.Random(0).sample(list(permutations(range(10), 2)), 90)
-    prompts = [{"prompt": f"Pick one: {a} or {b}?", "a": a, "b": b} for a, b in numbers]
+    prompts = [{"prompt": f"Pick one: {a} or {b}?", "first": a, "second": b} for a, b in numbers]
     judged, choices = data(pairs[:160], pairs[-50:]), data(prompts[:40], prompts[40:])
     online = {"graders": [BARE_CHOICE], "group_size": 8, "max_new_tokens": 8}
     return {

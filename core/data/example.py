@@ -63,4 +63,4 @@ class Example:
     tools: list[dict[str, Any]] = field(default_factory=list)
     replies: list[list[Message]] = field(default_factory=list)
     label: bool | None = None
-    extra: dict[str, Any] = field(default_factory=dict)  # the columns that played no role
+    columns: dict[str, Any] = field(default_factory=dict, compare=False)  # all, for graders

@@ -8,6 +8,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from core.data.example import BadRow, Example
+from core.data.prompts import PromptEncoder
 from core.data.shapes import to_examples
 from core.data.sources import OpenSource
 from core.data.split import hold_out
@@ -71,8 +72,9 @@ class DataPass:
         before = len(self._tally.prompt_hashes)
         try:
             opened = OpenSource(source, self._data, self._task, self._note)
+            is_graded = isinstance(self._encoder, PromptEncoder)
             rows = islice(opened.rows, self._data.max_rows)
-            for batch in _batches(to_examples(rows, self._data, self._note)):
+            for batch in _batches(to_examples(rows, self._data, self._note, is_graded=is_graded)):
                 self._take(name, batch)
         except TuneryError as error:
             error.param = error.param or f"data.{name}"

@@ -63,7 +63,7 @@ class PromptEncoder:
                 "line": example.line,
                 "messages": messages,
                 "reference": reference,
-                "columns": example.extra,
+                "columns": example.columns,
                 "opened_thinking": text.rstrip().endswith("<think>"),
             }
             self._check(about)

@@ -159,3 +159,12 @@ def test_settings_that_cannot_work_are_refused_with_the_spec(algorithm, rows, wo
     spec = {"model": "m", "data": {"train": "f"}, "training": {"batch_size": rows}}
     with pytest.raises(ValidationError, match=words):
         JobSpec.model_validate(spec | {"algorithm": algorithm})
+
+
+def test_graders_can_read_a_column_that_also_plays_a_role(rig, tiny):
+    rows = [{"x": "red", "answer": "cat", "hint": "dog"}]
+    grader = {"type": "regex", "pattern": "{x}|{answer}|{hint}"}
+    data = NO_SPLIT | {"prompt_template": "Say {x}."}
+    plan = rig.plan(tiny(), rows, algorithm=GRPO | {"graders": [grader]}, data=data)
+    assert plan.grader_preview[0].scores == {"regex": 1}
+    assert not [warning for warning in plan.warnings if "hint" in warning]

@@ -178,7 +178,7 @@ def test_rows_that_lost_their_reply_do_not_pass_as_prompts():
 def test_prompts_alone_keep_their_columns_for_graders():
     example = one({"prompt": "Hi", "answer": "42", "id": 7}, columns={"completion": ""})
     assert (example.shape, example.messages) == ("prompt", CHAT[:1])
-    assert example.extra == {"answer": "42", "id": 7}
+    assert example.columns.items() >= {"answer": "42", "id": 7}.items()
 
 
 def test_text_beside_a_category_gets_a_mapping_that_works():

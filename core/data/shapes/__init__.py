@@ -21,9 +21,13 @@ SAMPLE_ROWS = 100
 
 
 def to_examples(
-    rows: Iterable[Row | BadRow], data: DataSpec, note: Callable[[str], None]
+    rows: Iterable[Row | BadRow],
+    data: DataSpec,
+    note: Callable[[str], None],
+    *,
+    is_graded: bool = False,
 ) -> Iterator[Example | BadRow]:
-    """One example or bad row for each row, in order."""
+    """One example or bad row for each row, in order. Graders leave no column unused."""
     remaining = iter(rows)
     for first in remaining:
         if isinstance(first, Row) and first.fields:
@@ -36,26 +40,33 @@ def to_examples(
     layout = detect(sample, data)
     for sentence in _readings(layout, sample, data):
         note(sentence)
-    binder = Binder(layout, is_mapped=data.columns is not None, note=note)
+    note_unused = (lambda _: None) if is_graded else note
+    binder = Binder(layout, is_mapped=data.columns is not None, note=note_unused)
     for row in chain(head, remaining):
         try:
-            yield row if isinstance(row, BadRow) else _example(row.line, *binder.bind(row), data)
+            yield row if isinstance(row, BadRow) else _example(row.line, binder.bind(row), data)
         except RowError as error:
             yield BadRow(row.line, str(error))
 
 
-def _example(line: int, cells: Cells, extra: dict[str, Any], data: DataSpec) -> Example:
+def _example(line: int, cells: Cells, data: DataSpec) -> Example:
     shape = cells.layout.shape
     if shape == "text":
         text = as_text(cells.require("text"), cells.title("text"))
-        return Example(line, shape, text=text, extra=extra)
+        return Example(line, shape, text=text, columns=cells.fields)
     messages, sides = _messages_and_replies(cells)
     messages = prompts.with_context(messages, cells, data.system_prompt)
     if tools := prompts.tools(cells):
         drop_padded_arguments(list(chain(messages, *sides)), tools)
     label = replies.label(cells) if shape == "labelled" else None
     return Example(
-        line, shape, messages=messages, tools=tools, replies=sides, label=label, extra=extra
+        line,
+        shape,
+        messages=messages,
+        tools=tools,
+        replies=sides,
+        label=label,
+        columns=cells.fields,
     )
 
 

@@ -53,17 +53,16 @@ class Binder:
         self._noted: set[str] = set()
         self._match = lru_cache(maxsize=256)(self._match_keys)
 
-    def bind(self, row: Row) -> tuple[Cells, dict[str, Any]]:
-        """The row's cells, and the columns that play no role."""
-        keys, unused, media = self._match(tuple(row.fields))
+    def bind(self, row: Row) -> Cells:
+        keys, media = self._match(tuple(row.fields))
         if held := [key for key in media if row.fields[key] not in (None, "", [])]:
             raise RowError(
                 f"The row has {listed(held)}, and only text can be trained. To train without it, "
                 "name the text columns in data.columns."
             )
-        return Cells(self._layout, row.fields, keys), {key: row.fields[key] for key in unused}
+        return Cells(self._layout, row.fields, keys)
 
-    def _match_keys(self, given: tuple[str, ...]) -> tuple[dict[str, str], list[str], list[str]]:
+    def _match_keys(self, given: tuple[str, ...]) -> tuple[dict[str, str], list[str]]:
         layout, free, keys = self._layout, list(given), {}
         for column in layout.template.columns if layout.template else ():
             if key := names.find(column, free):
@@ -79,7 +78,7 @@ class Binder:
                 free.remove(key)
         self._note_unused(free)
         media = [] if self._is_mapped else [key for key in free if names.fold(key) in names.MEDIA]
-        return keys, free, media
+        return keys, media
 
     def _note_unused(self, unused: list[str]) -> None:
         fresh = [key for key in unused if key not in self._noted and not names.is_bookkeeping(key)]
