@@ -45,8 +45,7 @@ class PpoTrainer(OnlineTrainer):
 
     def compared_rewards(self, batch: Batch) -> torch.Tensor:
         """The value head is the baseline, so the whole batch is one group."""
-        penalty = self.settings.missing_terminator_penalty
-        return (batch["reward"] - penalty * ~batch["finished"])[None]
+        return batch["reward"][None]
 
     def with_advantages(self, batch: Batch) -> Batch:
         ppo, mask = self.settings, trained_mask(batch)
@@ -54,9 +53,8 @@ class PpoTrainer(OnlineTrainer):
             batch, lambda b: [at_own_position(self.forward(b).log_probs), self._values], count=2
         )
         log_ratios = old - batch.get("reference", old)
-        rewards = ppo_math.token_rewards(
-            self.compared_rewards(batch)[0], log_ratios, mask, ppo.beta
-        )
+        scores = batch["reward"] - ppo.missing_terminator_penalty * ~batch["finished"]
+        rewards = ppo_math.token_rewards(scores, log_ratios, mask, ppo.beta)
         if ppo.whiten_rewards:
             rewards = ppo_math.whiten(rewards, mask, keep_mean=True)
         advantages = ppo_math.gae(rewards, values, mask, ppo.gamma, ppo.gae_lambda)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from core.data.example import Message
 from core.data.template import RowError, render
@@ -16,7 +17,7 @@ from core.models.lora import load_adapter
 from core.spec.graders import RewardModelGrader
 from core.spec.plan import Start
 from core.spec.weights import Dtype
-from core.training.batches import collate, split
+from core.training.batches import split
 
 
 class RewardModels:
@@ -67,36 +68,44 @@ class RewardModel:
 
     @torch.no_grad()
     def score(self, exchanges: list[tuple[list[Message], str]], token_budget: int) -> list[float]:
-        ids = [self._fitted(self._ids(messages, reply)) for messages, reply in exchanges]
+        rows = [self._fitted(self._inputs(messages, reply)) for messages, reply in exchanges]
         # A decoder finds the end of a padded row by its config's pad id. With none, no padding.
         pad_id = getattr(self._model.config.get_text_config(), "pad_token_id", None)
-        batch = collate(
-            [{"input_ids": [i], "trained": [[False] * len(i)]} for i in ids], pad_id or 0
-        )
-        scores, device = torch.zeros(len(ids)), self._model.device
-        for some in split(batch, 1 if pad_id is None else token_budget):
-            inputs = {name: some[name].to(device) for name in ("input_ids", "attention_mask")}
+        batch = {
+            name: pad_sequence(
+                [torch.tensor(row[name]) for row in rows],
+                batch_first=True,
+                padding_value=pad_id if name == "input_ids" and pad_id else 0,
+            )
+            for name in rows[0]
+        }
+        scores, device = torch.zeros(len(rows)), self._model.device
+        budget = 1 if pad_id is None else token_budget
+        for some in split(batch | {"row": torch.arange(len(rows))}, budget):
+            inputs = {name: some[name].to(device) for name in batch}
             with torch.autocast(device.type, self._dtype, enabled=self._dtype != torch.float32):
-                scores[some["example"]] = self._model(**inputs).logits[:, 0].float().cpu()
+                scores[some["row"]] = self._model(**inputs).logits[:, 0].float().cpu()
         return scores.tolist()
 
-    def _ids(self, messages: list[Message], reply: str) -> list[int]:
+    def _inputs(self, messages: list[Message], reply: str) -> dict[str, list[int]]:
         """By its chat template. One that has none takes the prompt and the reply as a pair."""
         if not self._tokenizer.chat_template:
             prompt = "\n\n".join(message["content"] for message in messages)
-            return self._tokenizer(prompt, reply, verbose=False)["input_ids"]
+            return dict(self._tokenizer(prompt, reply, return_attention_mask=True, verbose=False))
         whole: list[Message] = [*messages, {"role": "assistant", "content": reply}]
         try:
-            return tokenize(self._tokenizer, [render(self._tokenizer, whole, [], prompt=False)])[0]
+            [ids] = tokenize(self._tokenizer, [render(self._tokenizer, whole, [], prompt=False)])
         except RowError as error:
             raise TuneryError(
                 f"A reward model's chat template refuses a conversation: {error.__cause__}. Mend "
                 "the prompts, or choose another reward model.",
                 code="grader_failed",
             ) from error
+        return {"input_ids": ids, "attention_mask": [1] * len(ids)}
 
-    def _fitted(self, ids: list[int]) -> list[int]:
-        if self.context is None or len(ids) <= self.context:
-            return ids
+    def _fitted(self, inputs: dict[str, list[int]]) -> dict[str, list[int]]:
+        if self.context is None or len(inputs["input_ids"]) <= self.context:
+            return inputs
         self.has_cut = True
-        return ids[:1] + ids[1 - self.context :]  # the first token may be the one that is scored
+        # The first token may be the one that is scored.
+        return {name: row[:1] + row[1 - self.context :] for name, row in inputs.items()}

@@ -35,7 +35,8 @@ tags: [tunery, {{ spec.algorithm.name }}]
 | Started from | {{ plan.start.parent }} |
 {% endif %}
 {% if plan.start.ancestors %}
-| Lineage | {{ plan.start.origin.name | text }}{% for ancestor in plan.start.ancestors %}\
+| Lineage | {{ (plan.start.origin.name if plan.start.origin else "…") | text }}\
+{% for ancestor in plan.start.ancestors %}\
  → {{ ancestor.job_id | text }} ({{ ancestor.algorithm | text }}, step {{ ancestor.step }})\
 {% endfor %} → this job ({{ spec.algorithm.name }}) |
 {% endif %}

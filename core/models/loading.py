@@ -69,6 +69,7 @@ def load_base(
             param="quantization",
         )
     keep_trainable_layout(model)
+    model.random_modules = [m for m in new if any(is_inside(name, [m]) for name in unloaded)]
     if device == SPREAD and any(p.device.type != "cuda" for p in model.parameters()):
         raise torch.OutOfMemoryError("out of memory: the layers do not all fit on the job's cards")
     return model

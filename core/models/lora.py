@@ -106,6 +106,12 @@ def stored_lora(folder: Path) -> LoraSpec:
 
 def load_adapter(model: PreTrainedModel, folder: Path, *, trainable: bool) -> PeftModel:
     shapes = _stored_shapes(folder)
+    for module in getattr(model, "random_modules", []):  # of a reward head that the base lacks
+        if not any(f".{module}." in name and ".lora_" not in name for name in shapes):
+            raise _unusable(
+                f"does not hold {module}, and nor does its base, so its scores would be random. "
+                "Use a merge that was made when it was trained"
+            )
     _grow_for_adapter(model, folder, shapes)
     try:
         wrapped = PeftModel.from_pretrained(model, folder, is_trainable=trainable)

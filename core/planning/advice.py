@@ -23,10 +23,12 @@ def _on_training(plan: Plan) -> Iterator[str]:
     if isinstance(algorithm, Kto):
         yield from _on_labels(rows, algorithm)
     if plan.truncation.trained_tokens:
+        writes = plan.start.head == "tokens"
         yield (
             f"{plan.truncation.rows} rows are longer than training.max_length "
             f"({training.max_length}), which cuts {plan.truncation.trained_tokens} reply tokens. "
-            f"A reply that is cut does not teach the model to stop. {plan.lengths.max} holds all."
+            + ("A reply that is cut does not teach the model to stop. " * writes)
+            + f"The longest row has {plan.lengths.max} tokens."
         )
     if rows.duplicates:
         yield f"{rows.duplicates} training examples repeat an earlier one."

@@ -1,5 +1,6 @@
 """Which settings a job takes from the work that it starts from."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -51,7 +52,7 @@ def after_adapter(
 ) -> AfterAdapter:
     asked = spec.quantization if "quantization" in spec.model_fields_set else quantized
     keeps_head = head_after(spec, own_head) == own_head
-    inherited = own_lora if keeps_head else own_lora.model_copy(update={"modules_to_save": []})
+    inherited = own_lora if keeps_head else _under_a_new_head(own_lora)
     lora = spec.lora if "lora" in spec.model_fields_set else inherited
     if keeps_head and lora == own_lora and quantized in (None, asked):
         if asked != quantized:
@@ -67,6 +68,13 @@ def after_adapter(
     if spec.quantization and not quantized:
         note("Quantising a merged adapter rounds away some of what it learnt.")
     return AfterAdapter(False, lora, spec.quantization)
+
+
+def _under_a_new_head(lora: LoraSpec) -> LoraSpec:
+    """An adapter made elsewhere may give its targets as a pattern, which a spec cannot."""
+    are_names = all(re.fullmatch(r"[\w.]+", target) for target in lora.targets)
+    targets = lora.targets if are_names else "all-linear"
+    return lora.model_copy(update={"modules_to_save": [], "targets": targets})
 
 
 def settled(

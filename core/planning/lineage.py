@@ -36,6 +36,11 @@ def resolve_lineage(spec: JobSpec, task: PlanTask, note: Callable[[str], None]) 
             "learnt. Start from that adapter with `lora` and `quantization` left out, so that it "
             'trains on, or set "quantization": null.',
         )
+    if spec.reference == "base" and lineage.start.origin is None:
+        raise unsupported(
+            "algorithm.reference",
+            'The chain in `model` does not record its first model. Use "parent".',
+        )
     return lineage
 
 
@@ -129,12 +134,14 @@ def _from_adapter(
     return inheritance.settled(start, choice.lora, choice.quantization)
 
 
-def _origin(base: ModelSource, task: PlanTask, provenance: Provenance | None) -> ModelSource:
+def _origin(base: ModelSource, task: PlanTask, provenance: Provenance | None) -> ModelSource | None:
     """Only Tunery's own jobs are believed: any other folder's record could name any path."""
-    if task.parent and provenance and provenance.origin:
+    if not (task.parent and provenance):
+        return base
+    if provenance.origin:
         listed = provenance.remote_code_of in task.access.remote_code
         return provenance.origin.model_copy(update={"remote_code": listed})
-    return base
+    return None if Provenance.read(sources.small_files(base)) else base
 
 
 def _base_of(

@@ -42,5 +42,7 @@ def stand_in(spec: JobSpec, parent: PendingParent, note: Callable[[str], None]) 
         return Lineage(start, None, quantized)
     choice = inheritance.after_adapter(spec, plan.spec.lora, quantized, plan.start.head, note)
     if choice.trains_on:
+        start.adapter_use, start.adapter_quantization = "train", choice.quantization
+        start.adapter = plan.start.adapter if plan.start.adapter_use == "train" else None
         start.holds_qlora_update = plan.start.holds_qlora_update
     return inheritance.settled(start, choice.lora, choice.quantization)

@@ -28,7 +28,7 @@ from core.planning.lineage import resolve_lineage
 from core.planning.memory import Adapter, Load, disk_bytes, frozen_bytes, peak_memory
 from core.planning.reading import read_data
 from core.planning.shape import Shape
-from core.planning.sizing import check_merge_fits, fit
+from core.planning.sizing import check_host_fits, fit
 from core.spec.algorithms import Merge
 from core.spec.hardware import Device
 from core.spec.job import Export, JobSpec
@@ -66,7 +66,7 @@ def make_plan(task: PlanTask) -> Plan:
     load = _load(spec, lineage.start, adapter, data, device, list(reward_models.values()))
     load = fit(shape, load, spec.training, device, strategies)
     spec.resources = spec.resources.model_copy(update={"strategy": load.strategy})
-    check_merge_fits(spec, lineage.start, shape, device)
+    check_host_fits(spec, lineage.start, shape, device)
     steps = 0
     if not isinstance(spec.algorithm, Merge):
         rows = data.summary.rows

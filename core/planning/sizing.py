@@ -42,19 +42,28 @@ def _sampling_widely(shape: Shape, load: Load, answers: int, room: float) -> Loa
     return load
 
 
-def check_merge_fits(spec: JobSpec, start: Start, shape: Shape, device: Device) -> None:
-    """A merge that is larger than the weights on the card is made in the box's own memory."""
+def check_host_fits(spec: JobSpec, start: Start, shape: Shape, device: Device) -> None:
+    """The box's own memory holds a model before it is sharded, and a merge that no card holds."""
     assert spec.dtype != "auto" and spec.export_dtype != "auto"
+    host, strategy = device.host_memory_bytes, spec.resources.strategy
+    loaded = shape.parameters * (DTYPE_BYTES[spec.dtype] if spec.lora else 4)
+    if host and strategy == "sharded" and loaded > HEADROOM * host:
+        raise _too_large_for_host("Sharding", loaded, host, "Choose a smaller model", "model")
     size = DTYPE_BYTES[spec.export_dtype]
     is_larger = spec.quantization or start.adapter_quantization or size > DTYPE_BYTES[spec.dtype]
-    needed, host = shape.parameters * size, device.host_memory_bytes
-    if "merged" in (spec.exports or []) and is_larger and host and needed > HEADROOM * host:
-        raise TuneryError(
-            f"The merge needs {needed / 2**30:.1f} GiB of the box's own memory, which has "
-            f'{host / 2**30:.1f} GiB. Set "exports": ["adapter"], or a smaller export_dtype.',
-            code="does_not_fit",
-            param="exports",
-        )
+    on_host = "merged" in (spec.exports or []) and (is_larger or strategy != "data_parallel")
+    if host and on_host and shape.parameters * size > HEADROOM * host:
+        mend = 'Set "exports": ["adapter"], or a smaller export_dtype'
+        raise _too_large_for_host("The merge", shape.parameters * size, host, mend, "exports")
+
+
+def _too_large_for_host(what: str, needed: int, host: int, mend: str, param: str) -> TuneryError:
+    return TuneryError(
+        f"{what} needs {needed / 2**30:.1f} GiB of the box's own memory, which has "
+        f"{host / 2**30:.1f} GiB. {mend}.",
+        code="does_not_fit",
+        param=param,
+    )
 
 
 def _options(load: Load, training: TrainingSpec) -> Iterator[Load]:

@@ -64,7 +64,8 @@ class Start(Record):
     ancestors: list[Ancestor] = []
     """The jobs that made these weights, oldest first."""
     origin: ModelSource | None = None
-    """The bare base: the model that the first of them, or this job, started from."""
+    """The bare base: the model that the first of them, or this job, started from. Null if
+    that was not recorded."""
     is_provisional: bool = False
     """Whether a job that has not finished is stood in for. The plan is made again when it has."""
 

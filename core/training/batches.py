@@ -60,3 +60,17 @@ def split(batch: Batch, token_budget: int, together: int = 1) -> list[Batch]:
         rows = [run * together + place for place in range(together) for run in runs]
         micro_batches.append(take(batch, rows))
     return micro_batches
+
+
+def deal(batch: Batch, ranks: int, token_budget: int, together: int) -> list[list[Batch]]:
+    """Each rank's micro-batches. The longest run that is left goes to the rank with least work."""
+    if ranks == 1:
+        return [split(batch, token_budget, together)]
+    lengths = batch["attention_mask"].sum(dim=1).view(-1, together).sum(dim=1).tolist()
+    hands: list[list[int]] = [[] for _ in range(ranks)]
+    work = [0] * ranks
+    for run in sorted(range(len(lengths)), key=lambda run: -lengths[run]):
+        rank = work.index(min(work))
+        hands[rank] += range(run * together, (run + 1) * together)
+        work[rank] += lengths[run]
+    return [split(take(batch, rows), token_budget, together) if rows else [] for rows in hands]

@@ -7,6 +7,7 @@ Nothing may run a torch operation or start CUDA before that.
 import ctypes
 import multiprocessing
 import os
+import shutil
 import signal
 import tempfile
 import threading
@@ -97,10 +98,9 @@ def _join(ranks: Ranks, device: str, folder: Path) -> None:
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(name, "lo")  # the ranks are all on this box
     if device == "cuda":
-        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[
-            ranks.rank
-        ]
-    torch.set_num_threads(max(1, torch.get_num_threads() // ranks.count))
+        gpus = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus[ranks.rank]
+        torch.set_num_threads(max(1, torch.get_num_threads() // ranks.count))
     dist.init_process_group(
         "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl",
         init_method=(folder / "store").as_uri(),
@@ -111,15 +111,12 @@ def _join(ranks: Ranks, device: str, folder: Path) -> None:
 
 
 def _first_failure(folder: Path, error: ChildFailedError) -> TuneryError:
-    """The others fail only because the first has gone."""
-    killed = [(rank, f) for rank, f in error.failures.items() if f.exitcode < 0]
-    killed = [(rank, f) for rank, f in killed if f.exitcode != -signal.SIGTERM]
-    if killed or not (folder / "failures").exists():
-        rank, failure = killed[0] if killed else error.get_first_failure()
-        return TuneryError(
-            f"The process on device {rank} ended with code {failure.exitcode}. Its log may say "
-            "more.",
-            code="process_crashed",
-        )
+    """The other ranks fail only because the first has gone."""
+    signals = {-failure.exitcode for failure in error.failures.values() if failure.exitcode < 0}
+    signals.discard(signal.SIGTERM)  # the agent's own
+    if signals or not (folder / "failures").exists():
+        # End as the rank did, so that the worker tells a crash from a lack of memory, and retries.
+        shutil.rmtree(folder)
+        os.kill(os.getpid(), min(signals, default=signal.SIGABRT))
     first = Failed.model_validate_json((folder / "failures").read_text().splitlines()[0])
     return TuneryError(first.message, code=first.code, param=first.param)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from core.training.batches import Batch, split
+from core.training.batches import Batch, deal
 from core.training.job import Job
 from core.training.peak import release_heap
 
@@ -20,18 +20,15 @@ class Passes:
         The ranks of a sharded model gather each layer together, so one that has run out of work
         repeats a micro-batch that does not count.
         """
-        budget, ranks = self._job.spec.training.micro_batch_tokens, self._ranks
+        budget = self._job.spec.training.micro_batch_tokens
         assert budget is not None
-        if ranks.count > 1:
-            budget = min(budget, batch["input_ids"].numel() // ranks.count)
         numbered = batch | {"row": torch.arange(len(batch["input_ids"]))}
-        micro_batches = split(numbered, budget, self._together)
-        for first in range(0, len(micro_batches), ranks.count):
-            counts = first + ranks.rank < len(micro_batches)
-            if counts or self._job.is_sharded:
-                release_heap(self._job.device)
-                micro_batch = micro_batches[first + ranks.rank if counts else -1]
-                yield {name: t.to(self._device) for name, t in micro_batch.items()}, counts
+        shares = deal(numbered, self._ranks.count, budget, self._together)
+        own, most = shares[self._ranks.rank], max(shares, key=len)
+        idle = [most[-1]] * (len(most) - len(own)) if self._job.is_sharded else []
+        for number, micro_batch in enumerate(own + idle):
+            release_heap(self._job.device)
+            yield {name: t.to(self._device) for name, t in micro_batch.items()}, number < len(own)
 
     @torch.no_grad()
     def measure(

@@ -4,6 +4,8 @@ Every rank is handed the whole batch and runs its share of the micro-batches, so
 and all that spans rows are as they are in one process. To transformers each rank is alone.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -46,6 +48,14 @@ class Ranks:
 
     def wait_for_all(self) -> None:
         self.any(False)
+
+    @contextmanager
+    def in_turn(self) -> Iterator[None]:
+        for _ in range(self.rank):
+            self.wait_for_all()
+        yield
+        for _ in range(self.rank, self.count):
+            self.wait_for_all()
 
     def of_the_first(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.count > 1:

@@ -14,7 +14,7 @@ from trl.trainer.utils import add_fused_lm_head
 from core.models.loading import grow_embedding
 from core.spec.plan import loads_second_model
 from core.training.job import Job
-from core.training.sharding import shard
+from core.training.sharding import load_on_ranks
 
 Weights = dict[str, torch.Tensor]
 
@@ -29,7 +29,9 @@ def weights_to_keep(job: Job, model: Any) -> Weights:
 class Reference:
     def __init__(self, job: Job, model: Any, kept: Weights) -> None:
         self._model = model
-        self._second = _second_model(job) if loads_second_model(job.spec, job.plan.start) else None
+        self._second = None
+        if loads_second_model(job.spec, job.plan.start):
+            self._second = load_on_ranks(job, lambda: _second_model(job))
         trained = _trained(model) if kept else {}
         self._swaps = [(p, kept[name].to(p.device)) for name, p in trained.items()]
 
@@ -63,6 +65,4 @@ def _second_model(job: Job) -> Any:
     model = job.load(source, dtype=dtype, device=job.placement).eval().requires_grad_(False)
     grow_embedding(model, job.plan.vocabulary.embedding_rows)
     add_fused_lm_head(model, temperature=getattr(job.spec.algorithm, "temperature", 1.0))
-    if job.is_sharded:
-        shard(model, job.ranks, job.device)
     return model

@@ -1,5 +1,6 @@
 """The training stage of a job, top to bottom."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from core.spec.protocol import Note, Reporter, TrainingStarted
 from core.training.job import Job
 from core.training.monitor import Monitor, diverged, measured
 from core.training.reference import Reference, weights_to_keep
-from core.training.sharding import held_share, shard
+from core.training.sharding import held_share, load_on_ranks
 from core.training.trainer import ManagedTrainer
 from core.training.trl_seams import tune_output_head
 
@@ -32,16 +33,22 @@ def train(job: Job, report: Reporter, stop: Callable[[], bool]) -> Path | None:
     """Returns the last step's checkpoint, or None if `stop` ended the run before that."""
     # cuDNN's attention compiles anew for each batch shape.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    # bitsandbytes says for every layer of every pass that int8 takes its input in float16.
+    logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
     tune_output_head(job.device)
     checkpoint, step = _resume_point(job, report)
-    model = _model_to_train(job, checkpoint)
+    if job.starts_from_merge and job.ranks.is_first:
+        job.write_merged_start()
+    job.ranks.wait_for_all()
+    set_seed(job.spec.training.seed)
+    model = load_on_ranks(job, lambda: _model_to_train(job, checkpoint))
     if not isinstance(job.spec.algorithm, Sft):
         disable_dropout(model)
     examples = read_tokens(job.task.prepared)
     probe = Probe.from_examples(examples["train"])
     kept = Evidence.load(job.start_evidence).weights if checkpoint else weights_to_keep(job, model)
     if job.is_sharded:
-        _shard(job, model, report)
+        _report_shards(job, model, report)
     trainer = TRAINERS[job.spec.algorithm.name](job, model, examples["train"])
     trainer.report = report
     if job.spec.reference:
@@ -106,10 +113,6 @@ def _resume_point(job: Job, report: Reporter) -> tuple[Path | None, int]:
 
 def _model_to_train(job: Job, checkpoint: Path | None) -> Any:
     vocabulary = job.plan.vocabulary
-    if job.starts_from_merge and job.ranks.is_first:
-        job.write_merged_start()
-    job.ranks.wait_for_all()
-    set_seed(job.spec.training.seed)
     if job.spec.lora is None:
         # In float32 under autocast: 16-bit weights would round most updates away.
         saved = job.own(checkpoint) if checkpoint else None
@@ -131,8 +134,7 @@ def _model_to_train(job: Job, checkpoint: Path | None) -> Any:
     return model
 
 
-def _shard(job: Job, model: Any, report: Reporter) -> None:
-    shard(model, job.ranks, job.device)
+def _report_shards(job: Job, model: Any, report: Reporter) -> None:
     shares = job.ranks.gather([held_share(model)])
     message = f"The weights are sharded: no device holds over {max(shares):.0%} of them."
     report(Note(type="sharded", message=message, data={"shares": shares}))

@@ -1,26 +1,38 @@
 """Dividing a model's weights among the ranks, with torch's `fully_shard`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from core.errors import unsupported
+from core.training.job import Job
 from core.training.ranks import Ranks
 
 
-def shard(model: Any, ranks: Ranks, device: str) -> None:
+def load_on_ranks(job: Job, load: Callable[[], Any]) -> Any:
+    """A model that is to be sharded is whole in the box's memory first: on one rank at a time."""
+    if not job.is_sharded:
+        return load()
+    mesh = init_device_mesh(job.device, (job.ranks.count,))
+    with job.ranks.in_turn():
+        model = load()
+        _shard(model, mesh)
+    return model
+
+
+def _shard(model: Any, mesh: DeviceMesh) -> None:
     """From the CPU to the device, a layer at a time. An adapter stays whole on every rank."""
     layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
     if not layers:
         raise unsupported("resources.strategy", 'This model has no layers to shard. Use "auto".')
     whole = {p for p in model.parameters() if p.requires_grad and hasattr(model, "peft_config")}
     for parameter in whole:
-        parameter.data = parameter.data.to(device)
-    mesh = init_device_mesh(device, (ranks.count,))
+        parameter.data = parameter.data.to(mesh.device_type)
     for module in [*reversed(layers), model]:
         sharded = fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
         # Each rank's loss is already its share of the batch's, so gradients add up.

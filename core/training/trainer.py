@@ -89,6 +89,8 @@ class ManagedTrainer(OwnBatches, SavingTrainer):
     def _accumulate(self, batch: Batch) -> None:
         self.model.train()
         self.step_tokens += int(batch["attention_mask"].sum())
+        if self.accelerator.scaler:  # it starts at its first use, and this rank may get no rows
+            self.accelerator.scaler.scale(torch.zeros((), device=self.args.device))
         items = float(self.count_items(batch))
         for micro_batch, counts in self.passes.over(batch):
             self.tallies.is_on = counts

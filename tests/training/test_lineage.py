@@ -194,3 +194,22 @@ def test_a_child_that_could_never_start_is_refused_before_its_parent_finishes(ri
     ]:
         with pytest.raises(TuneryError, match=words):
             rig.plan("job-1", parent=parent, **settings)
+
+
+def test_settings_inherited_from_an_adapter_with_a_pattern_are_not_refused(rig, tiny):
+    folder = rig.folder / "foreign"
+    foreign_adapter(folder, tiny(), LoraConfig(r=2, target_modules=".*[qv]_proj"))
+    parent = rig.prepare(folder).as_pending()
+    assert len(rig.plan("job-1", pair_rows(), parent=parent, algorithm="dpo").lora.modules) == 4
+    assert rig.plan(folder, pair_rows(), algorithm="reward").spec.lora.targets == "all-linear"
+
+
+def test_a_chain_that_did_not_record_its_base_cannot_use_it_as_the_reference(rig, tiny):
+    parent = rig.run(tiny(), lora=None)
+    record = parent.artifact("merged") / "tunery.json"
+    record.write_text(json.dumps({"job_id": "job-1", "step": 4, "full_weights": True}))
+    spec = {"parent": parent.as_parent(), "training": {"max_steps": 1}}
+    with pytest.raises(TuneryError, match="does not record its first model"):
+        rig.plan("job-1", pair_rows(), algorithm={"name": "dpo", "reference": "base"}, **spec)
+    card = rig.run("job-1", pair_rows(), algorithm="dpo", **spec).artifact("merged") / "README.md"
+    assert "| Lineage | … → job-1 (sft, step 4) → this job (dpo) |" in card.read_text()

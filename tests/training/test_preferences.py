@@ -5,11 +5,12 @@ from typing import get_args
 import pytest
 import torch
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, FalconConfig
 from trl import DPOConfig, DPOTrainer
 
 from core.algorithms.kto import KtoTrainer
 from core.errors import TuneryError
+from core.models.dropout import disable_dropout
 from core.spec.preferences import DpoLoss
 from tests.rig import assert_same_weights, batches_of, tensors
 from tests.tiny import make_model, make_tokenizer, pair_rows
@@ -221,3 +222,12 @@ def test_dropout_is_refused_where_it_would_be_ignored(rig, tiny):
     child = rig.prepare("job-1", pair_rows(), parent=parent.as_parent(), algorithm="dpo").train()
     assert any("inherited lora.dropout has no effect" in text for text in child.plan.warnings)
     assert child.metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+
+
+def test_dropout_that_layers_read_from_the_config_is_off_too_and_still_saved():
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 9}
+    model = AutoModelForCausalLM.from_config(FalconConfig(**sizes, hidden_dropout=0.5))
+    ids = torch.arange(9)[None]
+    disable_dropout(model)
+    assert torch.equal(model.train()(ids).logits, model.eval()(ids).logits)
+    assert model.config.hidden_dropout == 0.5

@@ -1,10 +1,13 @@
 """Two CPU processes on gloo, against one."""
 
+import random
+
 import pytest
 
 from core.errors import TuneryError
 from core.spec.hardware import Device
 from core.spec.protocol import Note
+from core.training.batches import collate, deal
 from tests.ranks import train_on_ranks
 from tests.rig import assert_same_weights
 from tests.tiny import make_model, pair_rows
@@ -94,6 +97,9 @@ def test_auto_shards_or_spreads_only_a_model_too_large_for_one_card(rig, tiny):
     assert strategy(7, 4, quantization="nf4") == "layers"
     with pytest.raises(TuneryError, match="The job needs about"):
         strategy(16, 1)
+    rig.device, rig.count = rig.device.model_copy(update={"host_memory_bytes": 2**34}), 4
+    with pytest.raises(TuneryError, match="Sharding needs 2.* GiB of the box's own memory"):
+        rig.plan(folder, resources={"devices": 4})
 
 
 @pytest.mark.parametrize(
@@ -108,3 +114,12 @@ def test_auto_shards_or_spreads_only_a_model_too_large_for_one_card(rig, tiny):
 def test_what_the_devices_cannot_do_is_refused(rig, tiny, resources, spec, words):
     with pytest.raises(TuneryError, match=words):
         rig.plan(tiny(), resources=resources, **spec)
+
+
+@pytest.mark.parametrize("together", [1, 2])
+def test_every_rank_gets_about_as_many_tokens(together):
+    lengths = random.Random(0).choices(range(20, 400), k=32)
+    rows = [{"input_ids": [[1] * n], "trained": [[True] * n]} for n in lengths]
+    shares = deal(collate(rows, 0), 4, 10**6, together)
+    tokens = [sum(int(some["attention_mask"].sum()) for some in share) for share in shares]
+    assert sum(tokens) == sum(lengths) and max(tokens) < 1.1 * min(tokens)

@@ -200,8 +200,7 @@ def test_a_stop_text_ends_an_answer_with_no_penalty(rig, tiny, monkeypatch):
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_a_run_in_which_no_group_ever_varies_is_no_success(rig, tiny, name, monkeypatch):
     algorithm = rl(name, [{"type": "length", "min": 1, "weight": 0.1}], beta=0.1)
-    if name == "ppo":
-        algorithm["missing_terminator_penalty"] = 0.0
+    algorithm["stop"] = ["e"]  # some answers finish, and PPO's penalty is no grader's doing
     batches = batches_of(TRAINERS[name], monkeypatch)
     run = rig.prepare(tiny(), algorithm=algorithm, training={"max_steps": 2, "weight_decay": 0.5})
     with pytest.raises(TuneryError, match="In 2 steps the graders never told") as failure:

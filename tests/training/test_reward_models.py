@@ -3,6 +3,7 @@ import re
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from core.errors import TuneryError
@@ -138,12 +139,22 @@ def test_a_model_without_a_trained_head_is_refused_as_a_reward(rig, tiny):
 
 
 def test_a_reward_model_with_no_chat_template_reads_prompt_and_answer_as_a_pair(rig):
-    base, folder = make_encoder(rig.folder / "base"), rig.folder / "foreign"
+    base, folder = make_encoder(rig.folder / "base", "bert"), rig.folder / "foreign"
     model = AutoModelForSequenceClassification.from_pretrained(base, num_labels=1)
-    tokenizer = AutoTokenizer.from_pretrained(base)
+    names = ["input_ids", "token_type_ids", "attention_mask"]
+    tokenizer = AutoTokenizer.from_pretrained(base, model_input_names=names)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    ids = tokenizer("Say red cat.", "blue", return_tensors="pt")["input_ids"]
-    expected = model(ids).logits.item()
+    inputs = tokenizer("Say red cat.", "blue", return_tensors="pt")
+    expected = model(**inputs).logits.item()
+    assert abs(model(inputs["input_ids"]).logits.item() - expected) > 1e-3
     assert try_on(rig, folder, "<think>cat</think>blue") == pytest.approx(expected, abs=1e-5)
     assert math.isfinite(try_on(rig, folder, "blue " * 100))  # past its context of 64
+
+
+def test_an_adapter_that_leaves_part_of_its_head_random_is_refused(rig):
+    base, folder = make_encoder(rig.folder / "base", "bert"), rig.folder / "foreign"
+    model = AutoModelForSequenceClassification.from_pretrained(base, num_labels=1)
+    get_peft_model(model, LoraConfig(task_type="SEQ_CLS")).save_pretrained(folder)
+    with pytest.raises(TuneryError, match="does not hold bert.pooler, and nor does its base"):
+        try_on(rig, folder, "blue")
