@@ -29,6 +29,7 @@ x-worker: &worker
     HF_TOKEN: ${HF_TOKEN:-}
     TUNERY_REMOTE_CODE: ${TUNERY_REMOTE_CODE:-}
     TUNERY_HEARTBEAT_FILE: /tmp/tunery-heartbeat
+  shm_size: 2gb # the processes of a job on several devices talk through it
   stop_grace_period: 5m # a running job finishes its step and saves a checkpoint
   healthcheck:
     test: ["CMD-SHELL", 'test -n "$$(find "$$TUNERY_HEARTBEAT_FILE" -mmin -1)"']
@@ -42,6 +43,14 @@ services:
     environment:
       <<: *environment
       TUNERY_ADMIN_KEY: ${TUNERY_ADMIN_KEY:?Set TUNERY_ADMIN_KEY in .env}
+      TUNERY_TIME_SLICE_SECONDS: ${TUNERY_TIME_SLICE_SECONDS:-}
+      TUNERY_HALF_LIFE_SECONDS: ${TUNERY_HALF_LIFE_SECONDS:-}
+      TUNERY_JOBS_PER_GPU: ${TUNERY_JOBS_PER_GPU:-}
+      TUNERY_MAX_FAILURES: ${TUNERY_MAX_FAILURES:-}
+      TUNERY_MAX_QUEUED_JOBS: ${TUNERY_MAX_QUEUED_JOBS:-}
+      TUNERY_MAX_RUNNING_DEVICES: ${TUNERY_MAX_RUNNING_DEVICES:-}
+      TUNERY_MAX_STORED_BYTES: ${TUNERY_MAX_STORED_BYTES:-}
+      TUNERY_CHECKPOINT_EXPIRY_DAYS: ${TUNERY_CHECKPOINT_EXPIRY_DAYS:-}
     ports:
       - ${TUNERY_LISTEN:-127.0.0.1:8000}:8000
     healthcheck:

@@ -12,7 +12,7 @@ from api.errors import DOCUMENTED, handle_errors
 from api.gate import Gate
 from api.monitoring import Monitoring, Timing
 from api.routes import artifacts, files, history, jobs, keys, plans, queue, users, workers
-from api.schemas import Health
+from api.schemas import ErrorAnswer, Health
 from api.sweeper import Sweeper
 from core.service import Service
 from core.store.workers import live_workers
@@ -26,7 +26,7 @@ example under **POST /v1/jobs**. Times are Unix seconds.
 _operations = APIRouter(tags=["Operations"])
 
 
-@_operations.get("/healthz")
+@_operations.get("/healthz", responses={503: {"model": ErrorAnswer}})
 def check_health(service: TheService) -> Health:
     """Needs no key."""
     with service.database.read() as tx:

@@ -8,7 +8,6 @@ from fastapi.responses import JSONResponse
 from sqlalchemy.exc import InterfaceError, OperationalError
 from starlette.exceptions import HTTPException
 
-from api.schemas import ErrorAnswer
 from core.errors import TuneryError, explain
 from core.spec.protocol import Failed
 
@@ -35,9 +34,11 @@ _SERVERS_FAULT = {
     "worker_lost",
     "export_check_failed",
 }
+# As a `model`, an error would be documented with the media type of its route's success.
+_AS_JSON = {"application/json": {"schema": {"$ref": "#/components/schemas/ErrorAnswer"}}}
 DOCUMENTED: dict[int | str, dict[str, Any]] = {
-    "4XX": {"model": ErrorAnswer, "description": "The request is at fault, as the message says."},
-    "5XX": {"model": ErrorAnswer, "description": "The service is at fault, or not ready."},
+    "4XX": {"content": _AS_JSON, "description": "The request is at fault, as the message says."},
+    "5XX": {"content": _AS_JSON, "description": "The service is at fault, or not ready."},
 }
 
 

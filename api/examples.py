@@ -1,12 +1,13 @@
 """The specs that /docs offers. Each runs as it stands, and a test runs them."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Body
 from fastapi.openapi.models import Example
+from pydantic import BeforeValidator
 
 from core.spec.graders import GraderTrial
-from core.spec.job import JobSpec
+from core.spec.job import JobSpec, _check_storable
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TRIAL = {"train": {"sample": "tickets"}, "max_rows": 20}
@@ -43,4 +44,13 @@ _GRADING = Example(
     summary="A right answer, after thinking",
     value={"graders": ["exact"], "completion": "<think>6 times 7</think>42", "reference": "42"},
 )
-TrialBody = Annotated[GraderTrial, Body(openapi_examples={"exact": _GRADING})]
+
+
+def _storable(given: Any) -> Any:
+    _check_storable(given, ())
+    return given
+
+
+TrialBody = Annotated[
+    GraderTrial, BeforeValidator(_storable), Body(openapi_examples={"exact": _GRADING})
+]

@@ -26,14 +26,21 @@ def page(
 
 
 def newest_first(
-    tx: Transaction, user: User, table: Any, query: Select[Any], after: str | None, limit: int
+    tx: Transaction,
+    user: User,
+    table: Any,
+    queries: list[Select[Any]],
+    after: str | None,
+    limit: int,
 ) -> tuple[list[Any], bool]:
-    """A page of the rows that the user may see, and whether more follow."""
+    """A page of the rows that the user may see, and whether more follow. Alternatives are asked
+    for apart, since an OR would have the database read the whole history."""
     if after is not None:
         last = position(tx, table.number, table.id == after, visible_to(user, table))
-        query = query.where(table.number < last)
-    query = query.order_by(table.number.desc()).limit(limit + 1)
-    rows = {row for part in visible_parts(user, table) for row in tx.scalars(query.where(part))}
+        queries = [query.where(table.number < last) for query in queries]
+    parts = [query.where(part) for query in queries for part in visible_parts(user, table)]
+    newest = [part.order_by(table.number.desc()).limit(limit + 1) for part in parts]
+    rows = {row for part in newest for row in tx.scalars(part)}
     return sorted(rows, key=lambda row: -row.number)[:limit], len(rows) > limit
 
 

@@ -89,7 +89,7 @@ def list_files(
     if purpose is not None:
         query = query.where(File.purpose == purpose)
     with service.database.read() as tx:
-        rows, has_more = newest_first(tx, user, File, query, after, limit)
+        rows, has_more = newest_first(tx, user, File, [query], after, limit)
     return Page(data=[_view(row) for row in rows], has_more=has_more)
 
 

@@ -26,12 +26,23 @@ RECHECK_SECONDS = 3
 KEEP_ALIVE_SECONDS = 15
 _EVENT_ID = r"^evt-[0-9]{1,18}$"
 _SAMPLE_ID = r"^sample-[0-9]{1,10}-[0-9]{1,10}$"
+_SENT_EVENT = {
+    "type": "object",
+    "properties": {
+        "id": {"type": "string"},
+        "data": {
+            "type": "string",
+            "contentMediaType": "application/json",
+            "contentSchema": {"$ref": "#/components/schemas/EventView"},
+        },
+    },
+}
 
 
 @router.get(
     "/events",
     response_model=Page[EventView],
-    responses={200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}}},
+    responses={200: {"content": {"text/event-stream": {"schema": _SENT_EVENT}}}},
 )
 def list_events(
     job_id: JobId,

@@ -1,11 +1,11 @@
 """Jobs."""
 
 import re
-from collections.abc import Callable
-from typing import Annotated
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Query, Request
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, Select, exists, select
 from sqlalchemy.orm import selectinload
 
 from api.dependencies import Caller, JobId, Notify, TheBoard, TheService
@@ -22,6 +22,7 @@ from core.store.tables import Job, JobLabel, JobStatus, User
 
 router = APIRouter(prefix="/jobs", tags=["Jobs"])
 _FILTERS = ["after", "limit", "status", "owner", "name"]
+_RARE = 500
 _METADATA_FILTER = {
     "name": "metadata",
     "in": "query",
@@ -74,19 +75,28 @@ def list_jobs(
 ) -> Page[JobView]:
     """The caller's own and the team's shared jobs, newest first."""
     query = select(Job).options(selectinload(Job.plan))
-    if status:
-        query = query.where(Job.status.in_(status))
     if owner is not None:
         query = query.where(Job.owner_id == select(User.id).filter_by(name=owner).scalar_subquery())
-    if name is not None:
-        query = query.where(Job.name == name)
-    for key, value in _labels(request).items():
-        labelled = select(JobLabel.job_id).where(JobLabel.key == key, JobLabel.value == value)
-        query = query.where(Job.id.in_(labelled))
     with service.database.read() as tx:
-        rows, has_more = newest_first(tx, user, Job, query, after, limit)
+        query = query.where(*_narrowed(tx, name, _labels(request)))
+        queries = [query.where(Job.status == each) for each in set(status)] if status else [query]
+        rows, has_more = newest_first(tx, user, Job, queries, after, limit)
         views = job_views(tx, user, rows)
     return Page(data=board.placed(views), has_more=has_more)
+
+
+def _narrowed(tx: Transaction, name: str | None, labels: dict[str, str]) -> Iterator[Any]:
+    """A rare name or label leads to its jobs. A common one is soon met among the newest."""
+    searches: list[tuple[Select[int], ColumnElement[bool]]] = []
+    if name is not None:
+        searches.append((select(Job.number).where(Job.name == name), Job.name == name))
+    for key, value in labels.items():
+        is_label = (JobLabel.key == key) & (JobLabel.value == value)
+        has_label = exists().where(is_label, JobLabel.job_id == Job.id)
+        searches.append((select(Job.number).join(JobLabel).where(is_label), has_label))
+    for numbers, condition in searches:
+        few = tx.scalars(numbers.limit(_RARE + 1)).all()
+        yield Job.number.in_(few) if len(few) <= _RARE else condition
 
 
 def _labels(request: Request) -> dict[str, str]:

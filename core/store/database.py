@@ -69,7 +69,9 @@ class Database:
 def _sqlite_engine(url: str) -> Engine:
     if path := make_url(url).database:
         create_private(Path(path))
-    engine = create_engine(url, connect_args={"timeout": _WAIT_SECONDS}, max_overflow=-1)
+    # A connection for each of the API's threads: a new one has to read the whole schema.
+    waits = {"timeout": _WAIT_SECONDS}
+    engine = create_engine(url, connect_args=waits, pool_size=45, max_overflow=-1)
 
     @event.listens_for(engine, "connect")
     def configure(connection: sqlite3.Connection, _: Any) -> None:

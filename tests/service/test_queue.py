@@ -56,3 +56,43 @@ def test_a_job_that_yields_pauses_drains_and_times_out_loses_no_step(apart, spec
     assert ada.http.delete(f"/jobs/{straight['id']}/checkpoints/{last['id']}").json()["deleted"]
     assert ada.get("/users/me")["usage"]["stored_bytes"] == used["stored_bytes"] - last["bytes"]
     assert not Path(last["path"]).exists()
+
+
+def test_a_chain_is_submitted_whole_and_a_mistake_in_it_is_named_at_once(embedded, spec):
+    parent = embedded.submit(spec(embedded))
+    embedded.post(f"/jobs/{parent}/pause")
+    algorithm = {"name": "grpo", "graders": ["similarity"], "group_size": 2, "max_new_tokens": 4}
+    given = spec(embedded, model=parent, algorithm=algorithm, training={"max_steps": 2})
+    child = embedded.submit(given)
+    mistaken = embedded.http.post("/plans", json=given | {"lora": {"targets": ["q_prj"]}})
+    assert mistaken.json()["error"]["code"] == "unmatched_module"
+    assert embedded.wait_for_status(child, "waiting")["queue"]["reason"]["code"] == "dependency"
+    assert embedded.http.delete(f"/files/{given['data']['train']}").status_code == 409
+
+    embedded.post(f"/jobs/{parent}/resume")
+    job = embedded.succeed(child)
+    assert job["lineage"]["ancestors"] == [parent] and job["progress"]["reward"] is not None
+    assert job["plan"]["start"]["adapter"]["name"] == str(embedded.artifact_path(parent, "adapter"))
+    assert not list(embedded.home.glob(f"jobs/{child}/plan-*"))
+    first = embedded.get(f"/jobs/{child}/samples", limit=1)
+    rest = embedded.get(f"/jobs/{child}/samples", after=first["data"][0]["id"])
+    assert (
+        first["has_more"]
+        and first["data"] + rest["data"] == embedded.get(f"/jobs/{child}/samples")["data"]
+    )
+    sample = first["data"][0]
+    assert (sample["step"], list(sample["scores"])) == (1, ["similarity"])
+
+
+def test_graders_are_tried_on_a_sample_answer(embedded):
+    trial = {"graders": ["exact"], "completion": "<think>7</think>42", "reference": "42"}
+    answer = embedded.post("/graders/try", json=trial)
+    assert answer == {"reward": 1, "scores": {"exact": 1}, "answer": "42"}
+    for columns in (b'{"a": NaN}', b'{"a": "\\ud800"}'):
+        body = (
+            b'{"graders": ["exact"], "completion": "a", "reference": "a", "columns": %s}' % columns
+        )
+        refused = embedded.http.post(
+            "/graders/try", content=body, headers={"Content-Type": "application/json"}
+        )
+        assert refused.status_code == 422

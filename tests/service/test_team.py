@@ -87,10 +87,13 @@ def test_no_route_and_no_spec_reaches_what_another_user_owns(api):
             data = SAMPLE["data"] | {field: ids["file_id"]}
             refused(other.http.post(route, json=SAMPLE | {"data": data}), f"data.{field}")
     for model in (ids["job_id"], ids["checkpoint_id"]):
+        grader = {"type": "reward_model", "model": model}
         for route in ("/jobs", "/plans"):
             refused(other.http.post(route, json=SAMPLE | {"model": model}), "model")
+            graded = SAMPLE | {"algorithm": {"name": "grpo", "graders": ["exact", grader]}}
+            refused(other.http.post(route, json=graded), "algorithm.graders.1.model")
         refused(other.http.get("/modules", params={"model": model}), "model")
-        trial = {"graders": [{"type": "reward_model", "model": model}], "completion": "a"}
+        trial = {"graders": [grader], "completion": "a"}
         refused(other.http.post("/graders/try", json=trial), "graders.0.model")
     refused(other.http.post("/keys", json={"user": "ada"}), "user")
     refused(other.http.get("/keys", params={"user": "ada"}), "user")
