@@ -5,6 +5,7 @@ import itertools
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -145,6 +146,11 @@ class Rig:
 
     def run(self, model, rows=None, **spec):
         return self.prepare(model, rows, **spec).train().export().check()
+
+
+def slow(*values, **options):
+    """A further case of a test, which `make test-slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
 
 
 def batches_of(trainer_class, monkeypatch):

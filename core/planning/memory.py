@@ -32,16 +32,13 @@ class Calibration:
     tile_vocabulary: int
     tile_bytes: float  # for each logit in a tile
     margin: float  # on all but the process: what the allocator loses
+    gaps: float  # between kept activations, as a share of them, once shapes have varied
     is_measured: bool
 
 
 CALIBRATIONS = {
-    "cpu": Calibration(
-        580 * MIB, tile_vocabulary=2048, tile_bytes=33, margin=1.06, is_measured=True
-    ),
-    "cuda": Calibration(
-        1300 * MIB, tile_vocabulary=32_768, tile_bytes=4, margin=1.04, is_measured=False
-    ),
+    "cpu": Calibration(580 * MIB, 2048, tile_bytes=33, margin=1.04, gaps=0.2, is_measured=True),
+    "cuda": Calibration(1300 * MIB, 32_768, tile_bytes=4, margin=1.04, gaps=0, is_measured=False),
 }
 
 
@@ -122,6 +119,7 @@ def _training_bytes(shape: Shape, load: Load) -> float:
     kept = shape.layers * (residual if load.checkpointing else layer) + 3 * residual
     if size == 2 and not load.checkpointing:  # autocast's 16-bit copies of the trained weights
         kept += 2 * (load.adapter.parameters if load.adapter else shape.linear_parameters)
+    kept *= 1 + CALIBRATIONS[load.kind].gaps
     if load.strategy == "layers":
         kept *= _layer_share(shape, load)
     in_layer = layer * load.checkpointing + load.tokens * _working_bytes(shape, load)

@@ -12,7 +12,7 @@ from core.algorithms.kto import KtoTrainer
 from core.errors import TuneryError
 from core.models.dropout import disable_dropout
 from core.spec.preferences import DpoLoss
-from tests.rig import assert_same_weights, batches_of, tensors
+from tests.rig import assert_same_weights, batches_of, slow, tensors
 from tests.tiny import make_model, make_tokenizer, pair_rows
 
 NO_SPLIT = {"eval_fraction": 0.0}
@@ -43,7 +43,7 @@ def dpo_loss(policy, reference, rows, beta=0.1):
 @pytest.mark.parametrize("algorithm", ["dpo", "kto"])
 @pytest.mark.parametrize(
     "family, settings",
-    [("gpt2", {}), ("gemma", {"quantization": "nf4"}), ("qwen", {"lora": None})],
+    [("gpt2", {}), slow("gemma", {"quantization": "nf4"}), slow("qwen", {"lora": None})],
     ids=["lora", "qlora", "full"],
 )
 def test_it_learns_the_preference_and_resumes_exactly(rig, tiny, algorithm, family, settings):
@@ -200,9 +200,7 @@ def test_kto_shuffles_a_file_that_is_sorted_by_label(rig, tiny, monkeypatch):
     assert 0 < batches[0]["is_good"].sum() < 8
 
 
-@pytest.mark.parametrize(
-    "algorithm", ["dpo", "kto", "reward", "grpo", "rloo", "ppo"]
-)  # fmt: skip
+@pytest.mark.parametrize("algorithm", ["dpo", "kto", "reward", "grpo", "rloo", "ppo"])
 def test_every_algorithm_runs_without_bos_or_pad_and_in_bfloat16_with_checkpointing(rig, algorithm):
     folder = make_model(rig.folder / "bare", "moe", tokenizer=make_tokenizer(bos=False))
     if algorithm in ("grpo", "rloo", "ppo"):

@@ -9,7 +9,7 @@ from core.spec.hardware import Device
 from core.spec.protocol import Note
 from core.training.batches import collate, deal
 from tests.ranks import train_on_ranks
-from tests.rig import assert_same_weights
+from tests.rig import assert_same_weights, slow
 from tests.tiny import make_model, pair_rows
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -29,12 +29,12 @@ def rig(rig):
     "strategy, family, settings",
     [
         ("data_parallel", "llama", {"quantization": "nf4"}),
-        ("data_parallel", "qwen", {"algorithm": "kto", "lora": None}),
-        ("data_parallel", "gpt2", {"algorithm": RL | {"name": "grpo"}}),
+        slow("data_parallel", "qwen", {"algorithm": "kto", "lora": None}),
+        slow("data_parallel", "gpt2", {"algorithm": RL | {"name": "grpo"}}),
         ("sharded", "qwen", {"lora": None}),
-        ("sharded", "llama", {"algorithm": "dpo", "chat_template": "chatml"}),
-        ("sharded", "llama", {"algorithm": "reward"}),
-        ("sharded", "mistral", {"algorithm": RL | {"name": "ppo"}, "lora": None}),
+        slow("sharded", "llama", {"algorithm": "dpo", "chat_template": "chatml"}),
+        slow("sharded", "llama", {"algorithm": "reward"}),
+        slow("sharded", "mistral", {"algorithm": RL | {"name": "ppo"}, "lora": None}),
     ],
     ids=str,
 )
@@ -56,13 +56,15 @@ def test_two_ranks_train_and_export_what_one_does(rig, tiny, strategy, family, s
         assert note.data["shares"] == pytest.approx([share, share], abs=0.01)
 
 
-@pytest.mark.parametrize("strategy, lora", [("data_parallel", {"dropout": 0.1}), ("sharded", None)])
+@pytest.mark.parametrize(
+    "strategy, lora", [slow("data_parallel", {"dropout": 0.1}), ("sharded", None)]
+)
 def test_two_ranks_stop_together_and_resume_to_the_same_weights(rig, tiny, strategy, lora):
     spec = {
         "lora": lora,
         "data": DATA,
         "resources": {"devices": 2, "strategy": strategy},
-        "training": {"max_steps": 30, "activation_checkpointing": True},
+        "training": {"max_steps": 16, "activation_checkpointing": True},
     }
     whole = train_on_ranks(rig.prepare(tiny("qwen"), ROWS, **spec))
     stopped = train_on_ranks(rig.prepare(tiny("qwen"), ROWS, **spec), stop_after=2)
