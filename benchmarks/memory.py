@@ -25,6 +25,7 @@ from tests.tiny import WORDS, jsonl
 from worker.devices import find_devices
 
 MOST_UNDER, MOST_OVER = 0.95, 1.2
+STEPS = 3
 METHODS = {"lora": {}, "qlora": {"quantization": "nf4"}, "full": {"lora": None}}
 GRIDS = {
     "cpu": (
@@ -84,12 +85,14 @@ def _rows(case: Case) -> bytes:
     def words(least: float, most: float) -> str:
         return " ".join(draw.choices(WORDS, k=int(case.length * draw.uniform(least, most))))
 
-    return jsonl([{"prompt": words(0.1, 0.3), "completion": words(0.1, 1.1)} for _ in range(200)])
+    # No more than will be trained: the estimate is for the longest rows of the file.
+    rows = range(STEPS * 2 * case.batch)
+    return jsonl([{"prompt": words(0.1, 0.3), "completion": words(0.1, 1.1)} for _ in rows])
 
 
 def _spec(case: Case, kind: str, folder: Path, file_id: str) -> dict:
     training = {
-        "max_steps": 3 if kind == "cpu" else 10**6,
+        "max_steps": STEPS if kind == "cpu" else 10**6,
         "max_length": case.length,
         "batch_size": 2 * case.batch,
         "micro_batch_tokens": case.length * case.batch,
@@ -115,7 +118,7 @@ def _gpu_peak(stack: Stack, job_id: str) -> int:
 
     def has_trained(job: dict) -> bool:
         used.append(pynvml.nvmlDeviceGetMemoryInfo(gpu).used)
-        return job["progress"]["step"] >= 3
+        return job["progress"]["step"] >= STEPS
 
     job = stack.wait(job_id, has_trained, seconds=600)
     assert job["status"] == "running", job["error"]
