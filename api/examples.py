@@ -7,7 +7,8 @@ from fastapi.openapi.models import Example
 from pydantic import BeforeValidator
 
 from core.spec.graders import GraderTrial
-from core.spec.job import JobSpec, _check_storable
+from core.spec.job import JobSpec
+from core.spec.storable import check_storable
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TRIAL = {"train": {"sample": "tickets"}, "max_rows": 20}
@@ -47,7 +48,7 @@ _GRADING = Example(
 
 
 def _storable(given: Any) -> Any:
-    _check_storable(given, ())
+    check_storable(given)
     return given
 
 

@@ -11,6 +11,7 @@ from core.spec.objective import Anchored
 from core.spec.preferences import Kto
 from core.spec.reinforcement import Online
 from core.spec.resources import Resources
+from core.spec.storable import check_storable
 from core.spec.weights import Attention, Dtype, LoraSpec, Quantization, SpecialTokens
 
 Export = Literal["adapter", "merged"]
@@ -18,7 +19,6 @@ Optimizer = Literal["adamw", "adamw_8bit", "paged_adamw_8bit", "adafactor", "sgd
 Metadata = dict[
     Annotated[str, Field(min_length=1, max_length=64)], Annotated[str, Field(max_length=512)]
 ]
-MAX_NESTING = 32
 
 
 class TrainingSpec(Section):
@@ -132,7 +132,7 @@ class JobSpec(Section):
     @model_validator(mode="before")
     @classmethod
     def _refuse_what_cannot_be_stored(cls, given: Any) -> Any:
-        _check_storable(given, ())
+        check_storable(given)
         return given
 
     @model_validator(mode="after")
@@ -178,24 +178,3 @@ class JobSpec(Section):
         if isinstance(algorithm, Online) and algorithm.reference == "base" and not algorithm.beta:
             raise invalid("algorithm.reference", "At a `beta` of 0 no reference runs. Raise it.")
         return self
-
-
-def _check_storable(value: Any, path: tuple[str, ...]) -> None:
-    """JSON parsers let through values that SQL and JSON writers refuse."""
-    if len(path) > MAX_NESTING:
-        raise invalid(path[0], f"Nested more than {MAX_NESTING} deep. Flatten it.")
-    if isinstance(value, dict):
-        for key, item in value.items():
-            _check_storable(key, path)
-            _check_storable(item, (*path, key))
-    elif isinstance(value, list):
-        for index, item in enumerate(value):
-            _check_storable(item, (*path, str(index)))
-    elif isinstance(value, float) and value - value != 0:
-        raise invalid(".".join(path), "Give a finite number.")
-    elif isinstance(value, str) and ("\0" in value or not _is_unicode(value)):
-        raise invalid(".".join(path), "Holds a NUL or half of a surrogate pair. Remove it.")
-
-
-def _is_unicode(text: str) -> bool:
-    return text.encode(errors="replace").decode() == text

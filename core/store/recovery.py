@@ -81,8 +81,12 @@ def retry_in_less_memory(tx: Transaction, job: Job) -> bool:
     """Whether anything was left to try. The batches, and so the gradients, stay what they were."""
     assert job.plan.result
     plan, changes = copy.deepcopy(job.plan.result), []
-    settings = _smaller(plan) if job.progress["stage"] in ("loading", "training") else {}
+    is_training = job.progress["stage"] in ("loading", "training")
+    settings = _smaller(plan) if is_training else {}
     changes += [f"training.{name} {str(value).lower()}" for name, value in settings.items()]
+    if is_training and (plan.get("sampled_at_once") or 0) > 1:
+        plan["sampled_at_once"] //= 2
+        changes.append(f"answers sampled {plan['sampled_at_once']} at a time")
     if not job.runs_alone and _shared_a_device(tx, job):
         job.runs_alone = True
         changes.append("a device to itself")

@@ -88,17 +88,38 @@ def test_a_stopped_job_resumes_to_the_same_weights(gpu, tiny):
     assert_same_weights(*(gpu.artifact_path(job, "adapter") for job in (straight, stopped)))
 
 
-def test_running_out_of_memory_fails_the_job_with_the_mend(gpu, tiny):
-    """Another program takes the card's memory after the plan is made."""
-    wide = make_model(
-        gpu.folder / "wide", hidden_size=2048, intermediate_size=16_384, num_hidden_layers=4
-    )
-    hog = torch.empty(torch.cuda.mem_get_info()[0] - 2 * 2**30, dtype=torch.uint8, device="cuda")
-    error = gpu.wait(submit(gpu, wide, lora=None))["error"]
-    del hog
+def hog(leaving_gib):
+    size = torch.cuda.mem_get_info()[0] - int(leaving_gib * 2**30)
+    return torch.empty(size, dtype=torch.uint8, device="cuda")
+
+
+def test_a_job_waits_for_the_memory_that_another_program_holds(gpu, tiny):
+    held, job_id = hog(leaving_gib=0.5), submit(gpu, tiny())
+
+    def is_told_why(job):
+        return job["queue"] and job["queue"]["reason"]["code"] == "other_programs"
+
+    assert gpu.wait(job_id, is_told_why)["status"] == "queued"
+    del held
     torch.cuda.empty_cache()
-    assert error["code"] == "out_of_memory" and "micro_batch_tokens" in error["message"]
-    gpu.succeed(submit(gpu, tiny()))
+    gpu.succeed(job_id)
+
+
+def test_a_job_that_runs_out_of_memory_goes_on_in_smaller_micro_batches(gpu):
+    """Another program takes the card's memory just after the job is given the card."""
+    wide = make_model(gpu.folder / "wide", hidden_size=512, intermediate_size=16_384)
+    data = {"train": gpu.upload(jsonl([{"text": "red cat runs " * 20_000}]))}
+    job_id = submit(gpu, wide, data=data, training={"max_steps": 4, "batch_size": 16})
+    planned = gpu.wait(job_id, lambda job: job["status"] == "running")["spec"]["training"]
+    held = hog(leaving_gib=2)
+    gpu.wait(job_id, lambda job: job["status"] == "queued" or job["attempts"] > 1)
+    del held
+    torch.cuda.empty_cache()
+    assert (
+        gpu.succeed(job_id)["spec"]["training"]["micro_batch_tokens"]
+        < planned["micro_batch_tokens"]
+    )
+    assert "out_of_memory" in {event["type"] for event in gpu.items(job_id, "events")}
 
 
 def test_an_idle_worker_holds_no_gpu_memory_and_its_stages_are_forked(gpu, tiny):

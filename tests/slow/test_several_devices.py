@@ -1,8 +1,10 @@
 import psutil
 import pytest
 
+from tests.rig import assert_same_weights
 from tests.service.test_lifecycle import all_gone
 from tests.stack import Stack
+from tests.tiny import echo_rows, jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -24,3 +26,27 @@ def test_a_job_takes_both_slots_and_its_ranks_die_with_their_worker(tmp_path, mo
         stack.processes["worker"].kill()
         all_gone(processes)
         stack.wait_for_status(job_id, "queued")
+
+
+def test_a_sharded_job_survives_a_pause_and_a_killed_rank(tmp_path, model_root, tiny):
+    with Stack(tmp_path, model_root) as stack:
+        stack.start("serve", "--slots", "2")
+        spec = {
+            "model": str(tiny()),
+            "data": {"train": stack.upload(jsonl(echo_rows(100)))},
+            "lora": None,
+            "training": {"max_steps": 40, "learning_rate": 1e-3},
+            "resources": {"devices": 2, "strategy": "sharded"},
+        }
+        undisturbed, disturbed = stack.succeed(stack.submit(spec))["id"], stack.submit(spec)
+        stack.wait_for_step(disturbed, 2)
+        stack.post(f"/jobs/{disturbed}/pause")
+        paused = stack.wait(disturbed, lambda job: job["status"] == "paused")
+        stack.post(f"/jobs/{disturbed}/resume")
+        stack.wait_for_step(disturbed, paused["progress"]["step"] + 2)
+        ranks = [p for p in stack.stage_processes() if p.parent() in stack.stage_processes()]
+        assert len(ranks) == 2
+        ranks[1].kill()
+        assert stack.succeed(disturbed)["attempts"] == 3
+        all_gone(ranks)
+        assert_same_weights(*(stack.artifact_path(j, "merged") for j in (undisturbed, disturbed)))

@@ -174,6 +174,14 @@ def test_out_of_memory_halves_to_one_row_then_recomputes_then_gives_up(tx):
     assert job.failures == 0
 
 
+def test_out_of_memory_in_rl_also_samples_fewer_answers_at_once(tx):
+    job, tried = queued(tx), []
+    job.plan.result = job.plan.result | {"sampled_at_once": 16}
+    while recovery.retry_in_less_memory(tx, run(tx)):
+        tried.append(job.plan.result["sampled_at_once"])
+    assert tried == [8, 4, 2, 1]
+
+
 def test_a_job_that_ran_out_of_memory_on_a_shared_card_gets_one_to_itself(tx):
     add_worker(tx, devices=[CPU.model_copy(update={"kind": "cuda"})])
     first, second = queued(tx), queued(tx)
