@@ -14,10 +14,11 @@ import pytest
 
 
 def wait_for(condition, what, seconds=120):
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (found := condition()):
-        assert time.monotonic() < deadline, f"Timed out waiting for {what}."
-        time.sleep(0.05)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"Timed out waiting for {what}."
+        time.sleep(0.05 if waited < 20 else 0.5)  # quick polling takes a fifth of a core
     return found
 
 
