@@ -13,6 +13,7 @@ from transformers import TrainingArguments
 from trl.trainer.utils import add_fused_lm_head
 
 from core.algorithms import ppo_math
+from core.models.heads import unwrapped
 from core.training.arguments import training_arguments
 from core.training.batches import Batch, at_own_position, trained_mask
 from core.training.job import Job
@@ -25,7 +26,7 @@ VALUE_STEP = 0.1
 class PpoTrainer(OnlineTrainer):
     def __init__(self, job: Job, model: Any, examples: Any) -> None:
         super().__init__(job, model, examples, TrainingArguments(**training_arguments(job)))
-        policy = model.get_base_model() if job.spec.lora else model
+        policy = unwrapped(model)
         add_fused_lm_head(policy, self.settings.temperature, outputs=("log_probs", "entropy"))
         self._backbone, width = policy.base_model, policy.get_output_embeddings().weight.shape[1]
         self.value_head = torch.nn.Linear(width, 1, device=self.args.device)

@@ -14,6 +14,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from core.errors import unsupported
+from core.models.heads import unwrapped
 
 Seed = tuple[int, ...]
 
@@ -148,5 +149,4 @@ class _Decoder:
 
 
 def _arguments_of(model: Any) -> set[str]:
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return set(inspect.signature(type(base).forward).parameters)
+    return set(inspect.signature(type(unwrapped(model)).forward).parameters)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from core.models.heads import head_of
+from core.models.heads import head_of, unwrapped
 
 PROBE_TOKENS = 128
 _GENERAL_TEXT = (
@@ -50,7 +50,7 @@ class Probe:
     def log_probs(self, model: Any) -> torch.Tensor:
         """[positions, vocabulary] in float32 on the CPU; for a reward model, [scores, 1]."""
         model.eval()
-        if head_of(_base(model)) == "score":
+        if head_of(unwrapped(model)) == "score":
             texts = [
                 ids[:end] for ids, at in self.sequences for end in (at[len(at) // 2] + 1, None)
             ]
@@ -60,14 +60,10 @@ class Probe:
         return torch.cat([logits.float().log_softmax(-1).cpu() for logits in rows])
 
 
-def _base(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
 def _logits_at(model: Any, ids: list[int], positions: list[int]) -> torch.Tensor:
     inputs = {"input_ids": torch.tensor([ids], device=model.device), "use_cache": False}
     # The logits of a whole long prompt can take more memory than training does.
-    if "logits_to_keep" in inspect.signature(type(_base(model)).forward).parameters:
+    if "logits_to_keep" in inspect.signature(type(unwrapped(model)).forward).parameters:
         return model(**inputs, logits_to_keep=torch.tensor(positions)).logits[0]
     return model(**inputs).logits[0, positions]
 

@@ -19,6 +19,11 @@ PEFT_TASKS: dict[Head, str] = {"tokens": "CAUSAL_LM", "score": "SEQ_CLS"}
 _CLASSIFIER = "ForSequenceClassification"
 
 
+def unwrapped(model: Any) -> Any:
+    """The transformers model itself, under peft's wrapper if it has one."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def head_of(model: PreTrainedModel) -> Head:
     return "score" if type(model).__name__.endswith(_CLASSIFIER) else "tokens"
 
