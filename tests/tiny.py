@@ -96,13 +96,14 @@ def echo_rows(count=40, seed=0):
 
 def make_encoder(folder, family="distilbert"):
     """With BERT's kind of tokenizer: CLS and SEP, and no BOS, EOS or chat template."""
-    backend = Tokenizer(models.WordPiece(unk_token="[UNK]"))
+    roles = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
+    # Written out, since WordPiece's trainer numbers its pieces differently in each run.
+    letters = sorted(set("".join(CORPUS)) - {" ", "\n"})
+    pieces = [*roles.values(), *WORDS, "Say", "User", "Assistant", *letters]
+    pieces += [f"##{letter}" for letter in letters]
+    backend = Tokenizer(models.WordPiece({p: n for n, p in enumerate(pieces)}, unk_token="[UNK]"))
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     backend.decoder = decoders.WordPiece()
-    roles = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
-    backend.train_from_iterator(
-        CORPUS, trainers.WordPieceTrainer(special_tokens=[*roles.values()], show_progress=False)
-    )
     backend.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
     tokenizer = transformers.TokenizersBackend(tokenizer_object=backend, **roles)
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}

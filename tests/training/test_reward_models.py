@@ -61,7 +61,8 @@ def test_the_head_learns_and_survives_save_merge_and_quantisation(
 ):
     rows, held_out = pair_rows(36)[:24], pair_rows(36)[24:]
     data = {"eval": rig.file(held_out)}
-    run = rig.run(model_of(rig, tiny, family), rows, data=data, **SPEC | settings)
+    longer = SPEC | {"training": SPEC["training"] | {"max_steps": 24, "batch_size": 12}}
+    run = rig.run(model_of(rig, tiny, family), rows, data=data, **longer | settings)
     assert run.report.measures["accuracy"].after >= 0.9 and run.report.verdict == "better"
     assert all(check.conclusive for check in run.report.checks)
 
