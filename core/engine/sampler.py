@@ -5,7 +5,7 @@ batch. Here each row has its own seed, so its answer does not depend on the rows
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from core.errors import unsupported
 from core.models.heads import unwrapped
 
 Seed = tuple[int, ...]
+Agree = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Sampling:
     max_new_tokens: int
     stop_ids: list[int]
     decode: Callable[[list[int]], str]
-    temperature: float = 1.0
+    temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0
     stop_texts: list[str] = field(default_factory=list)
@@ -60,30 +61,48 @@ def check_can_sample(model: Any) -> None:
         )
 
 
-@torch.no_grad()
 def sample(
     model: Any,
     prompts: list[list[int]],
     seeds: list[Seed],
     sampling: Sampling,
     prefill_tokens: int,
-    agree: Callable[[torch.Tensor], torch.Tensor] = lambda tokens: tokens,
+    agree: Agree = lambda tokens: tokens,
 ) -> list[Completion]:
     """One completion for each prompt. `agree` gives every rank of a sharded model the same draw."""
+    *_, completions = stream(model, prompts, seeds, sampling, prefill_tokens, agree)
+    return completions
+
+
+@torch.no_grad()
+def stream(
+    model: Any,
+    prompts: list[list[int]],
+    seeds: list[Seed],
+    sampling: Sampling,
+    prefill_tokens: int,
+    agree: Agree = lambda tokens: tokens,
+) -> Iterator[list[Completion]]:
+    """The same completions after each new token, as they grow."""
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
     decoder = _Decoder(model, list(distinct), prefill_tokens)
     decoder.keep([distinct[tuple(prompt)] for prompt in prompts])
     draws = [np.random.default_rng(seed).random(sampling.max_new_tokens) for seed in seeds]
     completions, live = [Completion() for _ in prompts], list(range(len(prompts)))
     for position in range(sampling.max_new_tokens):
-        log_probs = (decoder.logits.float() / sampling.temperature).log_softmax(dim=-1)
+        log_probs = (decoder.logits.float() / (sampling.temperature or 1)).log_softmax(dim=-1)
         uniform = torch.tensor([draws[row][position] for row in live], device=log_probs.device)
-        tokens = agree(draw(log_probs, uniform, sampling.top_k, sampling.top_p))
+        tokens = agree(
+            draw(log_probs, uniform, sampling.top_k, sampling.top_p)
+            if sampling.temperature
+            else log_probs.argmax(dim=-1)
+        )
         chosen = log_probs.gather(1, tokens[:, None])[:, 0]
         for row, token, log_prob in zip(live, tokens.tolist(), chosen.tolist(), strict=True):
             completions[row].ids.append(token)
             completions[row].log_probs.append(log_prob)
             completions[row].finished = sampling.has_ended(completions[row].ids)
+        yield completions
         going_on = [at for at, row in enumerate(live) if not completions[row].finished]
         if not going_on or position + 1 == sampling.max_new_tokens:
             break
@@ -91,7 +110,6 @@ def sample(
             decoder.keep(going_on)
             live = [live[at] for at in going_on]
         decoder.advance(tokens[going_on])
-    return completions
 
 
 def draw(log_probs: torch.Tensor, uniform: torch.Tensor, top_k: int, top_p: float) -> torch.Tensor:

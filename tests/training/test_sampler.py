@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from core.engine.sampler import Sampling, draw, sample
+from core.engine.sampler import Sampling, draw, sample, stream
 from tests.tiny import FAMILIES
 
 PROMPTS = [[0, 40, 41], list(range(50, 70)), [0, 40, 41], [9], [0, 40, 41]]
@@ -50,3 +50,11 @@ def test_draws_follow_the_distribution_that_top_k_and_top_p_leave(top_k, top_p, 
     log_probs = torch.tensor([0.1, 0.4, 0.0, 0.3, 0.2]).log().expand(1000, 5)
     tokens = draw(log_probs, torch.arange(1000, dtype=torch.float64) / 1000, top_k, top_p)
     assert (tokens.bincount(minlength=5) / 1000).tolist() == pytest.approx(expected, abs=2e-3)
+
+
+def test_temperature_0_is_greedy_and_a_stream_grows_a_token_at_a_time(tiny):
+    model = AutoModelForCausalLM.from_pretrained(tiny())
+    steps = stream(model, PROMPTS[:1], SEEDS[:1], Sampling(6, [], str, temperature=0), 1000)
+    grown = [list(completion.ids) for [completion] in steps]
+    greedy = model.generate(torch.tensor(PROMPTS[:1]), max_new_tokens=6, eos_token_id=None)
+    assert grown == [greedy[0, 3 : 4 + count].tolist() for count in range(6)]
