@@ -94,7 +94,7 @@ def echo_rows(count=40, seed=0):
     ]
 
 
-def make_encoder(folder, family="distilbert"):
+def make_encoder(folder, family="distilbert", *, mask=False):
     """With BERT's kind of tokenizer: CLS and SEP, and no BOS, EOS or chat template."""
     roles = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
     # Written out, since WordPiece's trainer numbers its pieces differently in each run.
@@ -106,6 +106,7 @@ def make_encoder(folder, family="distilbert"):
     backend.decoder = decoders.WordPiece()
     backend.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
     tokenizer = transformers.TokenizersBackend(tokenizer_object=backend, **roles)
+    tokenizer.add_special_tokens({"mask_token": "[MASK]"} if mask else {})
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     sizes |= {"hidden_dim" if family == "distilbert" else "intermediate_size": 64}
     tokens = dict.fromkeys(["bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"])

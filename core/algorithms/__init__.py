@@ -1,5 +1,6 @@
 """The algorithms that train, by the name that a spec gives."""
 
+from core.algorithms.diffusion import DiffusionTrainer
 from core.algorithms.dpo import DpoTrainer
 from core.algorithms.grpo import GrpoTrainer
 from core.algorithms.kto import KtoTrainer
@@ -16,4 +17,5 @@ TRAINERS = {
     "grpo": GrpoTrainer,
     "rloo": RlooTrainer,
     "ppo": PpoTrainer,
+    "diffusion": DiffusionTrainer,
 }

@@ -31,6 +31,7 @@ class PreparedData:
     longest_sequence: int
     padded_batch_tokens: int
     has_conversations: bool
+    reply_length: int | None = None  # what diffusion fills replies to
 
 
 class DataPass:

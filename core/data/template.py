@@ -16,7 +16,10 @@ from core.errors import TuneryError, did_you_mean
 SHIPPED = {
     path.stem: path for path in sorted((Path(__file__).parent / "templates").glob("*.jinja"))
 }
-CHATML_TOKENS = ["<|im_start|>", "<|im_end|>"]
+SHIPPED_TOKENS = {
+    "chatml": ["<|im_start|>", "<|im_end|>"],
+    "llada": ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"],
+}
 RENDER_SECONDS = 2.0
 MAX_RENDERED_CHARACTERS = 64 * 2**20
 _RESERVED = {"messages", "tools", "add_generation_prompt"}
@@ -44,8 +47,9 @@ def install_template(
     if asked is not None:
         origin = asked if asked in SHIPPED else "custom"
     if origin in SHIPPED:
-        bos = "" if leading_bos(tokenizer) is None else "{{- bos_token }}\n"
-        tokenizer.chat_template = bos + SHIPPED[origin].read_text()
+        text = SHIPPED[origin].read_text()
+        lacks_bos = leading_bos(tokenizer) is not None and "bos_token" not in text
+        tokenizer.chat_template = "{{- bos_token }}\n" * lacks_bos + text
     elif asked is not None:
         tokenizer.chat_template = _checked_source(asked)
 

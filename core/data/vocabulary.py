@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from core.data.example import Message
 from core.data.template import (
-    CHATML_TOKENS,
+    SHIPPED_TOKENS,
     RowError,
     bad_template,
     install_template,
@@ -15,6 +15,7 @@ from core.data.template import (
     render,
 )
 from core.errors import TuneryError, unsupported
+from core.models.families import FAMILIES, Family
 from core.spec.job import JobSpec
 from core.spec.plan import Head, Vocabulary
 from core.spec.weights import SpecialTokens
@@ -33,22 +34,21 @@ def fit_vocabulary(
     own_stop_ids: list[int],
     note: Callable[[str], None],
     head: Head = "tokens",
+    family: Family | None = None,
 ) -> Vocabulary:
     """Change the tokenizer as the spec asks, and say what the model needs to match it."""
-    if head == "score":  # an encoder opens and closes its text with these
-        roles = {"bos_token": tokenizer.cls_token, "eos_token": tokenizer.sep_token}
-        tokenizer.add_special_tokens(
-            {role: token for role, token in roles.items() if token and not getattr(tokenizer, role)}
-        )
+    if family or head == "score":
+        _fall_back(tokenizer, (family or FAMILIES["encoder"]).fallbacks)
     own_stop_ids = [stop for stop in own_stop_ids if 0 <= stop < embedding_rows]
     own_stop_ids = own_stop_ids or [i for i in [tokenizer.eos_token_id] if i is not None]
     size = len(tokenizer)
     _set_special_tokens(tokenizer, spec.special_tokens, own_stop_ids)
-    origin = install_template(tokenizer, spec.chat_template, spec.chat_template_args)
-    if origin == "chatml":
-        tokenizer.add_tokens(CHATML_TOKENS, special_tokens=True)
+    template = spec.chat_template or (family.template if family else None)
+    origin = install_template(tokenizer, template, spec.chat_template_args)
+    tokenizer.add_tokens(SHIPPED_TOKENS.get(origin, []), special_tokens=True)
+    end_of_turn = _set_family_tokens(tokenizer, family) if family else []
 
-    terminator, markers = _read_markers(tokenizer, own_stop_ids, note)
+    terminator, markers = _read_markers(tokenizer, end_of_turn or own_stop_ids, note)
     if head == "score":
         _keep_padding_apart(tokenizer)
     special = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id} - {None}
@@ -71,6 +71,23 @@ def fit_vocabulary(
         trained_token_ids=sorted(new | (unlearnt - set(own_stop_ids))),
         embedding_rows=embedding_rows,
     )
+
+
+def _fall_back(tokenizer: PreTrainedTokenizerBase, fallbacks: dict[str, str]) -> None:
+    for role, other in fallbacks.items():
+        if not getattr(tokenizer, role) and getattr(tokenizer, other):
+            tokenizer.add_special_tokens({role: getattr(tokenizer, other)})
+
+
+def _set_family_tokens(tokenizer: PreTrainedTokenizerBase, family: Family) -> list[int]:
+    """Returns the id of the family's end of turn, if the tokenizer has it."""
+    if tokenizer.mask_token != family.mask_token:
+        tokenizer.add_special_tokens({"mask_token": family.mask_token})
+    if family.end_of_turn not in tokenizer.get_vocab():
+        return []
+    if family.end_of_turn not in tokenizer.get_added_vocab():
+        tokenizer.add_tokens([family.end_of_turn], special_tokens=True)
+    return [tokenizer.convert_tokens_to_ids(family.end_of_turn)]
 
 
 def _set_special_tokens(
@@ -110,7 +127,7 @@ def _keep_padding_apart(tokenizer: PreTrainedTokenizerBase) -> None:
 
 
 def _read_markers(
-    tokenizer: PreTrainedTokenizerBase, own_stop_ids: list[int], note: Callable[[str], None]
+    tokenizer: PreTrainedTokenizerBase, preferred: list[int], note: Callable[[str], None]
 ) -> tuple[int, set[int]]:
     """The token with which the template ends a reply, and all the special tokens that it writes."""
     try:
@@ -137,5 +154,5 @@ def _read_markers(
     # Some templates add more after the last reply; what every reply shares ends a turn.
     ending = os.path.commonprefix([last_ending, continued.partition("QQreply")[2]])  # noqa: RUF071
     candidates = markers_in(ending) or markers_in(last_ending)[:1] or [tokenizer.eos_token_id]
-    terminator = next((token for token in candidates if token in own_stop_ids), candidates[0])
+    terminator = next((token for token in candidates if token in preferred), candidates[0])
     return terminator, {terminator, *markers_in(continued)}

@@ -9,6 +9,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from core.models.heads import head_of, unwrapped
+from core.spec.diffusion import Denoiser
 
 PROBE_TOKENS = 128
 _GENERAL_TEXT = (
@@ -45,6 +46,17 @@ class Probe:
     def from_general_text(cls, tokenizer: Any, max_length: int) -> "Probe":
         ids = tokenizer(_GENERAL_TEXT)["input_ids"][: min(PROBE_TOKENS, max_length)]
         return cls([(ids, list(range(len(ids) - 1)))])
+
+    def masked(self, denoiser: Denoiser | None) -> "Probe":
+        """For a diffusion model: every other token is masked, and asked for."""
+        if denoiser is None:
+            return self
+        sequences = []
+        for ids, positions in self.sequences:
+            hidden = [at + 1 for at in positions[::2]]
+            noised = [denoiser.mask_id if at in hidden else token for at, token in enumerate(ids)]
+            sequences.append((noised, [at - denoiser.shift_logits for at in hidden]))
+        return Probe(sequences)
 
     @torch.no_grad()
     def log_probs(self, model: Any) -> torch.Tensor:

@@ -7,8 +7,10 @@ from importlib.metadata import version
 
 import jinja2
 
+from core.export.diffusion import SAMPLING, both_ways_options
 from core.models.config import load_config, skeleton
-from core.models.heads import MODEL_CLASSES, score_modules
+from core.models.families import is_encoder
+from core.models.heads import model_class, unquantized_modules
 from core.models.quantization import bnb_config, stored_quantization
 from core.spec.report import ExportCheck, Report
 from core.training.job import Job
@@ -79,6 +81,8 @@ messages = [{% if system %}{"role": "system", "content": {{ system | quoted }}},
 messages.append({"role": "assistant", "content": "Hello! How can I help?"})
 inputs = tokenizer.apply_chat_template(messages, return_tensors="pt")
 print(model(**inputs.to(model.device)).logits.item())
+{% elif plan.diffusion %}
+{{ unmasking }}
 {% else %}
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
 output = model.generate(**inputs.to(model.device), max_new_tokens=32)
@@ -107,6 +111,7 @@ def write_card(job: Job, check: ExportCheck, report: Report) -> None:
         report=report,
         is_adapter=is_adapter,
         scores=job.plan.start.head == "score",
+        unmasking=SAMPLING,
         system=job.spec.data and job.spec.data.system_prompt,
         libraries=", ".join(f"{name} {version(name)}" for name in _LIBRARIES),
         loading="\n".join(_adapter_loading(job) if is_adapter else _merged_loading(job)),
@@ -121,7 +126,7 @@ def _as_text(text: str) -> str:
 
 def _merged_loading(job: Job) -> list[str]:
     trust = ", trust_remote_code=True" if job.base.remote_code else ""
-    loader = MODEL_CLASSES[job.plan.start.head].__name__
+    loader = model_class(job.plan.start.head, load_config(job.base, {})).__name__
     return [
         f"from transformers import {loader}, AutoTokenizer",
         "",
@@ -136,9 +141,9 @@ def _adapter_loading(job: Job) -> list[str]:
     options |= {} if base.is_local else {"revision": base.revision}
     options |= {"trust_remote_code": True} if base.remote_code else {}
     head, config = job.plan.start.head, load_config(base, {})
-    loader, spared = MODEL_CLASSES[head].__name__, []
+    loader = model_class(head, config).__name__
+    spared = [] if head == "tokens" else unquantized_modules(skeleton(base, config, head))
     if head == "score":
-        spared = score_modules(skeleton(base, config, head))
         options |= {"num_labels": 1, "pad_token_id": job.tokenizer.pad_token_id}
         options |= {"ignore_mismatched_sizes": True} if config.num_labels > 2 else {}
     lines = [
@@ -148,6 +153,9 @@ def _adapter_loading(job: Job) -> list[str]:
         'folder = "."',
         f"options = {options!r}",
     ]
+    if head == "masks" and not is_encoder(config):
+        lines[4:] = both_ways_options(base, options, job.plan.start.config_overrides)
+        lines[1] += ", AutoConfig"
     if quantization and not stored_quantization(config):
         settings = bnb_config(quantization, job.plan.dtype, spared).to_diff_dict()
         settings = {name: value for name, value in settings.items() if not name.startswith("_")}

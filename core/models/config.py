@@ -16,20 +16,24 @@ from transformers import (
 )
 
 from core.errors import TuneryError, did_you_mean
-from core.models.heads import MODEL_CLASSES, has_score_head
+from core.models.families import is_encoder, read_both_ways, reads_both_ways
+from core.models.heads import has_score_head, model_class
+from core.models.layouts import Layout, published_in
 from core.models.sources import small_files
 from core.spec.plan import Head, ModelSource
 
 # These choose code to run, or are set by other fields of the spec.
 _FIXED = {"architectures", "auto_map", "dtype", "model_type", "quantization_config", "vocab_size"}
+_FIXED |= {"diffusion_family", "is_causal", "mask_token_id"}
+IS_DIFFUSION = (
+    "is a diffusion model: it reads in both directions, so a causal algorithm would show it the "
+    'tokens that it is asked for. Set "algorithm": "diffusion"'
+)
+_ITS_OWN_CODE = "The operator can allow that by adding it to TUNERY_REMOTE_CODE on the workers."
 
 
 def load_config(source: ModelSource, overrides: dict[str, Any]) -> PreTrainedConfig:
-    folder = small_files(source)
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=source.remote_code)
-    except Exception as error:
-        raise _unloadable(source, "config", error) from error
+    config = _published_config(source)
     if not overrides:
         return config
     fields = config.to_dict()
@@ -42,6 +46,33 @@ def load_config(source: ModelSource, overrides: dict[str, Any]) -> PreTrainedCon
             code="invalid_value",
             param="config_overrides",
         ) from error
+
+
+def _published_config(source: ModelSource) -> PreTrainedConfig:
+    folder = small_files(source)
+    published = published_in(folder)
+    if published and published.obstacle and not source.remote_code:
+        raise TuneryError(
+            f"'{source.name}' needs its own code to run: {published.obstacle}. {_ITS_OWN_CODE}",
+            code="remote_code_not_allowed",
+            param="model",
+        )
+    try:
+        if published and not published.obstacle:
+            return published.native_config()
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=source.remote_code)
+    except Exception as error:
+        cause = ValueError(f"it lacks {error}") if isinstance(error, KeyError) else error
+        raise _unloadable(source, "config", cause) from error
+    if published:
+        config.diffusion_family, config.is_causal = published.layout.family, False
+    return config
+
+
+def mapped_layout(source: ModelSource) -> Layout | None:
+    """The foreign layout that the source's files are in, if a native class reads them."""
+    published = published_in(small_files(source))
+    return published.layout if published and not published.obstacle else None
 
 
 def _override(fields: dict[str, Any], overrides: dict[str, Any], param: str) -> None:
@@ -74,12 +105,17 @@ def sdpa_is_exact(model: PreTrainedModel) -> bool:
 
 
 def load_tokenizer(source: ModelSource) -> PreTrainedTokenizerBase:
+    layout = mapped_layout(source)
     try:
         tokenizer = AutoTokenizer.from_pretrained(
-            small_files(source), trust_remote_code=source.remote_code
+            small_files(source),
+            trust_remote_code=source.remote_code and not layout,
+            **{"tokenizer_type": layout.tokenizer_type} if layout else {},
         )
     except Exception as error:
         raise _unloadable(source, "tokenizer", error) from error
+    if layout:  # or every export would ask for code that it does not hold
+        tokenizer.init_kwargs.pop("auto_map", None)
     # Without its files, transformers builds a tokenizer of special tokens alone.
     if not set(tokenizer("The cat", add_special_tokens=False)["input_ids"]) - set(
         tokenizer.all_special_ids
@@ -111,9 +147,11 @@ def skeleton(source: ModelSource, config: PreTrainedConfig, head: Head) -> PreTr
     config = copy.deepcopy(config)
     if head == "score":
         config.num_labels = 1
+    if head == "masks":
+        read_both_ways(config)
     try:
         with torch.device("meta"):
-            return MODEL_CLASSES[head].from_config(
+            return model_class(head, config).from_config(
                 config, attn_implementation="eager", trust_remote_code=source.remote_code
             )
     except Exception as error:
@@ -121,6 +159,8 @@ def skeleton(source: ModelSource, config: PreTrainedConfig, head: Head) -> PreTr
 
 
 def _unfit_for(head: Head, source: ModelSource, config: PreTrainedConfig) -> str | None:
+    if head != "masks" and reads_both_ways(config) and not has_score_head(config):
+        return f"{IS_DIFFUSION}."
     if head == "score":
         can_score = source.remote_code or type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
         if can_score and not config.is_encoder_decoder:
@@ -128,9 +168,20 @@ def _unfit_for(head: Head, source: ModelSource, config: PreTrainedConfig) -> str
         return "cannot take a scalar head. Choose a model such as a Llama, Qwen or ModernBERT."
     if has_score_head(config):
         return 'is a reward model, which writes no text. Name it in a "reward_model" grader.'
-    is_encoder = "ForMaskedLM" in "".join(config.architectures or []) or config.is_encoder_decoder
-    if is_encoder or not (source.remote_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
-        return "is not a causal language model. Choose a decoder, such as a Llama, Qwen or Gemma."
+    decoder = "Choose a decoder, such as a Llama, Qwen or Gemma"
+    if is_encoder(config):
+        built_for = "".join(config.architectures or ["ForMaskedLM"])
+        if head == "tokens":
+            return f'is not a causal language model. {decoder}, or set "algorithm": "diffusion".'
+        if "ForMaskedLM" not in built_for and built_for != "BertForPreTraining":
+            return (
+                "has no masked-LM head, so it cannot predict tokens. Choose the model that it was "
+                "made from, such as answerdotai/ModernBERT-base."
+            )
+    elif config.is_encoder_decoder or not (
+        source.remote_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    ):
+        return f"is not a causal language model. {decoder}."
     return None
 
 
@@ -151,8 +202,7 @@ def check_same_weights(published: PreTrainedModel, overridden: PreTrainedModel) 
 def _unloadable(source: ModelSource, part: str, error: Exception) -> TuneryError:
     if "trust_remote_code" in str(error):
         return TuneryError(
-            f"'{source.name}' needs its own code to run. The operator can allow that by adding it "
-            "to TUNERY_REMOTE_CODE on the workers.",
+            f"'{source.name}' needs its own code to run. {_ITS_OWN_CODE}",
             code="remote_code_not_allowed",
             param="model",
         )

@@ -1,22 +1,33 @@
-"""The two things that a model can give: next tokens, or one score for a whole sequence."""
+"""What a model can give: next tokens, one score for a sequence, or the tokens under masks."""
 
 from typing import Any
 
 from transformers import (
+    AutoModel,
     AutoModelForCausalLM,
+    AutoModelForMaskedLM,
     AutoModelForSequenceClassification,
     PreTrainedConfig,
     PreTrainedModel,
 )
 
+from core.models.families import is_encoder, is_native, reads_both_ways
 from core.spec.plan import Head
 
-MODEL_CLASSES: dict[Head, Any] = {
-    "tokens": AutoModelForCausalLM,
-    "score": AutoModelForSequenceClassification,
-}
-PEFT_TASKS: dict[Head, str] = {"tokens": "CAUSAL_LM", "score": "SEQ_CLS"}
+PEFT_TASKS: dict[Head, str | None] = {"tokens": "CAUSAL_LM", "score": "SEQ_CLS", "masks": None}
 _CLASSIFIER = "ForSequenceClassification"
+
+
+def model_class(head: Head, config: PreTrainedConfig) -> Any:
+    if head == "score":
+        return AutoModelForSequenceClassification
+    if head == "masks" and is_encoder(config):
+        return AutoModelForMaskedLM
+    if head == "masks" and not is_native(config):  # such code is registered under any of these
+        for loader in (AutoModelForMaskedLM, AutoModelForCausalLM, AutoModel):
+            if loader.__name__ in getattr(config, "auto_map", {}):
+                return loader
+    return AutoModelForCausalLM
 
 
 def unwrapped(model: Any) -> Any:
@@ -25,12 +36,24 @@ def unwrapped(model: Any) -> Any:
 
 
 def head_of(model: PreTrainedModel) -> Head:
-    return "score" if type(model).__name__.endswith(_CLASSIFIER) else "tokens"
+    if type(model).__name__.endswith(_CLASSIFIER):
+        return "score"
+    return "masks" if fills_masks(model.config) else "tokens"
+
+
+def fills_masks(config: PreTrainedConfig) -> bool:
+    return is_encoder(config) or reads_both_ways(config)
 
 
 def has_score_head(config: PreTrainedConfig) -> bool:
     """Whether the model's own files hold a head that gives one score."""
     return _CLASSIFIER in "".join(config.architectures or []) and config.num_labels == 1
+
+
+def unquantized_modules(model: PreTrainedModel) -> list[str]:
+    """An output head that is not known by a usual name."""
+    head = model.get_output_embeddings() if is_encoder(model.config) else None
+    return score_modules(model) or [name for name, part in model.named_modules() if part is head]
 
 
 def score_modules(model: PreTrainedModel) -> list[str]:

@@ -6,9 +6,11 @@ import torch
 from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
+from core.engine.unmasking import drop_causal_flags
 from core.errors import TuneryError
-from core.models.config import load_config, skeleton
-from core.models.heads import MODEL_CLASSES, has_score_head, score_modules
+from core.models.config import load_config, mapped_layout, skeleton
+from core.models.families import read_both_ways
+from core.models.heads import has_score_head, model_class, unquantized_modules
 from core.models.modules import is_inside
 from core.models.quantization import bnb_config, keep_trainable_layout, stored_quantization
 from core.models.sources import with_weights
@@ -32,9 +34,15 @@ def load_base(
     """`device` is one, or SPREAD. With a `score` head, `pad_id` marks where a sequence ends."""
     folder = with_weights(source)
     config = load_config(source, config_overrides or {})
-    options, spared, new = {}, [], []
+    options: dict[str, Any] = {}
+    spared, new, layout = [], [], mapped_layout(source)
+    if head != "tokens":
+        spared = unquantized_modules(skeleton(source, config, head))
+    if head == "masks":
+        read_both_ways(config)
+    if layout and layout.renames:
+        options["key_mapping"] = layout.renames
     if head == "score":
-        spared = score_modules(skeleton(source, config, head))
         new = [] if has_score_head(config) else spared
         config.num_labels = 1
         if pad_id is not None:
@@ -44,7 +52,7 @@ def load_base(
     elif quantization:
         options["quantization_config"] = bnb_config(quantization, dtype, spared)
     try:
-        model, loaded = MODEL_CLASSES[head].from_pretrained(
+        model, loaded = model_class(head, config).from_pretrained(
             folder,
             config=config,
             dtype=getattr(torch, dtype),
@@ -62,6 +70,12 @@ def load_base(
     random = sorted(name for name in unloaded if not is_inside(name, new))
     if random:
         raise _damaged(source, f"lack {len(random)} tensors that its config needs, as {random[0]}")
+    if layout and (extra := sorted(loaded["unexpected_keys"])):
+        raise _damaged(source, f"hold {len(extra)} tensors that have no place, as {extra[0]}")
+    if "key_mapping" in options:
+        model._weight_conversions = None  # or saving would go back to the foreign names
+    if head == "masks":
+        drop_causal_flags(model)
     if quantization and not any(hasattr(layer, "source_cls") for layer in model.modules()):
         raise TuneryError(
             "No layer of this model was quantised. Leave `quantization` out, or skip fewer.",

@@ -10,12 +10,14 @@ from safetensors import safe_open
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from core.errors import TuneryError
-from core.models.heads import PEFT_TASKS, head_of, score_modules
+from core.errors import TuneryError, unsupported
+from core.models.config import load_config
+from core.models.families import DENOISER_FILE, is_encoder
+from core.models.heads import PEFT_TASKS, fills_masks, head_of, score_modules
 from core.models.loading import grow_embedding, is_tied
-from core.models.modules import check_names, is_named, weighted_modules
+from core.models.modules import check_names, is_inside, is_named, weighted_modules
 from core.models.sources import ADAPTER_CONFIG
-from core.spec.plan import Head
+from core.spec.plan import Head, ModelSource
 from core.spec.weights import LoraSpec
 
 _EMBEDDINGS = ("embed_tokens", "lm_head", "wte", "embed_in", "embed_out", "word_embeddings")
@@ -27,6 +29,22 @@ def check_lora(model: PreTrainedModel, lora: LoraSpec) -> None:
         check_names(model, lora.targets, {"linear", "embedding"}, "lora.targets")
     kinds: Any = {"linear", "embedding", "head", "other"}
     check_names(model, lora.modules_to_save, kinds, "lora.modules_to_save")
+    if is_encoder(model.config) and is_tied(model):
+        _check_ends_spared(model, lora)
+
+
+def _check_ends_spared(model: PreTrainedModel, lora: LoraSpec) -> None:
+    """peft keeps an embedding and its head one tensor only under the names that decoders use."""
+    ends = _embedding_and_head(model)
+    holders = [name for name in weighted_modules(model) if any(is_inside(e, [name]) for e in ends)]
+    targets = [] if lora.targets == "all-linear" else lora.targets
+    for field, names in (("targets", targets), ("modules_to_save", lora.modules_to_save)):
+        if named := [name for name in names if any(is_named(full, name) for full in holders)]:
+            raise unsupported(
+                f"lora.{field}",
+                f"An adapter cannot train '{named[0]}', since an encoder's embedding is also its "
+                'output head. Leave it out, or train all weights with "lora": null.',
+            )
 
 
 def add_adapter(model: PreTrainedModel, lora: LoraSpec, token_ids: list[int]) -> PeftModel:
@@ -75,8 +93,7 @@ def adapter_settings(folder: Path) -> dict[str, Any]:
         settings: dict[str, Any] = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     except ValueError as error:
         raise _unusable(f"has a broken {ADAPTER_CONFIG} ({error})") from error
-    tasks = (None, *PEFT_TASKS.values())
-    if settings.get("peft_type") != "LORA" or settings.get("task_type") not in tasks:
+    if settings.get("peft_type") != "LORA" or settings.get("task_type") not in PEFT_TASKS.values():
         kind = f"{settings.get('peft_type')} for {settings.get('task_type')}"
         raise _unusable(
             f"is {kind}, and only LoRA for causal language or reward models is supported"
@@ -84,8 +101,12 @@ def adapter_settings(folder: Path) -> dict[str, Any]:
     return settings
 
 
-def adapter_head(folder: Path) -> Head:
-    return "score" if adapter_settings(folder).get("task_type") == PEFT_TASKS["score"] else "tokens"
+def adapter_head(folder: Path, base: ModelSource | None = None) -> Head:
+    """An adapter made elsewhere does not say that it fills masks, but its base may."""
+    if adapter_settings(folder).get("task_type") == PEFT_TASKS["score"]:
+        return "score"
+    is_diffusion = (folder / DENOISER_FILE).is_file()
+    return "masks" if is_diffusion or (base and fills_masks(load_config(base, {}))) else "tokens"
 
 
 def stored_lora(folder: Path) -> LoraSpec:

@@ -59,7 +59,7 @@ def set_for_inference(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]
 ) -> None:
     """Make the model's configs name the trained stop tokens, and be ones that save and load."""
-    if head_of(model) == "score":
+    if head_of(model) != "tokens":
         return
     kept = _valid_part(model.generation_config.to_diff_dict())
     tokens = {"eos_token_id": stop_ids, "pad_token_id": tokenizer.pad_token_id}

@@ -34,10 +34,10 @@ def stored_quantization(config: PreTrainedConfig) -> FourBit | EightBit | None:
 
 
 def bnb_config(
-    quantization: FourBit | EightBit, dtype: Dtype, score_modules: list[str]
+    quantization: FourBit | EightBit, dtype: Dtype, spared: list[str]
 ) -> BitsAndBytesConfig:
     # A list of its own replaces transformers' default, which spares the output head.
-    skipped = [*quantization.skip_modules, *score_modules]
+    skipped = [*quantization.skip_modules, *spared]
     options = {"llm_int8_skip_modules": [*skipped, "lm_head", "embed_out"] if skipped else None}
     if isinstance(quantization, EightBit):
         threshold = quantization.outlier_threshold

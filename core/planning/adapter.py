@@ -10,7 +10,6 @@ from core.models import sources
 from core.models.lora import add_adapter, check_lora, outline_adapter
 from core.models.modules import check_names, is_named, weighted_modules
 from core.planning.memory import Adapter
-from core.spec.algorithms import Sft
 from core.spec.hardware import Device
 from core.spec.job import JobSpec
 from core.spec.plan import LoraPlan, Start
@@ -49,8 +48,7 @@ def check_adapter(spec: JobSpec, start: Start, model: PreTrainedModel, device: D
 
 
 def check_dropout(spec: JobSpec, lora: LoraSpec | None, note: Callable[[str], None]) -> None:
-    """Every algorithm but SFT compares two passes, and dropout would make them differ."""
-    if isinstance(spec.algorithm, Sft) or lora is None or not lora.dropout:
+    if spec.allows_dropout or lora is None or not lora.dropout:
         return
     problem = f"{spec.algorithm.name} trains with all dropout off"
     if "lora" in spec.model_fields_set:

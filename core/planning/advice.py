@@ -23,7 +23,7 @@ def _on_training(plan: Plan) -> Iterator[str]:
     if isinstance(algorithm, Kto):
         yield from _on_labels(rows, algorithm)
     if plan.truncation.trained_tokens:
-        writes = plan.start.head == "tokens"
+        writes = plan.start.head != "score"
         yield (
             f"{plan.truncation.rows} rows are longer than training.max_length "
             f"({training.max_length}), which cuts {plan.truncation.trained_tokens} reply tokens. "

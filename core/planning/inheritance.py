@@ -4,7 +4,9 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from core.errors import unsupported
+from core.errors import TuneryError, unsupported
+from core.models.config import IS_DIFFUSION
+from core.spec.diffusion import Diffusion
 from core.spec.job import JobSpec
 from core.spec.plan import Head, Start
 from core.spec.preferences import Reward
@@ -28,6 +30,11 @@ class AfterAdapter:
 def head_after(spec: JobSpec, earlier: Head) -> Head:
     if not spec.trains:
         return earlier
+    is_diffusion = isinstance(spec.algorithm, Diffusion)
+    if earlier == "masks" and not is_diffusion:
+        raise TuneryError(
+            f"'{spec.model}' {IS_DIFFUSION}.", code="unsupported_model", param="model"
+        )
     if isinstance(spec.algorithm, Reward):
         return "score"
     if earlier == "score":
@@ -36,7 +43,7 @@ def head_after(spec: JobSpec, earlier: Head) -> Head:
             f"'{spec.model}' is a reward model, which writes no text. Name it in a "
             '"reward_model" grader, and give a language model here.',
         )
-    return "tokens"
+    return "masks" if is_diffusion else "tokens"
 
 
 def lora_after_whole_model(spec: JobSpec, *, trained_whole: bool) -> LoraSpec | None:
@@ -59,7 +66,8 @@ def after_adapter(
             note("The adapter was trained on an unquantised base, so it starts a little changed.")
         return AfterAdapter(True, lora, asked)
 
-    why = "The settings differ from those of" if keeps_head else "A reward head cannot join"
+    new = "A reward head" if isinstance(spec.algorithm, Reward) else "Masked diffusion"
+    why = "The settings differ from those of" if keeps_head else f"{new} cannot join"
     note(
         f"{why} the adapter in `model`, so the job starts from that adapter's merge, which becomes "
         "its base."

@@ -6,6 +6,7 @@ from pathlib import Path
 from core.errors import TuneryError, unsupported
 from core.models import sources
 from core.models.config import load_config
+from core.models.families import DENOISER_FILE
 from core.models.heads import has_score_head
 from core.models.lora import adapter_head, adapter_settings, stored_lora
 from core.models.provenance import Provenance
@@ -75,6 +76,8 @@ def _from_model(
     trained_whole = bool(task.parent and provenance and provenance.full_weights)
     lora = inheritance.lora_after_whole_model(spec, trained_whole=trained_whole)
     own_head: Head = "score" if has_score_head(load_config(model, {})) else "tokens"
+    if (sources.small_files(model) / DENOISER_FILE).is_file():
+        own_head = "masks"
     start = Start(
         base=model,
         tokenizer=model,
@@ -97,8 +100,9 @@ def _from_adapter(
     note: Callable[[str], None],
 ) -> Lineage:
     folder = sources.with_weights(adapter)
-    own_head = adapter_head(folder)
+    adapter_settings(folder)  # refused before its base is looked for
     base = _base_of(spec, task, folder, provenance)
+    own_head = adapter_head(folder, base)
     recorded = provenance.quantization if provenance else spec.quantization
     quantized = _quantization(spec, base, recorded)
     has_tokenizer = any((folder / n).is_file() for n in ("tokenizer.json", "tokenizer.model"))

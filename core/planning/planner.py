@@ -16,12 +16,14 @@ from core.models.config import (
     own_stop_ids,
     skeleton,
 )
+from core.models.families import Family
 from core.models.loading import embedding_rows, grow_embedding
 from core.models.lora import adapter_head, outline_adapter
 from core.models.modules import module_groups
 from core.planning import placement, precision, schedule
 from core.planning.adapter import check_adapter, check_dropout, outline
 from core.planning.advice import advise
+from core.planning.diffusion import DiffusionPlanner
 from core.planning.grading import find_reward_models
 from core.planning.inheritance import Lineage
 from core.planning.lineage import resolve_lineage
@@ -56,11 +58,18 @@ def make_plan(task: PlanTask) -> Plan:
         check_can_sample(model)
         reward_models = find_reward_models(spec.algorithm.graders, task, "algorithm.graders")
     tokenizer = load_tokenizer(lineage.start.tokenizer)
-    vocabulary = _fit_vocabulary(spec, lineage.start, model, tokenizer, task, note)
+    masks = None
+    if lineage.start.head == "masks":
+        masks = DiffusionPlanner(spec, lineage.start, model, tokenizer, task)
+    family = masks.family if masks else None
+    vocabulary = _fit_vocabulary(spec, lineage.start, model, tokenizer, family, task, note)
+    if masks:
+        masks.check(vocabulary)
     shape = Shape.of(model)
     data = read_data(spec, tokenizer, vocabulary, task, note)
     if not data.has_conversations:
         vocabulary.trained_token_ids = tokenizer.convert_tokens_to_ids(vocabulary.added_tokens)
+    denoiser = masks.finish(spec, vocabulary, data.reply_length, note) if masks else None
     lora, adapter = outline(spec, lineage.start, model, vocabulary.trained_token_ids)
 
     load = _load(spec, lineage.start, adapter, data, device, list(reward_models.values()))
@@ -79,6 +88,7 @@ def make_plan(task: PlanTask) -> Plan:
         start=lineage.start,
         vocabulary=vocabulary,
         reward_models=reward_models,
+        diffusion=denoiser,
         steps=steps,
         sampled_at_once=load.sampled_at_once or None,
         parameters=shape.parameters,
@@ -99,13 +109,16 @@ def make_plan(task: PlanTask) -> Plan:
 
 
 def list_modules(task: PlanTask) -> ModelModules:
-    """Of the model as SFT would train it or, if it writes no text, as `reward` would."""
-    try:
-        return _modules_under("sft", task)
-    except TuneryError as error:
-        if error.param != "model" or not error.code.startswith("unsupported"):
-            raise
-        return _modules_under("reward", task)
+    """Of the model as the first algorithm that can take it would train it."""
+    refusals = []
+    for algorithm in ("sft", "reward", "diffusion"):
+        try:
+            return _modules_under(algorithm, task)
+        except TuneryError as error:
+            if error.param != "model" or not error.code.startswith("unsupported"):
+                raise
+            refusals.append(error)
+    raise refusals[1]
 
 
 def _modules_under(algorithm: str, task: PlanTask) -> ModelModules:
@@ -139,7 +152,7 @@ def _starting_skeleton(start: Start, task: PlanTask) -> PreTrainedModel:
         check_same_weights(skeleton(start.base, load_config(start.base, {}), start.head), model)
     if start.adapter:
         folder = sources.with_weights(start.adapter)
-        wrapped = outline_adapter(_skeleton(start, adapter_head(folder)), folder)
+        wrapped = outline_adapter(_skeleton(start, adapter_head(folder, start.base)), folder)
         grow_embedding(model, wrapped.config.get_text_config().vocab_size)
     if isinstance(task.parent, PendingParent):
         grow_embedding(model, task.parent.plan.vocabulary.embedding_rows)
@@ -173,13 +186,16 @@ def _fit_vocabulary(
     start: Start,
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
+    family: Family | None,
     task: PlanTask,
     note: Warn,
 ) -> Vocabulary:
     stops = own_stop_ids([source for source in (start.adapter, start.base) if source], model.config)
     if isinstance(task.parent, PendingParent):
         stops = task.parent.plan.vocabulary.stop_ids
-    vocabulary = fit_vocabulary(tokenizer, spec, embedding_rows(model), stops, note, start.head)
+    vocabulary = fit_vocabulary(
+        tokenizer, spec, embedding_rows(model), stops, note, start.head, family
+    )
     if start.adapter_use == "train" or not spec.trains:
         if vocabulary.added_tokens:
             raise unsupported(

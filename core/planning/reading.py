@@ -5,12 +5,14 @@ from dataclasses import replace
 
 from transformers import PreTrainedTokenizerBase
 
+from core.data.filling import FillingEncoder
 from core.data.preferences import ConversationEncoder, LabelEncoder, PairEncoder
 from core.data.prepare import DataPass, PreparedData
 from core.data.prompts import PromptEncoder
 from core.data.tokens import Encoder, RowEncoder, tokenize
 from core.evaluation.probe import PROBE_TOKENS
 from core.planning.grading import GraderTrials
+from core.spec.diffusion import Diffusion
 from core.spec.job import JobSpec
 from core.spec.objective import Objective
 from core.spec.plan import DataSummary, Vocabulary
@@ -28,6 +30,17 @@ def read_data(
     algorithm, data, training = spec.algorithm, spec.data, spec.training
     if data is None or not isinstance(algorithm, Objective):
         return PreparedData(DataSummary(), PROBE_TOKENS, PROBE_TOKENS, has_conversations=False)
+    if isinstance(algorithm, Diffusion):
+        filling = FillingEncoder(tokenizer, vocabulary, training.max_length, algorithm.reply_length)
+        read = DataPass(data, training, tokenizer, filling, task, note).run()
+        if filling.longer_replies > filling.replies / 10:
+            note(
+                f"{filling.longer_replies} of {filling.replies} replies are longer than "
+                f"algorithm.reply_length ({filling.reply_length}). They train whole, but the "
+                "sampler writes no more than that unless it is told to."
+            )
+        return replace(read, reply_length=filling.reply_length)
+
     replies = Encoder(tokenizer, vocabulary, training.max_length)
     if not isinstance(algorithm, Online):
         encoders: dict[str, RowEncoder] = {

@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig
 from core.errors import unsupported
 from core.models.config import context_length
 from core.planning.memory import Load
+from core.spec.diffusion import Diffusion
 from core.spec.job import JobSpec, TrainingSpec
 from core.spec.objective import Objective
 from core.spec.plan import RowCounts
@@ -46,7 +47,8 @@ def resolve_training(
     default_rate = algorithm.lora_learning_rate if is_lora else algorithm.full_learning_rate
     # A forward pass costs about a third of a step, so this keeps evaluation near a tenth.
     answers = algorithm.group_size if isinstance(algorithm, Online) else 1
-    affordable = 3 * steps * training.batch_size * answers // (10 * max(rows.eval, 1))
+    passes = max(rows.eval, 1) * (algorithm.eval_draws if isinstance(algorithm, Diffusion) else 1)
+    affordable = 3 * steps * training.batch_size * answers // (10 * passes)
     evaluations = min(max(affordable, 1), 10)
     resolved = {
         "learning_rate": training.learning_rate or default_rate,

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from core.spec.base import Section
+from core.spec.diffusion import Diffusion
 from core.spec.objective import Objective
 from core.spec.preferences import Dpo, Kto, Reward
 from core.spec.reinforcement import Grpo, Ppo, Rloo
@@ -17,6 +18,7 @@ class Sft(Objective):
     """The algorithm."""
 
     data_kind = "replies"
+    allows_dropout = True
     lora_learning_rate = 2e-4
     full_learning_rate = 2e-5
 
@@ -33,9 +35,9 @@ def _expand_name(given: Any) -> Any:
 
 
 _Config = Annotated[
-    Sft | Dpo | Kto | Reward | Grpo | Rloo | Ppo | Merge, Field(discriminator="name")
+    Sft | Dpo | Kto | Reward | Grpo | Rloo | Ppo | Diffusion | Merge, Field(discriminator="name")
 ]
-_NeedsNoSettings = Literal["sft", "dpo", "kto", "reward", "merge"]
+_NeedsNoSettings = Literal["sft", "dpo", "kto", "reward", "diffusion", "merge"]
 Algorithm = Annotated[
     _Config, BeforeValidator(_expand_name, json_schema_input_type=_NeedsNoSettings | _Config)
 ]

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from core.spec.algorithms import Algorithm, Merge, Sft
 from core.spec.base import Section, invalid
 from core.spec.data import DataSpec
-from core.spec.objective import Anchored
+from core.spec.objective import Anchored, Objective
 from core.spec.preferences import Kto
 from core.spec.reinforcement import Online
 from core.spec.resources import Resources
@@ -94,7 +94,7 @@ class JobSpec(Section):
     attention: Literal["auto", Attention] = "auto"
     """The attention kernel. `auto` is `sdpa` where that is exact for the model, else `eager`."""
     chat_template: str | None = Field(None, min_length=1, max_length=200_000)
-    """Null for the model's own; `chatml`, `plain` or `raw`; or Jinja text."""
+    """Null for the model's own; `chatml`, `llada`, `plain` or `raw`; or Jinja text."""
     chat_template_args: dict[str, Any] = {}
     """Variables for the template, such as `{"enable_thinking": false}`. They become the exported
     template's defaults."""
@@ -118,6 +118,10 @@ class JobSpec(Section):
     @property
     def trains(self) -> bool:
         return not isinstance(self.algorithm, Merge)
+
+    @property
+    def allows_dropout(self) -> bool:
+        return isinstance(self.algorithm, Objective) and self.algorithm.allows_dropout
 
     @property
     def reference(self) -> Literal["parent", "base"] | None:

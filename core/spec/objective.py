@@ -13,6 +13,7 @@ class Objective(Section):
     name: str
 
     data_kind: ClassVar[DataKind]
+    allows_dropout: ClassVar[bool] = False  # it would make two passes that are compared differ
     lora_learning_rate: ClassVar[float]
     full_learning_rate: ClassVar[float]
 

@@ -3,12 +3,13 @@
 from typing import Any, Literal
 
 from core.spec.base import Record
+from core.spec.diffusion import Denoiser
 from core.spec.hardware import DeviceNeeds
 from core.spec.job import JobSpec
 from core.spec.weights import Attention, Dtype, Quantization
 
 Source = Literal["train", "eval"]
-Head = Literal["tokens", "score"]
+Head = Literal["tokens", "score", "masks"]
 Side = Literal["chosen", "rejected", "good", "bad"]
 
 
@@ -60,7 +61,7 @@ class Start(Record):
     remote_code_of: str | None = None
     """The repository whose own code the operator lets run for this model."""
     head: Head = "tokens"
-    """What the job's model gives: next tokens, or one score."""
+    """What the job's model gives: next tokens, one score, or the tokens under masks."""
     ancestors: list[Ancestor] = []
     """The jobs that made these weights, oldest first."""
     origin: ModelSource | None = None
@@ -228,6 +229,8 @@ class Plan(DataSummary):
     """The tokens that shape a sequence."""
     reward_models: dict[str, Start] = {}
     """In RL, the weights of each reward model, by its grader's name."""
+    diffusion: Denoiser | None = None
+    """For a diffusion model, its family, its mask token and how to sample from it."""
     steps: int
     """Optimizer steps; in RL, rounds of sampling."""
     sampled_at_once: int | None = None

@@ -8,9 +8,10 @@ import torch
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from core.errors import TuneryError
+from core.export.diffusion import write_denoiser
 from core.folders import publish, seal
 from core.models import sources
-from core.models.heads import PEFT_TASKS
+from core.models.heads import PEFT_TASKS, head_of
 from core.models.loading import SPREAD, load_base
 from core.models.lora import adapter_head
 from core.models.merging import merge, set_for_inference
@@ -79,7 +80,7 @@ class Job:
         return load_base(source or self.base, **(settings | changes))
 
     def load_under_start_adapter(self) -> PreTrainedModel:
-        start, head = self.plan.start, adapter_head(self.start_adapter())
+        start, head = self.plan.start, adapter_head(self.start_adapter(), self.plan.start.base)
         return self.load(start.base, quantization=start.adapter_quantization, head=head)
 
     def start_adapter(self) -> Path:
@@ -103,6 +104,8 @@ class Job:
         set_for_inference(model, self.tokenizer, self.plan.vocabulary.stop_ids)
         model.save_pretrained(folder, state_dict=weights, max_shard_size="5GB")
         self.tokenizer.save_pretrained(folder)
+        if self.plan.diffusion and head_of(model) == "masks":  # not the merge of a causal parent
+            write_denoiser(self.plan.diffusion, folder)
         is_quantized = self.spec.quantization is not None and step > 0
         self._record(
             step,
@@ -115,6 +118,8 @@ class Job:
         model.save_pretrained(folder, save_embedding_layers=with_embeddings)
         if self.plan.start.head == "tokens":
             model.get_base_model().generation_config.save_pretrained(folder)
+        if self.plan.diffusion:
+            write_denoiser(self.plan.diffusion, folder)
         self.tokenizer.save_pretrained(folder)
         (folder / "README.md").unlink(missing_ok=True)  # peft's form, with nothing filled in
         base = self.base

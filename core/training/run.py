@@ -19,7 +19,6 @@ from core.models.dropout import disable_dropout
 from core.models.loading import grow_embedding
 from core.models.lora import add_adapter, load_adapter
 from core.models.provenance import Provenance
-from core.spec.algorithms import Sft
 from core.spec.protocol import Note, Reporter, TrainingStarted
 from core.training.job import Job
 from core.training.monitor import Monitor, diverged, measured
@@ -42,10 +41,10 @@ def train(job: Job, report: Reporter, stop: Callable[[], bool]) -> Path | None:
     job.ranks.wait_for_all()
     set_seed(job.spec.training.seed)
     model = load_on_ranks(job, lambda: _model_to_train(job, checkpoint))
-    if not isinstance(job.spec.algorithm, Sft):
+    if not job.spec.allows_dropout:
         disable_dropout(model)
     examples = read_tokens(job.task.prepared)
-    probe = Probe.from_examples(examples["train"])
+    probe = Probe.from_examples(examples["train"]).masked(job.plan.diffusion)
     kept = Evidence.load(job.start_evidence).weights if checkpoint else weights_to_keep(job, model)
     if job.is_sharded:
         _report_shards(job, model, report)
@@ -86,6 +85,7 @@ def train(job: Job, report: Reporter, stop: Callable[[], bool]) -> Path | None:
 def observe_adapter(job: Job) -> Path:
     """For a merge, the adapter as it stands is the trained model, and its base is the start."""
     probe = Probe.from_general_text(job.tokenizer, job.spec.training.max_length)
+    probe = probe.masked(job.plan.diffusion)
     base = job.load_under_start_adapter()
     grow_embedding(base, job.plan.vocabulary.embedding_rows)
     observe(base, probe, job.plan, with_rounding=False).save(job.start_evidence)
