@@ -11,7 +11,7 @@ from api.dependencies import TheService
 from api.errors import DOCUMENTED, handle_errors
 from api.gate import Gate
 from api.monitoring import Monitoring, Timing
-from api.routes import artifacts, files, history, jobs, keys, plans, queue, users, workers
+from api.routes import artifacts, chat, files, history, jobs, keys, plans, queue, users, workers
 from api.schemas import ErrorAnswer, Health
 from api.sweeper import Sweeper
 from core.service import Service
@@ -63,7 +63,7 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(Gate, service=service)
     app.add_middleware(Timing, monitoring=app.state.monitoring)
     handle_errors(app)
-    for resource in (files, plans, jobs, history, artifacts, queue, workers, users, keys):
+    for resource in (files, plans, jobs, history, artifacts, chat, queue, workers, users, keys):
         app.include_router(resource.router, prefix="/v1")
     app.include_router(_operations)
     return app

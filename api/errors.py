@@ -25,6 +25,10 @@ _STATUS = {
     "internal_error": 500,
     "no_worker": 503,
     "database_unavailable": 503,
+    "no_room": 503,
+    "busy": 503,
+    "unavailable": 503,
+    "timed_out": 504,
     "disk_full": 507,
 }
 _SERVERS_FAULT = {
@@ -75,14 +79,18 @@ def _http(request: Request, error: Any) -> JSONResponse:
 
 
 def _unexpected(_: Request, error: Exception) -> JSONResponse:
+    return error_response(known_error(error))
+
+
+def known_error(error: Exception) -> TuneryError:
     known = explain(error)
-    if known.code == "disk_full":
-        return error_response(known)
+    if known is error or known.code == "disk_full":
+        return known
     if isinstance(error, OperationalError | InterfaceError):
         message, code = "The database does not answer. Try again shortly.", "database_unavailable"
     else:
         message, code = "The service failed. The API's log has the cause.", "internal_error"
-    return error_response(TuneryError(message, code=code))
+    return TuneryError(message, code=code)
 
 
 def _invalid(_: Request, error: Any) -> JSONResponse:

@@ -9,7 +9,7 @@ import time
 
 from core.folders import remove
 from core.service import Service
-from core.store import checkpoints, plans, queue, recovery, workers
+from core.store import chats, checkpoints, plans, queue, recovery, workers
 
 logger = logging.getLogger("tunery")
 SWEEP_SECONDS = 1.0
@@ -57,10 +57,13 @@ class Sweeper:
         with self._service.database.read() as tx:
             live = len(workers.live_workers(tx))
             has_plans, orders = plans.next_pending(tx) is not None, queue.decide(tx)
+            has_chats = bool(chats.waiting(tx))
         if orders.change_jobs:
             with self._service.database.write() as tx:
                 queue.give_orders(tx)
         # One each, since a busy worker may take a wake-up that an idle one could have used.
+        if live and has_chats:
+            self._service.broker.wake("chats", live)
         if live and has_plans:
             self._service.broker.wake("plans", live)
         if orders.decision.starts:
@@ -74,6 +77,7 @@ class Sweeper:
         self._service.broker.prune()
         with self._service.database.write() as tx:
             recovery.forget_old(tx, self._service.storage)
+            chats.forget_abandoned(tx, self._service.storage)
             checkpoints.expire(tx, self._service.storage)
         for path in self._service.storage.files.glob("*.partial"):  # from an API that was killed
             if time.time() - path.stat().st_mtime > recovery.KEEP_SECONDS:

@@ -3,7 +3,7 @@
 import sqlite3
 from contextlib import closing
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from celery import Celery
 from filelock import FileLock
@@ -11,8 +11,8 @@ from kombu.transport import sqlalchemy as sql_transport
 
 from core.store.database import create_private
 
-Queue = Literal["plans", "jobs"]
-TASKS: dict[Queue, str] = {"plans": "tunery.look_for_plans", "jobs": "tunery.look_for_jobs"}
+Queue = Literal["plans", "jobs", "chats"]
+TASKS: dict[Queue, str] = {queue: f"tunery.look_for_{queue}" for queue in get_args(Queue)}
 _SQLITE = "sqla+sqlite:///"
 
 # As a transport option this would be passed on to create_engine, which refuses it.

@@ -43,6 +43,9 @@ class Settings(BaseSettings, Policy):
     stall_seconds: float = Field(900, ge=1)
     heartbeat_file: Path | None = None
     plan_wait_seconds: float = Field(60, ge=0)
+    chat_idle_seconds: float = Field(300, ge=0)
+    chat_wait_seconds: float = Field(120, gt=0)
+    chat_answer_seconds: float = Field(1800, gt=0)
 
     @field_validator("home")
     @classmethod

@@ -85,13 +85,19 @@ class Stack:
         return [*running, *(c for process in running for c in process.children(recursive=True))]
 
     def stage_processes(self):
-        """Those below a keeper, below the fork server."""
+        return [process for process, name in self._kept_processes() if name != "tunery-chat"]
+
+    def chat_processes(self):
+        return [process for process, name in self._kept_processes() if name == "tunery-chat"]
+
+    def _kept_processes(self):
+        """Those below a keeper, below the fork server, with their names."""
         found = []
         for process in self.descendants():
             with suppress(psutil.NoSuchProcess):
                 line = [process, *process.parents()[:2]]
                 if all("worker.forkserver" in each.cmdline() for each in line):
-                    found.append(process)
+                    found.append((process, process.name()))
         return found
 
     def get(self, path, **parameters):

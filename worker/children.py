@@ -33,7 +33,9 @@ class ForkServer:
         self, stage: str, task: Any, gpus: list[str], log: Callable[[bytes], None]
     ) -> "Child":
         lifeline, keepers_end = socket.socketpair()
-        (messages, messages_in), (output, output_in) = os.pipe(), os.pipe()
+        # Not a pipe, since the chat process also takes its orders on it.
+        messages, messages_in = (end.detach() for end in socket.socketpair())
+        output, output_in = os.pipe()
         child = Child(lifeline, messages, output, log)
         try:
             with self._lock:
@@ -100,6 +102,9 @@ class Child:
 
     def receive(self, seconds: float) -> list[Update | Outcome]:
         """What has arrived, waiting up to `seconds` for something to."""
+        return [MESSAGE.validate_json(line) for line in self.receive_lines(seconds)]
+
+    def receive_lines(self, seconds: float) -> list[bytes]:
         ready = [key.fd for key, _ in self._selector.select(seconds)]
         # The keeper speaks last, so the pipes are drained before it is heard.
         if ready == [self._lifeline.fileno()]:
@@ -111,7 +116,12 @@ class Child:
         lines = self._read(self._messages).splitlines() if self._messages in ready else []
         if lines and self.pid is None:
             self.pid = int(lines.pop(0))
-        return [MESSAGE.validate_json(line) for line in lines]
+        return lines
+
+    def send_line(self, line: bytes) -> None:
+        """To the process itself. Short, so that one which does not read holds up nobody."""
+        with suppress(OSError):  # it has ended, which `receive` will find
+            os.write(self._messages, line + b"\n")
 
     def say(self, word: bytes) -> None:
         with suppress(OSError):  # it has ended, which `receive` will find
@@ -134,7 +144,9 @@ class Child:
         os.close(self._output)
 
     def _read(self, pipe: int) -> bytes:
-        chunk = os.read(pipe, 2**16)
+        chunk = b""
+        with suppress(ConnectionResetError):  # it ended with a line unread
+            chunk = os.read(pipe, 2**16)
         if not chunk:
             self._selector.unregister(pipe)
         # A message ends with its line; a crash may leave half of one, which is dropped.

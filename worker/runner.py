@@ -14,6 +14,7 @@ from core.spec.hardware import Device
 from core.store import plans, presence, queue, recovery
 from core.store.database import Transaction
 from core.store.tables import Worker, new_id
+from worker.chat import Chat
 from worker.children import ForkServer
 from worker.devices import threads_for
 from worker.neighbours import Neighbours
@@ -35,6 +36,7 @@ class Runner:
         forks = ForkServer(gpus, self._lease_seconds, threads_for(devices))
         self._context, self._storage = Context(service, forks, threading.Event()), service.storage
         self._neighbours = Neighbours(devices)
+        self.chat = Chat(self._context, self.id, devices, self.look)
         self._presence = presence.announce(self._storage.worker_lock(self.id))
         self._lock = threading.Lock()  # over claims, and so over what is added to `_active`
         self._active: dict[Supervisor[Any], threading.Thread] = {}
@@ -44,6 +46,7 @@ class Runner:
     def start(self) -> None:
         self._beat()
         self._heart.start()
+        self.chat.start()
         threading.Thread(target=self._keep_looking, daemon=True).start()
         self.look()
 
@@ -54,6 +57,7 @@ class Runner:
         self._try_to_beat()  # the queue must stop counting on this worker's devices
         for thread in list(self._active.values()):
             thread.join()
+        self.chat.join()
         self._stopped.set()
         self._heart.join()
         self._context.forks.close()
@@ -103,6 +107,8 @@ class Runner:
         planned: Counter[str] = Counter()
         for each in self._trainings():
             planned.update({device.id: each.memory_bytes for device in each.devices})
+        if seat := self.chat.seat:
+            planned[seat.device] += seat.memory_bytes
         return self._neighbours.held_bytes(planned)
 
     def _launch(self, supervisor: Supervisor[Any]) -> None:

@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import signal
+import socket
 import sys
 import tempfile
 from contextlib import suppress
@@ -12,7 +13,9 @@ from typing import Any
 
 import psutil
 
+from core.serving.process import serve
 from core.spec.protocol import Outcome, Update
+from core.spec.serving import ServingTask
 from core.stages import run_stage
 
 PLAN_MEMORY_BYTES = 8 * 2**30
@@ -23,6 +26,9 @@ def run(request: dict[str, Any], messages: int) -> None:
     signal.signal(signal.SIGTERM, lambda *_: asked_to_stop.append(True))
     if sys.platform == "linux":
         _limit(request["stage"])
+    if request["stage"] == "chat":
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # it has nothing to save
+        return serve(ServingTask.model_validate(request["task"]), socket.socket(fileno=messages))
     with os.fdopen(messages, "w", encoding="utf-8", buffering=1) as pipe:
 
         def send(message: Update | Outcome) -> None:
@@ -33,8 +39,11 @@ def run(request: dict[str, Any], messages: int) -> None:
 
 def _limit(stage: str) -> None:
     with suppress(OSError):
-        # If the box runs out of memory, the kernel should end this and not the service.
-        Path("/proc/self/oom_score_adj").write_text("500")
+        # If the box runs out of memory, the kernel should end this and not the service;
+        # and chat before any job.
+        Path("/proc/self/oom_score_adj").write_text("1000" if stage == "chat" else "500")
+        if stage == "chat":
+            Path("/proc/self/comm").write_text("tunery-chat")
     if stage == "plan":
         # A plan runs a user's template, which can ask for any amount of memory.
         most = psutil.Process().memory_info().data + PLAN_MEMORY_BYTES

@@ -19,6 +19,10 @@ def consume(app: Celery, runner: Runner) -> threading.Thread:
     def look_for_jobs() -> None:
         runner.look_for_jobs()
 
+    @app.task(name=TASKS["chats"])
+    def look_for_chats() -> None:
+        runner.chat.wake()
+
     controller = app.WorkController(
         hostname=runner.id,
         queues=list(TASKS),

@@ -25,7 +25,7 @@ def find_reward_models(graders: list[Grader], task: PlanTask, param: str) -> dic
     for index, grader in enumerate(graders):
         if isinstance(grader, RewardModelGrader):
             try:
-                found[grader.label] = _reward_model(grader, task)
+                found[grader.label] = find_reward_model(grader, task)
             except TuneryError as error:
                 field = "revision" if error.param == "revision" else "model"
                 error.param = f"{param}.{index}.{field}"
@@ -34,7 +34,7 @@ def find_reward_models(graders: list[Grader], task: PlanTask, param: str) -> dic
     return found
 
 
-def _reward_model(grader: RewardModelGrader, task: PlanTask) -> Start:
+def find_reward_model(grader: RewardModelGrader, task: PlanTask) -> Start:
     """It scores with the very weights that a further `reward` job would start from."""
     job = task.reward_models.get(grader.model)
     spec = JobSpec.model_validate(

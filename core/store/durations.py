@@ -24,6 +24,7 @@ def pace_of(plan: Json) -> Json:
     return {
         "kind": device["kind"],
         "algorithm": spec["algorithm"]["name"],
+        "parameters": plan["parameters"],
         "step_work": max(plan["parameters"] * tokens / device["count"], 1),
     }
 

@@ -12,14 +12,15 @@ from core.store.database import Transaction
 from core.store.durations import Durations
 from core.store.policy import current_policy
 from core.store.scheduling.schedule import schedule
-from core.store.scheduling.snapshot import Decision, Demand, Running, Snapshot
-from core.store.tables import Attempt, Job, JobStatus, StopReason, User
+from core.store.scheduling.snapshot import Decision, Demand, Running, Seat, Snapshot
+from core.store.tables import Attempt, ChatSeat, Job, JobStatus, StopReason, User
 
 _COLUMNS = (
     *(Job.id, Job.owner_id, Job.name, Job.shared, Job.status, Job.priority, Job.number, Job.needs),
     *(Job.progress, Job.pace, Job.runs_alone, Job.is_reserving, Job.stop_reason),
     *(Job.time_limit_seconds, Job.seconds_used, Job.created_at, Attempt),
 )
+_RANK_HOST_BYTES = 2 * 2**30  # Python, the libraries and CUDA's, beside a GPU
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ def read_queue(tx: Transaction, also: tuple[JobStatus, ...] = ()) -> Queue:
         usage={id: usage.recent_seconds(tx, user, attempts[id]) for id, user in owners.items()},
         device_limits={id: limit for id, limit in limits.items() if limit is not None},
         policy=current_policy(tx),
+        seats={s.worker_id: Seat(s.device, s.memory_bytes) for s in tx.scalars(select(ChatSeat))},
     )
     return Queue(snapshot, {row.id: row for row in rows}, owners, demands)
 
@@ -85,6 +87,9 @@ def give_orders(tx: Transaction, asking: str | None = None) -> Decision:
         states.ask_to_stop(tx, _job(tx, job_id), reason)
     for job_id in orders.decision.reserving:
         _job(tx, job_id).is_reserving = True
+    for job_id in orders.decision.after_chat:
+        [(worker_id, _), *_] = orders.decision.starts[job_id]
+        tx.get_one(ChatSeat, worker_id).is_leaving = True
     return orders.decision
 
 
@@ -95,6 +100,8 @@ def claim(
     decision, claimed = give_orders(tx, worker_id), []
     devices = {card.place: card.device for card in workers.cards(tx) if card.worker == worker_id}
     for job_id, places in decision.starts.items():
+        if job_id in decision.after_chat:
+            continue
         if all(place in devices and place[1] not in unvacated for place in places):
             job, own = _job(tx, job_id), [devices[place] for place in places]
             states.start(tx, job, worker_id, own, lease_seconds, job_id in decision.borrowing)
@@ -124,7 +131,18 @@ def _demand(tx: Transaction, row: Any, durations: Durations) -> Demand:
         seconds=seconds if allowed is None else min(seconds, max(allowed, 0)),
         runs_alone=row.runs_alone,
         is_reserving=row.is_reserving,
+        host_bytes=_host_bytes(row),
     )
+
+
+def _host_bytes(row: Any) -> int:
+    """A job on GPUs may merge or check its model in the box's own memory, in float32."""
+    memory, count = row.needs["memory_bytes"], row.needs.get("count", 1)
+    if row.needs["kind"] == "cpu":
+        return memory * count
+    # Without the count, the most that its cards could hold, in 4 bits.
+    parameters = (row.pace or {}).get("parameters", 2 * memory * count)
+    return 4 * parameters + _RANK_HOST_BYTES * count
 
 
 def _running(row: Any, job: Demand) -> Running:

@@ -1,5 +1,6 @@
 """Where things lie under TUNERY_HOME.
 
+chats/<request id>/              a question and its answer, until the request ends
 files/<file id>                  uploads
 reserve                          space that the database gets when the disk is full
 workers/<worker id>              locked while that worker lives
@@ -19,14 +20,18 @@ RESERVE_BYTES = 2 * 2**20
 class Storage:
     def __init__(self, home: Path) -> None:
         self.home = home
-        self.files, self.jobs = home / "files", home / "jobs"
+        self.files, self.jobs, self.chats = home / "files", home / "jobs", home / "chats"
         home.mkdir(parents=True, exist_ok=True)
         self.files.mkdir(mode=0o700, exist_ok=True)
+        self.chats.mkdir(mode=0o700, exist_ok=True)
         # Others on the box can open an artifact whose path they were given, and list none.
         self.jobs.mkdir(mode=0o711, exist_ok=True)
 
     def file(self, file_id: str) -> Path:
         return self.files / file_id
+
+    def chat(self, chat_id: str) -> Path:
+        return self.chats / chat_id
 
     def job(self, job_id: str) -> Path:
         return self.jobs / job_id

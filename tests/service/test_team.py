@@ -38,6 +38,7 @@ def owned_ids(api, owner, name):
         tx.add(PlanRequest(id=f"plan-{name}", owner_id=me["id"], **asked))
     return {
         "job_id": job_id,
+        "model": f"ckpt-{name}",
         "file_id": owner.upload(b"mine"),
         "checkpoint_id": f"ckpt-{name}",
         "plan_id": f"plan-{name}",
@@ -92,6 +93,10 @@ def test_no_route_and_no_spec_reaches_what_another_user_owns(api):
             refused(other.http.post(route, json=SAMPLE | {"model": model}), "model")
             graded = SAMPLE | {"algorithm": {"name": "grpo", "graders": ["exact", grader]}}
             refused(other.http.post(route, json=graded), "algorithm.graders.1.model")
+        asked = {"model": model, "messages": [{"role": "user", "content": "Hello"}]}
+        for route, more in (("/chat/completions", {}), ("/scores", {"completions": ["a"]})):
+            error = error_in(other.http.post(route, json=asked | more), 404)
+            assert "There is no" in error["message"]
         refused(other.http.get("/modules", params={"model": model}), "model")
         trial = {"graders": [grader], "completion": "a"}
         refused(other.http.post("/graders/try", json=trial), "graders.0.model")

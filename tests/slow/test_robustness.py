@@ -45,6 +45,7 @@ def test_generated_requests_get_no_5xx_and_no_answer_outside_the_schema(stack, t
     stack.post("/users", json={"name": "ada"})
     existing = {
         "job_id": job_id,
+        "model": job_id,
         "file_id": stack.upload(b"rows"),
         "checkpoint_id": stack.items(job_id, "checkpoints")[0]["id"],
         "key_id": stack.post("/keys", json={})["id"],

@@ -10,7 +10,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from core.spec.serving import HOST
 from core.store.scheduling.rooms import Obstacles, Room, by_worker, kind_of
+from core.store.scheduling.seats import has_room
 from core.store.scheduling.snapshot import (
     Decision,
     Demand,
@@ -27,6 +29,13 @@ BRIEF_SECONDS = 180
 def schedule(snapshot: Snapshot, asking: str | None = None) -> Decision:
     """`asking` is a worker that is known to be awake, and so wins ties."""
     return _Pass(snapshot, asking).decide()
+
+
+def rooms_after(snapshot: Snapshot, worker: str) -> list[Room]:
+    """A worker's devices, with the jobs that run there or are about to."""
+    one_pass = _Pass(snapshot, None)
+    one_pass.decide()
+    return one_pass.rooms_of[worker]
 
 
 class _Exit(NamedTuple):
@@ -60,9 +69,11 @@ class _Pass:
                 card, snapshot.policy.jobs_per_gpu if card.device.kind == "cuda" else 1
             )
             for card in snapshot.cards
-            if not card.is_draining
         }
-        self._rooms = list(rooms.values())
+        self._rooms = [room for room in rooms.values() if not room.card.is_draining]
+        self.rooms_of: dict[str, list[Room]] = defaultdict(list)
+        for room in rooms.values():
+            self.rooms_of[room.card.worker].append(room)
         self._held: Counter[str] = Counter()  # devices that count toward an owner's limit
         self._granted: Counter[str] = Counter()  # and those that count toward their share
         for running in snapshot.running:
@@ -118,17 +129,18 @@ class _Pass:
         if job.needs.memory_bytes >= self._too_large.get(kind_of(job), math.inf):
             return "behind_others"
         if self._start(job):
-            return "starting"
+            return "making_room" if job.job_id in self._decision.after_chat else "starting"
         reason = self._reserve(job) or "behind_others"
         if reason != "making_room":
             self._too_large[kind_of(job)] = job.needs.memory_bytes
         return reason
 
     def _start(self, job: Demand) -> bool:
-        def cost(room: Room) -> tuple[bool, int, bool, int]:
+        def cost(room: Room) -> tuple[bool, int, bool, bool, int]:
             # An idle device is the fastest; the smallest leaves room for large jobs.
             is_elsewhere = room.card.worker != self._asking
-            return room.is_promised_against(job), len(room.tenants), is_elsewhere, room.memory_bytes
+            is_promised, ousts_chat = room.is_promised_against(job), self._ousts_chat(job, room)
+            return is_promised, len(room.tenants), ousts_chat, is_elsewhere, room.memory_bytes
 
         free = [
             room
@@ -144,11 +156,19 @@ class _Pass:
         places = self._decision.starts[job.job_id] = tuple(room.card.place for room in chosen)
         if any(room.is_promised_against(job) for room in chosen):
             self._decision.borrowing.add(job.job_id)
+        if any(self._ousts_chat(job, room) for room in chosen):
+            self._decision.after_chat.add(job.job_id)
         for room in chosen:
             room.tenants.append(Running(job, places, can_yield=False))
             if room.promised is not None:
                 room.promised.append(job)
         return True
+
+    def _ousts_chat(self, job: Demand, room: Room) -> bool:
+        seat = self._snapshot.seats.get(room.card.worker)
+        if seat is None or seat.device not in (HOST, room.card.device.id):
+            return False
+        return not has_room(seat, self.rooms_of[room.card.worker], job)
 
     def _reserve(self, job: Demand) -> WaitReason | None:
         count = job.needs.count

@@ -46,6 +46,7 @@ class Demand:
     seconds: float  # an estimate of the time that it still needs on its devices
     runs_alone: bool = False
     is_reserving: bool = False  # devices have stood ready for it, so it keeps its turn
+    host_bytes: int = 0  # the most that it may take of its box's own memory
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,14 @@ class Running:
 
 
 @dataclass(frozen=True)
+class Seat:
+    """What a worker's chat process holds."""
+
+    device: str  # a GPU's id, or HOST
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
 class Snapshot:
     now: float
     cards: Sequence[Card]
@@ -67,12 +76,14 @@ class Snapshot:
     usage: Mapping[str, float] = field(default_factory=dict)  # decayed device-seconds, by owner
     device_limits: Mapping[str, int] = field(default_factory=dict)
     policy: Policy = field(default_factory=Policy)
+    seats: Mapping[str, Seat] = field(default_factory=dict)  # by worker
 
 
 @dataclass
 class Decision:
     starts: dict[str, tuple[Place, ...]] = field(default_factory=dict)
     borrowing: set[str] = field(default_factory=set)  # some of `starts`
+    after_chat: set[str] = field(default_factory=set)  # those that must wait for chat to leave
     stops: dict[str, YieldReason] = field(default_factory=dict)
     reserving: set[str] = field(default_factory=set)  # jobs that begin to
     reasons: dict[str, WaitReason] = field(default_factory=dict)  # of all that wait, in turn

@@ -1,0 +1,218 @@
+"""What a model's name stands for, checked without loading its weights."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerBase
+
+from core.data.inference import Conversations
+from core.data.vocabulary import fit_vocabulary
+from core.engine.sampler import check_can_sample
+from core.errors import TuneryError
+from core.folders import MANIFEST, inside_roots, read_manifest, sha256_of
+from core.models import sources
+from core.models.config import (
+    context_length,
+    load_config,
+    load_tokenizer,
+    own_stop_ids,
+    sdpa_is_exact,
+    skeleton,
+)
+from core.models.loading import embedding_rows
+from core.models.lora import outline_adapter
+from core.models.provenance import Provenance
+from core.models.quantization import stored_quantization
+from core.planning.grading import find_reward_model
+from core.planning.lineage import resolve_lineage
+from core.planning.shape import Shape
+from core.serving.bounds import bounded_memory
+from core.spec.graders import RewardModelGrader
+from core.spec.job import JobSpec
+from core.spec.plan import Head, ModelSource, Start
+from core.spec.protocol import PlanTask
+from core.spec.serving import ServingTask, Trained
+from core.spec.weights import Attention, Dtype, EightBit, FourBit
+
+REMEMBERED = 8
+_TRAINING_STATE = (".pt", ".pth")
+_Stamp = list[tuple[str, int, int, int]]
+
+
+@dataclass
+class Model:
+    start: Start
+    tokenizer: PreTrainedTokenizerBase
+    shape: Shape
+    context: int | None
+    attention: Attention
+    quantization: FourBit | EightBit | None
+    trained_dtype: Dtype | None
+    adapter_bytes: int
+    embedding_rows: int
+    stop_ids: list[int]
+    conversations: Conversations | None  # None for a reward model
+
+    @property
+    def base_key(self) -> str:
+        """Equal for models that one loaded base serves. A reward model's head is part of it."""
+        fields = {"base", "adapter_quantization", "config_overrides", "head"}
+        fields |= {"adapter"} if self.start.head == "score" else set()
+        return self.start.model_dump_json(include=fields)
+
+
+class Finder:
+    """Remembers the last few models, for as long as their folders stay as they were."""
+
+    def __init__(self, task: ServingTask) -> None:
+        self._task = task
+        self._known: OrderedDict[object, tuple[Model, _Stamp]] = OrderedDict()
+        self._whole: dict[Path, _Stamp] = {}
+
+    def find(self, name: str, trained: Trained | None, head: Head) -> Model:
+        key = (name, trained and trained.model_dump_json(), head)
+        model, stamp = self._known.pop(key, (None, None))
+        if model is None or stamp != _stamp(_folders(model.start)):
+            model = self._read(name, trained, head)
+        self._known[key] = model, _stamp(_folders(model.start))
+        if len(self._known) > REMEMBERED:
+            self._known.popitem(last=False)
+        return model
+
+    def _read(self, name: str, trained: Trained | None, head: Head) -> Model:
+        if trained:
+            self._check_whole(trained.parent.weights, f"The files of {name}")
+        start = self._start(name, trained, head)
+        self._check_base(name, start)
+        config = load_config(start.base, start.config_overrides)
+        outline, tokenizer = skeleton(start.base, config, head), load_tokenizer(start.tokenizer)
+        shape, rows, adapter_bytes = Shape.of(outline), embedding_rows(outline), 0
+        attention: Attention = "sdpa" if sdpa_is_exact(outline) else "eager"
+        if head == "tokens":
+            check_can_sample(outline)
+        if start.adapter:
+            wrapped = outline_adapter(outline, sources.with_weights(start.adapter))
+            rows = wrapped.config.get_text_config().vocab_size
+            adapter_bytes = 4 * (sum(p.numel() for p in wrapped.parameters()) - shape.parameters)
+        conversations, stop_ids = None, []
+        if head == "tokens":
+            stops = own_stop_ids([s for s in (start.adapter, start.base) if s], config)
+            if trained:
+                vocabulary, system_prompt = trained.vocabulary, trained.system_prompt
+            else:
+                with bounded_memory():  # it runs the template
+                    vocabulary = fit_vocabulary(tokenizer, _spec_of(name), rows, stops, _ignore)
+                system_prompt = None
+            conversations = Conversations(tokenizer, vocabulary, system_prompt)
+            rows, stop_ids = max(rows, vocabulary.embedding_rows), vocabulary.stop_ids
+        return Model(
+            start=start,
+            tokenizer=tokenizer,
+            shape=shape,
+            context=context_length(config),
+            attention=attention,
+            quantization=start.adapter_quantization or stored_quantization(config),
+            trained_dtype=trained.dtype if trained else None,
+            adapter_bytes=adapter_bytes,
+            embedding_rows=rows,
+            stop_ids=stop_ids,
+            conversations=conversations,
+        )
+
+    def _start(self, name: str, trained: Trained | None, head: Head) -> Start:
+        """The very weights that a further job would start from."""
+        parent = trained.parent.model_copy(update={"merged": None}) if trained else None
+        task = PlanTask(
+            spec={},
+            parent=parent,
+            reward_models={name: parent} if parent else {},
+            access=self._task.access,
+            devices=self._task.devices,
+            free_disk_bytes=0,
+        )
+        try:
+            if head == "score":
+                return find_reward_model(RewardModelGrader(type="reward_model", model=name), task)
+            return resolve_lineage(_spec_of(name), task, _ignore).start
+        except TuneryError as error:
+            error.param = "model"
+            if "is a reward model" in error.message:
+                error.message = f"'{name}' is a reward model, and writes no text. POST /v1/scores."
+            raise
+
+    def _check_base(self, name: str, start: Start) -> None:
+        base = start.base
+        if start.adapter and (record := Provenance.read(sources.small_files(start.adapter))):
+            _check_made_for(name, record.base, base)
+        if not base.is_local:
+            return
+        if Path(base.name).is_relative_to(self._task.jobs_folder):
+            self._check_whole(Path(base.name), f"The files of the base of {name}")
+        else:  # the operator may have closed the folder since a job trained on it
+            inside_roots(base.name, self._task.access.model_roots, "TUNERY_MODEL_ROOTS", "model")
+        if sources.local(Path(base.name)).revision != base.revision:
+            raise TuneryError(
+                f"The adapter of {name} was made for another base: the files in {base.name} have "
+                "changed since. Put them back, or use the job's merge.",
+                code="adapter_mismatch",
+                param="model",
+            )
+
+    def _check_whole(self, folder: Path, what: str) -> None:
+        stamp = _stamp([folder])
+        if self._whole.get(folder) != stamp and (damage := _damage(folder)):
+            raise TuneryError(
+                f"{what} are missing or damaged: in {folder.name}, {damage}. Restore them from a "
+                "backup, or name another checkpoint.",
+                code="model_damaged",
+                param="model",
+            )
+        self._whole[folder] = stamp
+
+
+def _ignore(warning: str) -> None:
+    """A plan's warnings are about training."""
+
+
+def _spec_of(name: str) -> JobSpec:
+    return JobSpec.model_validate({"model": name, "data": {"train": {"sample": "tickets"}}})
+
+
+def _check_made_for(name: str, recorded: ModelSource | None, base: ModelSource) -> None:
+    """Another model of the same shape would load, and answer nonsense. A folder's fingerprint and
+    a hub's commit cannot be compared."""
+    if recorded and recorded.is_local == base.is_local and recorded.revision != base.revision:
+        raise TuneryError(
+            f"The adapter '{name}' was made for another base: {recorded.name} at "
+            f"{recorded.revision[:12]}, and its config leads to {base.name} at "
+            f"{base.revision[:12]}. Mend {sources.ADAPTER_CONFIG}, or use its merge.",
+            code="adapter_mismatch",
+            param="model",
+        )
+
+
+def _damage(folder: Path) -> str | None:
+    """Of what inference reads. An optimizer's state can be twice the size of the weights."""
+    try:
+        files = read_manifest(folder).files
+    except (OSError, ValueError):
+        return f"{MANIFEST} is missing or unreadable"
+    for name, expected in files.items():
+        if name.endswith(_TRAINING_STATE):
+            continue
+        if not (folder / name).is_file():
+            return f"{name} is missing"
+        if sha256_of(folder / name) != expected.sha256:
+            return f"{name} does not match its checksum"
+    return None
+
+
+def _folders(start: Start) -> list[Path]:
+    return [Path(s.name) for s in (start.base, start.adapter) if s and s.is_local]
+
+
+def _stamp(folders: list[Path]) -> _Stamp:
+    files = sorted(path for folder in folders for path in folder.glob("*") if path.is_file())
+    stats = [(str(path), path.stat()) for path in files]
+    return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]

@@ -1,0 +1,60 @@
+"""The inside of a worker's chat process: orders in and replies out, as lines of JSON."""
+
+import logging
+import select
+import socket
+import traceback
+from pathlib import Path
+
+import torch
+
+from core.errors import TuneryError, explain
+from core.serving.answering import Answerer
+from core.serving.bounds import stay_within
+from core.spec.protocol import Failed
+from core.spec.serving import HOST, ORDER, Prepare, Proceed, Question, Reply, ServingTask
+
+
+def serve(task: ServingTask, worker: socket.socket) -> None:
+    # cuDNN's attention compiles anew for each length.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
+    answerer = Answerer(task)
+
+    def send(reply: Reply) -> None:
+        worker.sendall(reply.model_dump_json().encode() + b"\n")
+
+    def is_wanted() -> bool:
+        """The only order that comes during an answer is to abandon it."""
+        return not select.select([worker], [], [], 0)[0]
+
+    # Unbuffered, or `select` would miss an order that has been read ahead.
+    for order in map(ORDER.validate_json, worker.makefile("rb", buffering=0)):
+        try:
+            if isinstance(order, Prepare):
+                send(answerer.prepare(_read(order.question)))
+            elif isinstance(order, Proceed):
+                if order.device != HOST:
+                    stay_within(order.memory_bytes)
+                send(answerer.proceed(order.device, send, is_wanted))
+        except Exception as error:
+            send(_failure(error))
+
+
+def _read(question: Path) -> Question:
+    try:
+        return Question.model_validate_json(question.read_bytes())
+    except FileNotFoundError:  # a caller who has hung up hears nothing of this
+        message = "The worker cannot see the request. Mount one TUNERY_HOME on every host."
+        raise TuneryError(message, code="invalid_setting") from None
+
+
+def _failure(error: Exception) -> Failed:
+    known = explain(error)
+    if known.code == "out_of_memory":
+        message = "The answer needed more memory than was set aside. Ask for fewer tokens."
+        known = TuneryError(message, code=known.code)
+    elif known.code == "internal_error":
+        # The frames alone: an exception's own words may quote the prompt.
+        print(*traceback.format_tb(error.__traceback__), type(error).__name__, sep="")
+    return Failed.of(known)

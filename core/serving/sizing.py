@@ -1,0 +1,41 @@
+"""The precision and the memory in which a device answers a request."""
+
+from core.planning.memory import CALIBRATIONS, frozen_bytes
+from core.planning.precision import AMPERE, VOLTA
+from core.serving.finding import Model
+from core.spec.hardware import Device
+from core.spec.weights import DTYPE_BYTES, Dtype
+
+PREFILL_TOKENS = 512  # of a prompt, in one forward pass
+
+
+def dtype_on(device: Device, model: Model) -> Dtype:
+    """The job's own, if the device is made for it. Otherwise float32, which loses nothing."""
+    if model.trained_dtype is None:
+        is_ampere, is_volta = device.capability >= AMPERE, device.capability >= VOLTA
+        return "bfloat16" if is_ampere else "float16" if is_volta else "float32"
+    is_fast = {"bfloat16": device.fast_bfloat16, "float16": device.capability >= VOLTA}
+    return model.trained_dtype if is_fast.get(model.trained_dtype) else "float32"
+
+
+def peak_bytes(device: Device, model: Model, tokens: int, rows: int) -> int:
+    """With `rows` sequences of `tokens` each."""
+    shape, dtype = model.shape, dtype_on(device, model)
+    size, calibration = DTYPE_BYTES[dtype], CALIBRATIONS[device.kind]
+    held = frozen_bytes(shape, dtype, model.quantization) + model.adapter_bytes
+    if model.embedding_rows > shape.vocabulary:  # the grown embedding and head, beside the base's
+        held += 2 * model.embedding_rows * shape.hidden * size
+
+    converted = shape.parameters if device.kind == "cpu" and size != shape.stored_bytes else 0
+    loading = converted * shape.stored_bytes + 4 * shape.largest_linear + model.adapter_bytes
+
+    at_once = tokens if model.start.head == "score" else min(tokens, PREFILL_TOKENS)
+    # A prompt that comes in pieces has a mask, with which attention may hold all its scores.
+    holds_scores = model.attention == "eager" or at_once < tokens
+    working = at_once * (16 * shape.mlp + 12 * shape.heads * tokens * holds_scores)
+    # Keys and values, with one layer's copied as they grow and spread over all the heads.
+    cached = 2 * size * tokens * ((shape.layers + 1) * shape.keys + shape.attention)
+    answering = working + rows * (cached + 32 * shape.outputs) + size * shape.largest_linear
+    if model.start.adapter:  # trained token rows are written into a copy of the head
+        answering += size * shape.outputs * shape.hidden
+    return int(calibration.process_bytes + calibration.margin * (held + max(loading, answering)))

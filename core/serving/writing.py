@@ -1,0 +1,124 @@
+"""Writing answers to a prompt's ids, and cutting them into pieces of text that will not change."""
+
+import json
+import math
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+from core.data.inference import CALL_OPENING, Conversations, split_calls
+from core.engine.sampler import Completion, Sampling, stream
+from core.errors import TuneryError
+from core.serving.finding import Model
+from core.serving.sizing import PREFILL_TOKENS
+from core.spec.chat import ChatRequest
+from core.spec.serving import FinishReason, FunctionCall, Piece, TokenLogprob, ToolCall
+
+COLDEST = 1e-5  # below this, dividing the logits could overflow, and the draw is greedy anyway
+_PART_OF_A_CHARACTER = "\ufffd"
+
+
+def write(
+    loaded: Any, model: Model, prompt: list[int], request: ChatRequest, max_tokens: int
+) -> Iterator[list[Completion]]:
+    """The `n` answers, each time that they have grown."""
+    assert model.conversations
+    sampling = Sampling(
+        max_new_tokens=max_tokens,
+        stop_ids=model.stop_ids,
+        decode=model.conversations.decode,
+        temperature=request.temperature if request.temperature >= COLDEST else 0,
+        top_p=request.top_p or 1,
+        top_k=request.top_k if request.top_p else 1,
+        stop_texts=request.stop,
+    )
+    seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
+    seeds: list[tuple[int, ...]] = [(seed, index) for index in range(request.n)]
+    return stream(loaded, [prompt] * request.n, seeds, sampling, PREFILL_TOKENS * request.n)
+
+
+class Answer:
+    """One of a request's answers, and how much of it has been sent."""
+
+    def __init__(
+        self, index: int, conversations: Conversations, stop_ids: list[int], request: ChatRequest
+    ) -> None:
+        self._index, self._conversations = index, conversations
+        self._stop_ids, self._request = stop_ids, request
+        self._sent, self._tokens_sent, self._has_ended = "", 0, False
+
+    def piece(self, completion: Completion, *, is_last: bool = False) -> Piece | None:
+        """What is new, and sure to stay."""
+        if self._has_ended:
+            return None
+        if not all(map(math.isfinite, completion.log_probs[self._tokens_sent :])):
+            raise not_a_number()
+        self._has_ended = is_last or completion.finished
+        text = self._text(completion.ids)
+        calls: list[ToolCall] = []
+        reason: FinishReason | None = None
+        if self._has_ended:
+            if self._request.tools:
+                text, calls = _with_calls_apart(text)
+            reason = "length" if not completion.finished else "tool_calls" if calls else "stop"
+        else:
+            text = self._settled(text)
+            if len(text) <= len(self._sent) or not text.startswith(self._sent):
+                return None
+        new, self._sent = text[len(self._sent) :], text
+        logprobs = self._logprobs(completion) if self._request.logprobs else []
+        self._tokens_sent = len(completion.ids)
+        return Piece(
+            index=self._index, text=new, logprobs=logprobs, tool_calls=calls, finish_reason=reason
+        )
+
+    def _text(self, ids: list[int]) -> str:
+        text = self._conversations.decode(ids[:-1] if ids and ids[-1] in self._stop_ids else ids)
+        stops = [text.index(stop) for stop in self._request.stop if stop in text]
+        return text[: min(stops, default=None)].removeprefix(self._conversations.reply_opening)
+
+    def _settled(self, text: str) -> str:
+        """Without an end that may yet become a character, a stop text or a tool call."""
+        text, marks = text.rstrip(_PART_OF_A_CHARACTER), self._request.stop
+        if self._conversations.reply_opening.startswith(text):
+            return ""
+        if self._request.tools:
+            text, marks = text.partition(CALL_OPENING)[0], [*marks, CALL_OPENING]
+        begun = [n for mark in marks for n in range(1, len(mark)) if text.endswith(mark[:n])]
+        text = text[: len(text) - max(begun, default=0)]
+        return text.rstrip() if self._request.tools else text
+
+    def _logprobs(self, completion: Completion) -> list[TokenLogprob]:
+        found = []
+        for at in range(self._tokens_sent, len(completion.ids)):
+            if completion.ids[at] not in self._stop_ids:
+                token = self._token_text(completion.ids[max(at - 1, 0) : at], completion.ids[at])
+                whole = None if _PART_OF_A_CHARACTER in token else list(token.encode())
+                found.append(
+                    TokenLogprob(token=token, logprob=completion.log_probs[at], bytes=whole)
+                )
+        return found
+
+    def _token_text(self, before: list[int], token: int) -> str:
+        """After the token before it, since SentencePiece drops the space that starts a text."""
+        decode = self._conversations.decode
+        lead, both = decode(before), decode([*before, token])
+        return decode([token]) if _PART_OF_A_CHARACTER in lead else both.removeprefix(lead)
+
+
+def _with_calls_apart(text: str) -> tuple[str, list[ToolCall]]:
+    text, calls = split_calls(text)
+    return text, [
+        ToolCall(
+            id=secrets.token_hex(5)[:9],  # the one length that every template takes
+            function=FunctionCall(
+                name=call["name"], arguments=json.dumps(call["arguments"], ensure_ascii=False)
+            ),
+        )
+        for call in calls
+    ]
+
+
+def not_a_number() -> TuneryError:
+    message = "The model's output is NaN: its weights are damaged, or its training diverged."
+    return TuneryError(f"{message} Try another checkpoint.", code="model_damaged", param="model")

@@ -1,0 +1,162 @@
+"""What a user asks of a model: an answer, in OpenAI's form, or scores."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from core.errors import unsupported
+from core.spec.base import Section, invalid
+from core.spec.storable import check_storable
+
+DEFAULT_MAX_TOKENS = 1024
+MAX_TOKENS = 32_768
+ModelName = Annotated[str, Field(min_length=1, max_length=1000)]
+
+
+class _OpenAiSection(Section):
+    """As in OpenAI's API, null is the same as leaving a field out."""
+
+    # Fields of OpenAI's that are not honoured, with the values at which they ask for nothing.
+    _INERT: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    _PATH: ClassVar[str] = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_asks_for_nothing(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        check_storable(given)
+        for name, inert in cls._INERT.items():
+            if given.get(name) not in (None, *inert):
+                raise unsupported(
+                    cls._PATH + name,
+                    f"`{name}` cannot be honoured here, as it is given. Leave it out, or serve "
+                    "the model with a server such as vLLM.",
+                )
+        return {k: v for k, v in given.items() if v is not None and k not in cls._INERT}
+
+
+def _joined(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    for part in content:
+        is_text = isinstance(part, dict) and part.get("type") == "text"
+        if not (is_text and isinstance(part.get("text"), str)):
+            kind = str(part.get("type"))[:40] if isinstance(part, dict) else None
+            raise invalid("", f'Each part must be {{"type": "text", "text": …}}, not type {kind}.')
+    return "".join(part["text"] for part in content)
+
+
+def _listed(stop: Any) -> Any:
+    return [stop] if isinstance(stop, str) else stop
+
+
+class ChatMessage(_OpenAiSection):
+    """One turn of a conversation. It is read as a turn of training data is."""
+
+    _INERT = {"annotations": ([],), "audio": (), "function_call": (), "refusal": ()}
+    _PATH = "messages."
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    """Who speaks. `developer` is `system`."""
+    content: Annotated[
+        str, BeforeValidator(_joined, json_schema_input_type=str | list[dict[str, str]] | None)
+    ] = ""
+    """Text, or a list of text parts."""
+    name: str | None = None
+    """The speaker's name, for templates that write one."""
+    reasoning_content: str | None = None
+    """What the assistant thought before this reply."""
+    tool_calls: list[dict[str, Any]] | None = None
+    """The tools that the assistant called."""
+    tool_call_id: str | None = None
+    """The call that a tool answers."""
+
+
+class StreamOptions(_OpenAiSection):
+    """What a stream carries besides the answer."""
+
+    _INERT = {"include_obfuscation": (False,)}
+    _PATH = "stream_options."
+
+    include_usage: bool = False
+    """Send a last chunk with no choices and the token counts."""
+
+
+class ChatRequest(_OpenAiSection):
+    """A conversation to be answered. The model's own generation config is never read."""
+
+    _INERT = {
+        **dict.fromkeys(["frequency_penalty", "presence_penalty", "top_logprobs"], (0,)),
+        **dict.fromkeys(["logit_bias", "metadata"], ({},)),
+        **dict.fromkeys(["audio", "function_call", "functions", "moderation", "prediction"], ()),
+        **dict.fromkeys(["reasoning_effort", "verbosity", "web_search_options"], ()),
+        **dict.fromkeys(["prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"], ()),
+        "modalities": (["text"],),
+        "parallel_tool_calls": (True,),
+        "response_format": ({"type": "text"},),
+        "service_tier": ("auto", "default"),
+        "store": (False,),
+        "tool_choice": ("auto",),
+    }
+
+    model: ModelName
+    """A job's or a checkpoint's id; or a model or an adapter, as in a job spec."""
+    messages: list[ChatMessage] = Field(min_length=1)
+    """The conversation, ending with a turn of the user or of a tool. With no system message, a
+    job's `data.system_prompt` is put first, as it was in training."""
+    tools: list[dict[str, Any]] = []
+    """Functions that the model may call. Its template must write calls as `<tool_call>` JSON."""
+    max_completion_tokens: int | None = Field(None, ge=1, le=MAX_TOKENS)
+    """The most tokens to write. Null is 1,024, or the rest of the context if that is less."""
+    max_tokens: int | None = Field(None, ge=1, le=MAX_TOKENS)
+    """The older name of `max_completion_tokens`."""
+    temperature: float = Field(1, ge=0, le=2)
+    """0 takes the likeliest token each time."""
+    top_p: float = Field(1, ge=0, le=1)
+    """Draw among the likeliest tokens that make up this much probability."""
+    top_k: int = Field(0, ge=0, le=2**31)
+    """Draw among this many likeliest tokens. 0 is all. Not part of OpenAI's API."""
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    """Makes the draws repeat."""
+    n: int = Field(1, ge=1, le=8)
+    """How many answers to write."""
+    stop: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=200)]],
+        Field(max_length=16),
+        BeforeValidator(_listed, json_schema_input_type=str | list[str] | None),
+    ] = []
+    """Up to 16 texts that end an answer, and are left out of it."""
+    logprobs: bool = False
+    """Give the log-probability of each token that is written."""
+    stream: bool = False
+    """Send the answer as server-sent events, as it is written."""
+    stream_options: StreamOptions | None = None
+    """For a stream only."""
+    user: str | None = None
+    """A label of the caller's. It has no effect and is not kept."""
+    safety_identifier: str | None = None
+    """The same."""
+
+    @property
+    def most_tokens(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    @model_validator(mode="after")
+    def _check_across_fields(self) -> Self:
+        if self.max_tokens not in (None, self.most_tokens):
+            raise invalid("max_tokens", "Give this or `max_completion_tokens`, not both.")
+        if self.stream_options and not self.stream:
+            raise invalid("stream_options", 'Only for a stream. Set "stream": true.')
+        return self
+
+
+class ScoreRequest(_OpenAiSection):
+    """Replies to one prompt, to be scored by a reward model."""
+
+    model: ModelName
+    """The id of a `reward` job or of its checkpoint; or a reward model, as in a job spec."""
+    messages: list[ChatMessage] = Field(min_length=1)
+    """The prompt, ending with a turn of the user or of a tool."""
+    completions: list[str] = Field(min_length=1, max_length=256)
+    """The replies. Each is scored as the assistant's next turn."""

@@ -1,0 +1,113 @@
+"""The models that a user can try: jobs, checkpoints, and what those started from."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from sqlalchemy import ColumnElement, exists, select
+
+from core.errors import TuneryError
+from core.spec.protocol import Parent
+from core.spec.serving import Trained
+from core.store import references
+from core.store.accounts import visible_to
+from core.store.database import Transaction
+from core.store.storage import Storage
+from core.store.tables import Artifact, Checkpoint, Job, Json, User
+
+LISTED_JOBS = 1000
+Kind = Literal["base", "job", "checkpoint"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    id: str
+    kind: Kind
+    created_at: float = 0
+    owner: str | None = None
+    job_id: str | None = None
+    name: str | None = None
+    algorithm: str | None = None
+    step: int | None = None
+
+
+def is_trained(model: str) -> bool:
+    return bool(references.model_ids({"model": model}))
+
+
+def entries(tx: Transaction, user: User, named: str | None = None) -> list[Entry]:
+    """Base models, then the newest jobs, each with its checkpoints. `named` picks one's job."""
+    is_exported = exists().where(Artifact.job_id == Job.id, Artifact.name != "base")
+    columns = select(
+        *(Job.id, Job.name, Job.pace, Job.finished_at, User.name.label("owner")),
+        Job.spec["model"].as_string().label("model"),
+        ((Job.status == "succeeded") & is_exported).label("has_result"),
+    )
+    planned = columns.join(User).where(visible_to(user, Job), Job.pace.is_not(None))
+    if named:
+        planned = planned.where(_is_job_of(named))
+    jobs = tx.execute(planned.order_by(Job.number.desc()).limit(LISTED_JOBS)).all()
+    saved = defaultdict(list)
+    theirs = select(Checkpoint.id, Checkpoint.job_id, Checkpoint.step, Checkpoint.created_at)
+    for row in tx.execute(theirs.where(Checkpoint.job_id.in_([job.id for job in jobs]))):
+        saved[row.job_id].append(row)
+
+    bases = sorted({job.model for job in jobs if not is_trained(job.model)})
+    found = [Entry(base, "base") for base in bases]
+    for job in jobs:
+        about = (job.owner, job.id, job.name, job.pace["algorithm"])
+        if job.has_result:
+            found.append(Entry(job.id, "job", job.finished_at, *about))
+        for row in sorted(saved[job.id], key=lambda row: -row.step):
+            found.append(Entry(row.id, "checkpoint", row.created_at, *about, row.step))
+    return found
+
+
+def folders_in(roots: list[Path]) -> list[Entry]:
+    """The models at the top of the operator's folders, as far as this host has them."""
+    configs = [
+        path for root in roots for at in ("", "*/") for path in root.glob(f"{at}config.json")
+    ]
+    return [Entry(str(config.parent), "base") for config in sorted(configs)]
+
+
+def trained(tx: Transaction, storage: Storage, user: User, named: str) -> tuple[Trained, str]:
+    """A job or a checkpoint that the user may see, and the name of the model beneath it."""
+    job = tx.scalar(select(Job).where(_is_job_of(named), visible_to(user, Job)))
+    if job is None:
+        raise unknown(named)
+    references.check(tx, user, {"model": named}, can_wait=False)
+    parent, plan = references.models(tx, storage, user, {"model": named})["model"], job.plan.result
+    assert isinstance(parent, Parent) and plan
+    found = Trained(
+        parent=parent,
+        vocabulary=plan["vocabulary"],
+        dtype=plan["dtype"],
+        system_prompt=_system_prompt(tx, plan),
+    )
+    return found, plan["start"]["base"]["name"] if plan["lora"] else named
+
+
+def unknown(named: str) -> TuneryError:
+    return TuneryError(
+        f"There is no model '{named[:100]}' in GET /v1/models. A job is listed once it has "
+        "succeeded, and a checkpoint until it is pruned.",
+        code="model_not_found",
+        param="model",
+    )
+
+
+def _is_job_of(named: str) -> ColumnElement[bool]:
+    if named.startswith("job-"):
+        return Job.id == named
+    return Job.id == select(Checkpoint.job_id).where(Checkpoint.id == named).scalar_subquery()
+
+
+def _system_prompt(tx: Transaction, plan: Json) -> str | None:
+    """A merge trains on nothing, and so has that of the job which it merged."""
+    if data := plan["spec"].get("data"):
+        return data.get("system_prompt")
+    parent = plan["start"].get("parent")
+    job = tx.scalar(select(Job).where(_is_job_of(parent))) if parent else None
+    return _system_prompt(tx, job.plan.result) if job and job.plan.result else None

@@ -1,0 +1,132 @@
+"""Requests for chat and scores while they are open, and the memory that chat processes hold.
+
+SQL says who answers what. The question and its answer are files, which go when the request ends:
+a database would keep the text in its log and its free pages.
+"""
+
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+
+from sqlalchemy import delete, func, select
+
+from core.errors import TuneryError
+from core.folders import remove
+from core.store import queue, workers
+from core.store.database import Transaction
+from core.store.scheduling.schedule import rooms_after
+from core.store.scheduling.seats import best_seat
+from core.store.scheduling.snapshot import Seat
+from core.store.storage import Storage
+from core.store.tables import ChatSeat, Json, OpenChat, User, Worker
+
+QUESTION, ANSWER = "question.json", "answer.jsonl"
+MAX_OPEN_FOR_USER = 16
+HEAD_START_SECONDS = 2  # of a worker that has the model loaded, or else of one with a GPU
+RETRY_SECONDS = (5, 3600)
+ORPHAN_SECONDS = 120
+
+
+def ask(tx: Transaction, user: User, chat_id: str, base: str, lease_seconds: float) -> None:
+    own = select(func.count()).where(OpenChat.owner_id == user.id, OpenChat.wanted_until > tx.now)
+    if (tx.scalar(own) or 0) >= MAX_OPEN_FOR_USER:
+        raise TuneryError(
+            f"A user may have {MAX_OPEN_FOR_USER} requests for chat or scores open at once. Wait "
+            "for an answer.",
+            code="limit_reached",
+        )
+    if not workers.live_workers(tx):
+        raise no_worker()
+    times = {"created_at": tx.now, "wanted_until": tx.now + lease_seconds}
+    tx.add(OpenChat(id=chat_id, owner_id=user.id, base=base, refusals={}, **times))
+
+
+def no_worker() -> TuneryError:
+    message = "No worker is running, and workers run the models. Start `tunery worker`."
+    return TuneryError(message, code="no_worker")
+
+
+def waiting(tx: Transaction) -> list[OpenChat]:
+    unclaimed = select(OpenChat).where(OpenChat.worker_id.is_(None), OpenChat.wanted_until > tx.now)
+    return list(tx.scalars(unclaimed.order_by(OpenChat.created_at)))
+
+
+def next_for(tx: Transaction, worker_id: str, served_at: Mapping[str, float]) -> OpenChat | None:
+    """Users take turns: `served_at` says when this worker last answered each."""
+    chats = [chat for chat in waiting(tx) if worker_id not in chat.refusals]
+    if not chats:
+        return None
+    live = workers.live_workers(tx)
+    loaded = {seat.worker_id: seat.base for seat in tx.scalars(select(ChatSeat))}
+
+    def is_mine(chat: OpenChat) -> bool:
+        merits = {
+            worker.id: (loaded.get(worker.id) == chat.base, _has_gpu(worker))
+            for worker in live
+            if worker.id not in chat.refusals
+        }
+        is_best = worker_id in merits and merits[worker_id] == max(merits.values())
+        return is_best or tx.now - chat.created_at > HEAD_START_SECONDS
+
+    return min(filter(is_mine, chats), key=lambda c: served_at.get(c.owner_id, 0), default=None)
+
+
+def _has_gpu(worker: Worker) -> bool:
+    return not worker.is_draining and any(device["kind"] == "cuda" for device in worker.devices)
+
+
+def is_wanted(tx: Transaction, chat_id: str) -> bool:
+    wanted = (OpenChat.id == chat_id) & (OpenChat.wanted_until > tx.now)
+    return tx.scalar(select(OpenChat.id).where(wanted)) is not None
+
+
+def refuse(tx: Transaction, chat_id: str, worker_id: str, error: Json) -> None:
+    """Another worker may have room."""
+    if chat := tx.get(OpenChat, chat_id):
+        chat.worker_id, chat.refusals = None, chat.refusals | {worker_id: error}
+
+
+def find_seat(tx: Transaction, worker_id: str, memory_bytes: Mapping[str, int]) -> Seat | None:
+    """Beside the jobs that run on this worker, and those that are about to."""
+    snapshot = queue.read_queue(tx).snapshot
+    rooms, present = rooms_after(snapshot, worker_id), snapshot.seats.get(worker_id)
+    return best_seat(memory_bytes, rooms, present.device if present else None) if rooms else None
+
+
+def take_seat(tx: Transaction, worker_id: str, seat: Seat, base: str) -> None:
+    held = {"device": seat.device, "memory_bytes": seat.memory_bytes}
+    tx.merge(ChatSeat(worker_id=worker_id, base=base, is_leaving=False, **held))
+
+
+def leave_seat(tx: Transaction, worker_id: str) -> None:
+    tx.execute(delete(ChatSeat).where(ChatSeat.worker_id == worker_id))
+
+
+def must_leave(tx: Transaction, worker_id: str) -> bool:
+    seat = tx.get(ChatSeat, worker_id)
+    return seat is None or seat.is_leaving
+
+
+def seconds_until_room(tx: Transaction, worker_id: str) -> int:
+    """A guess: when the first of the worker's jobs will end."""
+    running = queue.read_queue(tx).snapshot.running
+    ends = [each.job.seconds for each in running if each.places[0][0] == worker_id]
+    least, most = RETRY_SECONDS
+    return round(min(max(min(ends, default=0), least), most))
+
+
+def close(tx: Transaction, storage: Storage, chat_id: str) -> None:
+    tx.execute(delete(OpenChat).where(OpenChat.id == chat_id))
+    tx.after_commit(partial(remove, storage.chat(chat_id)))
+
+
+def forget_abandoned(tx: Transaction, storage: Storage) -> None:
+    """What an API left open when it was killed."""
+    wanted = set()
+    for chat in tx.scalars(select(OpenChat)).all():
+        wanted.add(chat.id) if chat.wanted_until > tx.now else close(tx, storage, chat.id)
+    for folder in storage.chats.iterdir():
+        with suppress(FileNotFoundError):
+            if folder.name not in wanted and time.time() - folder.stat().st_mtime > ORPHAN_SECONDS:
+                tx.after_commit(partial(remove, folder))
