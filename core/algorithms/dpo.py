@@ -17,7 +17,7 @@ from core.spec.preferences import SORTING_LOSSES, Dpo
 from core.training.arguments import training_arguments
 from core.training.batches import Batch, Examples, take, trained_mask
 from core.training.job import Job
-from core.training.judged import RatioTrainer, wins
+from core.training.judged import RatioTrainer, reply_sums, wins
 from core.training.trainer import Measures
 from core.training.trl_seams import OwnReference
 
@@ -34,14 +34,14 @@ class DpoTrainer(RatioTrainer, OwnReference, DPOTrainer):
 
     def updates(self, examples: Examples) -> Iterator[Batch]:
         batch = self.collate(examples)
-        batch["reference"] = self.reference_sums(batch)
+        batch["reference"] = self.remembered_sums(examples)
         self._mean_chosen_tokens = trained_mask(batch)[0::2].sum() / len(examples)
         yield self._matched_by_rank(batch) if self._sorts else batch
 
     def mean_loss(self, batch: Batch, outputs: Any) -> torch.Tensor:
         reference, trained = batch["reference"], trained_mask(batch)
         if not self._sorts:
-            self._tally(*(outputs.log_probs.sum(dim=1) - reference).chunk(2))
+            self._tally(*(reply_sums(outputs.log_probs) - reference).chunk(2))
         # `sft` is a mean over tokens, and a micro-batch counts by its pairs.
         length = float(trained.chunk(2)[0].sum(dim=1).float().mean() / self._mean_chosen_tokens)
         self.loss_weights = [
@@ -59,7 +59,7 @@ class DpoTrainer(RatioTrainer, OwnReference, DPOTrainer):
 
     def _matched_by_rank(self, batch: Batch) -> Batch:
         """The aot losses pair two sorted lists. Paired here, any part sorts as it stands."""
-        policy = self.log_probs(batch).sum(dim=1).view(-1, 2)
+        policy = reply_sums(self.log_probs(batch)).view(-1, 2)
         reference = batch["reference"].view(-1, 2)
         ratios = policy - reference
         self._tally(*ratios.T)

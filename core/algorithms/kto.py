@@ -19,7 +19,7 @@ from core.spec.preferences import Kto
 from core.training.arguments import training_arguments
 from core.training.batches import Batch, Examples, trained_mask
 from core.training.job import Job
-from core.training.judged import RatioTrainer, wins
+from core.training.judged import RatioTrainer, reply_sums, wins
 from core.training.trainer import Measures
 from core.training.trl_seams import OwnReference
 
@@ -37,13 +37,13 @@ class KtoTrainer(RatioTrainer, OwnReference, KTOTrainer):
         batch, kl = self._labelled(examples), torch.zeros(())
         if self.loss_type == "kto" and len(examples) > 1:
             mismatched = self.collate(mismatch(examples, self.job.spec.training.max_length))
-            kl = (self.log_probs(mismatched).sum(dim=1) - self.reference_sums(mismatched)).mean()
+            kl = (reply_sums(self.log_probs(mismatched)) - self.reference_sums(mismatched)).mean()
             self.tallies.add("kl", kl.clamp(min=0))
-        yield batch | {"reference": self.reference_sums(batch), "kl": kl.repeat(len(examples))}
+        yield batch | {"reference": self.remembered_sums(examples), "kl": kl.repeat(len(examples))}
 
     def mean_loss(self, batch: Batch, outputs: Any) -> torch.Tensor:
         is_good = batch["is_good"]
-        rewards = self.beta * (outputs.log_probs.sum(dim=1) - batch["reference"])
+        rewards = self.beta * (reply_sums(outputs.log_probs) - batch["reference"])
         self.tallies.add("accuracy", wins(torch.where(is_good, rewards, -rewards)))
         self.tallies.add("good_reward", rewards[is_good])
         self.tallies.add("bad_reward", rewards[~is_good])

@@ -28,21 +28,20 @@ class PpoTrainer(OnlineTrainer):
         super().__init__(job, model, examples, TrainingArguments(**training_arguments(job)))
         policy = unwrapped(model)
         add_fused_lm_head(policy, self.settings.temperature, outputs=("log_probs", "entropy"))
-        self._backbone, width = policy.base_model, policy.get_output_embeddings().weight.shape[1]
+        width = policy.get_output_embeddings().weight.shape[1]
         self.value_head = torch.nn.Linear(width, 1, device=self.args.device)
         for parameter in self.value_head.parameters():
             torch.nn.init.zeros_(parameter)
+        self.value_of_states = self._value
 
-    def forward(self, batch: Batch, model: Any = None) -> Any:
-        """Leaves each token's value, as foreseen before it was drawn, in `_values`."""
-        states = []
-        with self._backbone.register_forward_hook(lambda *call: states.append(call[2][0])):
-            outputs = super().forward(batch, model)
-        if states:  # a second model, as the reference, has none
-            hidden = states[0][:, :-1].to(self.args.device).float()
-            normalized = torch.nn.functional.layer_norm(hidden, hidden.shape[-1:])
-            self._values = at_own_position(self.value_head(normalized)[..., 0])
-        return outputs
+    def _value(self, states: torch.Tensor) -> torch.Tensor:
+        hidden = states.to(self.args.device).float()
+        return self.value_head(torch.nn.functional.layer_norm(hidden, hidden.shape[-1:]))[..., 0]
+
+    def _foreseen(self, batch: Batch) -> list[torch.Tensor]:
+        """Each token's log-probability, and its value before it was drawn."""
+        outputs = self.forward(batch)
+        return [at_own_position(outputs.log_probs), at_own_position(outputs.state_values)]
 
     def compared_rewards(self, batch: Batch) -> torch.Tensor:
         """The value head is the baseline, so the whole batch is one group."""
@@ -50,9 +49,7 @@ class PpoTrainer(OnlineTrainer):
 
     def with_advantages(self, batch: Batch) -> Batch:
         ppo, mask = self.settings, trained_mask(batch)
-        old, values = self.passes.measure(
-            batch, lambda b: [at_own_position(self.forward(b).log_probs), self._values], count=2
-        )
+        old, values = self.passes.measure(batch, self._foreseen, count=2)
         log_ratios = old - batch.get("reference", old)
         scores = batch["reward"] - ppo.missing_terminator_penalty * ~batch["finished"]
         rewards = ppo_math.token_rewards(scores, log_ratios, mask, ppo.beta)
@@ -76,8 +73,9 @@ class PpoTrainer(OnlineTrainer):
         ppo, mask = self.settings, trained_mask(batch)
         ratios = (at_own_position(outputs.log_probs) - batch["old"]).exp()[mask]
         policy = ppo_math.policy_losses(ratios, batch["advantages"][mask], ppo.clip)
+        values = at_own_position(outputs.state_values)
         value = ppo_math.value_losses(
-            self._values[mask], batch["old_values"][mask], batch["returns"][mask], ppo.value_clip
+            values[mask], batch["old_values"][mask], batch["returns"][mask], ppo.value_clip
         )
         self.tallies.add("policy_loss", policy)
         self.tallies.add("value_loss", value)

@@ -29,7 +29,7 @@ class RewardModelTrainer(ManagedTrainer, RewardTrainer):
 
     def forward(self, batch: Batch, model: Any = None) -> Any:
         with self.accelerator.autocast():
-            return self.model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"])
+            return self.passes.path.score(self.model, batch)
 
     def mean_loss(self, batch: Batch, outputs: Any) -> torch.Tensor:
         chosen, rejected = outputs.logits[:, 0].chunk(2)

@@ -12,7 +12,7 @@ from core.data.prompts import PromptEncoder
 from core.data.shapes import to_examples
 from core.data.sources import OpenSource
 from core.data.split import hold_out
-from core.data.tally import Tally
+from core.data.tally import Sharing, Tally
 from core.data.token_file import TokenWriter
 from core.data.tokens import Encoded, LeftOut, RowEncoder
 from core.errors import TuneryError
@@ -32,6 +32,7 @@ class PreparedData:
     padded_batch_tokens: int
     has_conversations: bool
     reply_length: int | None = None  # what diffusion fills replies to
+    sharing: Sharing | None = None
 
 
 class DataPass:
@@ -66,6 +67,7 @@ class DataPass:
             tally.longest_sequence,
             tally.padded_batch_tokens(self._training.batch_size),
             tally.has_conversations,
+            sharing=tally.sharing(self._training.batch_size),
         )
 
     def _read(self, name: Source, source: DataSource) -> int:

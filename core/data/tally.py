@@ -2,12 +2,14 @@
 
 import hashlib
 from array import array
+from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from core.data.tokens import Encoded, Sequence
+from core.engine.tree import common_length, count_distinct
 from core.spec.plan import (
     DataSummary,
     Lengths,
@@ -22,6 +24,15 @@ PREVIEW_ROWS = 5
 LISTED = 100
 
 
+@dataclass(frozen=True)
+class Sharing:
+    """Counts of distinct tokens, for the fast path."""
+
+    prefix: int  # that many sequences begin with
+    example: int  # at most
+    batch: int  # at most
+
+
 class Tally:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.summary = DataSummary()
@@ -31,6 +42,8 @@ class Tally:
         self._tokenizer = tokenizer
         self._example_hashes = array("q")
         self._tokens = array("i")
+        self._distinct = array("i")
+        self._common: list[int] | None = None
         self._trained = array("i")
         self._row_lengths = array("i")
         self._is_bad = array("b")
@@ -69,6 +82,7 @@ class Tally:
             self.prompt_hashes.append(_hash(prompt))
             self._example_hashes.append(_hash([i for sequence in example for i in sequence.ids]))
             self._tokens.append(sum(len(sequence.ids) for sequence in example))
+            self._count_sharing(example)
             self._trained.append(sum(sum(sequence.trained) for sequence in example))
             self.longest_sequence = max(self.longest_sequence, *(len(s.ids) for s in example))
         if self.summary.rows.used <= PREVIEW_ROWS:
@@ -102,6 +116,21 @@ class Tally:
         """An upper bound on the tokens of one batch, were each row padded to the longest."""
         largest = np.sort(np.asarray(self._tokens))[-rows:]
         return int(np.ceil(largest / self.longest_sequence).sum()) * self.longest_sequence
+
+    def sharing(self, rows: int) -> Sharing:
+        largest, common = np.sort(np.asarray(self._distinct))[-rows:], len(self._common or [])
+        return Sharing(common, int(largest[-1]), common + int((largest - common).sum()))
+
+    def _count_sharing(self, example: list[Sequence]) -> None:
+        alone = len(example) == 1
+        distinct = (
+            len(example[0].ids) if alone else count_distinct([np.array(s.ids) for s in example])
+        )
+        self._distinct.append(distinct)
+        for ids in (sequence.ids for sequence in example):
+            common = self._common = ids if self._common is None else self._common
+            if ids[: len(common)] != common:
+                self._common = common[: common_length(np.array(common), np.array(ids))]
 
     def _spans(self, sequence: Sequence) -> list[Span]:
         # Decoding a span alone would lose the space before its first word.

@@ -49,6 +49,7 @@ class Sampling:
 class Completion:
     ids: list[int] = field(default_factory=list)  # with the stop token
     log_probs: list[float] = field(default_factory=list)  # at the temperature, before top-p and -k
+    entropies: list[float] = field(default_factory=list)  # of the same distributions
     finished: bool = False
 
 
@@ -98,9 +99,12 @@ def stream(
             else log_probs.argmax(dim=-1)
         )
         chosen = log_probs.gather(1, tokens[:, None])[:, 0]
-        for row, token, log_prob in zip(live, tokens.tolist(), chosen.tolist(), strict=True):
+        entropies = -(log_probs.exp() * log_probs).nansum(dim=-1)
+        drawn = zip(live, tokens.tolist(), chosen.tolist(), entropies.tolist(), strict=True)
+        for row, token, log_prob, entropy in drawn:
             completions[row].ids.append(token)
             completions[row].log_probs.append(log_prob)
+            completions[row].entropies.append(entropy)
             completions[row].finished = sampling.has_ended(completions[row].ids)
         yield completions
         going_on = [at for at, row in enumerate(live) if not completions[row].finished]

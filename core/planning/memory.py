@@ -66,7 +66,10 @@ class Load:
     tokens: int  # in one micro-batch, with padding
     batch_tokens: int
     longest: int
-    rows_together: int = 1  # sequences that must share a micro-batch
+    rows_together: float = 1  # how many times `longest` must share a micro-batch
+    offloading: bool = False
+    is_fast: bool = False  # then tokens are distinct ones
+    shared_prefix: int = 0
     reference: Literal["adapter", "model"] | None = None  # what is held twice for the reference
     reward_model_bytes: int = 0
     sampled_at_once: int = 0
@@ -75,7 +78,7 @@ class Load:
 
     @property
     def fewest_tokens(self) -> int:
-        return self.longest * self.rows_together
+        return round(self.longest * self.rows_together)
 
 
 def peak_memory(shape: Shape, load: Load) -> int:
@@ -102,6 +105,14 @@ def disk_bytes(shape: Shape, load: Load, checkpoints: int, merges: int, export: 
     return int(checkpoints * checkpoint + merges * shape.parameters * DTYPE_BYTES[export] + adapter)
 
 
+def offloaded_bytes(shape: Shape, load: Load) -> int:
+    return shape.layers * _residual_bytes(shape, load) * load.offloading
+
+
+def _residual_bytes(shape: Shape, load: Load) -> int:
+    return load.tokens * shape.hidden * (DTYPE_BYTES[load.dtype] if load.adapter else 4)
+
+
 def _trainable(shape: Shape, load: Load) -> int:
     return load.adapter.parameters if load.adapter else shape.parameters
 
@@ -115,8 +126,9 @@ def _training_bytes(shape: Shape, load: Load) -> float:
     if load.reference == "model":
         held += _weight_bytes(shape, load)
     layer = load.tokens * _layer_bytes(shape, load)
-    residual = load.tokens * shape.hidden * (size if load.adapter else 4)
+    residual = _residual_bytes(shape, load)
     kept = shape.layers * (residual if load.checkpointing else layer) + 3 * residual
+    kept -= offloaded_bytes(shape, load)
     if size == 2 and not load.checkpointing:  # autocast's 16-bit copies of the trained weights
         kept += 2 * (load.adapter.parameters if load.adapter else shape.linear_parameters)
     kept *= 1 + CALIBRATIONS[load.kind].gaps

@@ -30,7 +30,7 @@ from core.planning.lineage import resolve_lineage
 from core.planning.memory import Adapter, Load, disk_bytes, frozen_bytes, peak_memory
 from core.planning.reading import read_data
 from core.planning.shape import Shape
-from core.planning.sizing import check_host_fits, fit
+from core.planning.sizing import check_host_fits, fit, on_fast_path
 from core.spec.algorithms import Merge
 from core.spec.hardware import Device
 from core.spec.job import Export, JobSpec
@@ -73,6 +73,8 @@ def make_plan(task: PlanTask) -> Plan:
     lora, adapter = outline(spec, lineage.start, model, vocabulary.trained_token_ids)
 
     load = _load(spec, lineage.start, adapter, data, device, list(reward_models.values()))
+    if spec.trains and spec.training.fast_path:
+        load = on_fast_path(load, data.sharing)
     load = fit(shape, load, spec.training, device, strategies)
     spec.resources = spec.resources.model_copy(update={"strategy": load.strategy})
     check_host_fits(spec, lineage.start, shape, device)
@@ -164,11 +166,15 @@ def _resolve_settings(
 ) -> JobSpec:
     dtype = precision.choose_dtype(spec, device, note)
     precision.check_optimizer(spec, device)
+    precision.check_offloading(spec, device)
     check_dropout(spec, lineage.lora, note)
     exports: list[Export] = ["adapter", "merged"] if lineage.lora else ["merged"]
     if not set(spec.exports or []) <= set(exports):
         raise unsupported("exports", 'This job trains no adapter. Export "merged" alone.')
     length = schedule.max_length(spec, model.config)
+    training = {"max_length": length}
+    if spec.trains:
+        training["fast_path"] = precision.choose_fast_path(spec, model, note)
     resolved = {
         "lora": lineage.lora,
         "quantization": lineage.quantization,
@@ -176,7 +182,7 @@ def _resolve_settings(
         "export_dtype": dtype if spec.export_dtype == "auto" else spec.export_dtype,
         "attention": precision.choose_attention(spec, model, dtype, device),
         "exports": sorted(set(spec.exports or exports)),
-        "training": spec.training.model_copy(update={"max_length": length}),
+        "training": spec.training.model_copy(update=training),
     }
     return spec.model_copy(update=resolved)
 

@@ -1,9 +1,10 @@
-"""dtype, attention and optimizer: honoured as asked or refused, and `auto` chosen by hardware."""
+"""How a job computes: each setting honoured as asked or refused, and `auto` chosen by hardware."""
 
 from collections.abc import Callable
 
 from transformers import PreTrainedModel
 
+from core.engine.support import is_causal, stock_path_notice, why_not_served
 from core.errors import unsupported
 from core.models.config import sdpa_is_exact
 from core.planning.memory import Load
@@ -46,6 +47,22 @@ def choose_attention(
     if problem:
         raise unsupported("attention", f'{spec.attention} {problem}. Use "auto".')
     return spec.attention
+
+
+def choose_fast_path(spec: JobSpec, model: PreTrainedModel, note: Callable[[str], None]) -> bool:
+    if not spec.training.fast_path or not is_causal(model):
+        return False
+    if reason := why_not_served(model):
+        note(stock_path_notice(reason))
+    return reason is None
+
+
+def check_offloading(spec: JobSpec, device: Device) -> None:
+    if spec.training.activation_offloading is True and device.kind == "cpu":
+        raise unsupported(
+            "training.activation_offloading",
+            "A CPU has no other memory to offload to. Leave it out.",
+        )
 
 
 def check_optimizer(spec: JobSpec, device: Device) -> None:

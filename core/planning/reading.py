@@ -9,6 +9,7 @@ from core.data.filling import FillingEncoder
 from core.data.preferences import ConversationEncoder, LabelEncoder, PairEncoder
 from core.data.prepare import DataPass, PreparedData
 from core.data.prompts import PromptEncoder
+from core.data.tally import Sharing
 from core.data.tokens import Encoder, RowEncoder, tokenize
 from core.evaluation.probe import PROBE_TOKENS
 from core.planning.grading import GraderTrials
@@ -63,8 +64,11 @@ def read_data(
             lambda text: len(tokenize(tokenizer, [text])[0]), note
         )
     longest, answers = read.longest_sequence + room, training.batch_size * algorithm.group_size
+    assert read.sharing
+    distinct = read.sharing.batch + room * answers // algorithm.minibatches
     return replace(
         read,
+        sharing=Sharing(read.longest_sequence, longest, distinct),
         longest_sequence=longest,
         padded_batch_tokens=longest * answers // algorithm.minibatches,
     )

@@ -56,6 +56,7 @@ def resolve_training(
         "warmup_ratio": 0.0,
         "eval_every": training.eval_every or math.ceil(steps / evaluations),
         "activation_checkpointing": load.checkpointing,
+        "activation_offloading": load.offloading,
         "micro_batch_tokens": training.micro_batch_tokens or load.tokens,
     }
     return training.model_copy(update=resolved)

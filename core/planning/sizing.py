@@ -1,4 +1,4 @@
-"""Fitting a job into a device: the micro-batch budget, and activation checkpointing."""
+"""Fitting a job into a device: the micro-batch budget, activation checkpointing and offloading."""
 
 import json
 from collections.abc import Iterator
@@ -6,8 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from core.data.tally import Sharing
 from core.errors import TuneryError
-from core.planning.memory import Adapter, Load, peak_memory
+from core.planning.memory import Adapter, Load, offloaded_bytes, peak_memory
 from core.planning.shape import Shape
 from core.spec.hardware import Device
 from core.spec.job import JobSpec, TrainingSpec
@@ -22,12 +23,26 @@ ENOUGH_ANSWERS = {"cpu": 64, "cuda": 512}
 HEADROOM = 0.9
 
 
+def on_fast_path(load: Load, sharing: Sharing | None) -> Load:
+    assert sharing
+    together = 1 if load.rows_together == 1 else sharing.example / load.longest
+    return replace(
+        load,
+        is_fast=True,
+        batch_tokens=sharing.batch,
+        rows_together=together,
+        shared_prefix=sharing.prefix,
+    )
+
+
 def fit(
     shape: Shape, load: Load, training: TrainingSpec, device: Device, strategies: list[Strategy]
 ) -> Load:
     """The fastest load that fits."""
     modest = replace(load, sampled_at_once=min(load.sampled_at_once, 1))
     options = [o for name in strategies for o in _options(replace(modest, strategy=name), training)]
+    if training.activation_offloading == "auto" and (host := device.host_memory_bytes):
+        options = [o for o in options if o.devices * offloaded_bytes(shape, o) <= host / 2]
     for room in (HEADROOM * device.memory_bytes, device.memory_bytes):
         for option in options:
             if peak_memory(shape, option) <= room:
@@ -67,11 +82,16 @@ def _too_large_for_host(what: str, needed: int, host: int, mend: str, param: str
 
 
 def _options(load: Load, training: TrainingSpec) -> Iterator[Load]:
-    asked = training.activation_checkpointing
-    for checkpointing in (False, True) if asked == "auto" else (bool(asked),):
-        tokens = min(load.batch_tokens, training.micro_batch_tokens or ENOUGH_TOKENS[load.kind])
+    # Each micro-batch computes a shared prefix again, which is held to a quarter of the work.
+    enough = max(ENOUGH_TOKENS[load.kind], 4 * load.shared_prefix)
+    asked = training.activation_checkpointing, training.activation_offloading
+    for saving in [(False, False), (True, False), *[(True, True)] * (load.kind == "cuda")]:
+        if any(wish not in ("auto", way) for wish, way in zip(asked, saving, strict=True)):
+            continue
+        load = replace(load, checkpointing=saving[0], offloading=saving[1])
+        tokens = min(load.batch_tokens, training.micro_batch_tokens or enough)
         while True:
-            yield replace(load, checkpointing=checkpointing, tokens=max(tokens, load.fewest_tokens))
+            yield replace(load, tokens=max(tokens, load.fewest_tokens))
             if training.micro_batch_tokens or tokens <= load.fewest_tokens:
                 break
             tokens //= 2

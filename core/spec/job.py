@@ -57,9 +57,15 @@ class TrainingSpec(Section):
     """Clip the gradient to this norm. 0 does not clip."""
     activation_checkpointing: Literal["auto", True, False] = "auto"
     """Recompute activations to save memory. `auto` does so only where memory needs it."""
+    activation_offloading: Literal["auto", True, False] = "auto"
+    """Keep checkpointed activations in the box's memory, and not the GPU's. `auto` does so only
+    where checkpointing is not enough."""
     micro_batch_tokens: int | None = Field(None, ge=1, le=2**31)
-    """Tokens, with padding, per forward pass. It changes memory and speed, not the gradient.
-    Null lets the plan choose."""
+    """Tokens per forward pass: distinct ones on the fast path, else with padding. It changes memory
+    and speed, not the gradient. Null lets the plan choose."""
+    fast_path: bool = True
+    """Compute no padding, and each shared prefix once. False runs the model as TRL would. The plan
+    turns it off for a model that it cannot serve."""
     eval_every: int | None = Field(None, ge=1, le=10**9)
     """Steps between held-out losses. Null measures up to 10 times, within a tenth of the
     training's cost. The loss is always measured before and after."""
@@ -154,6 +160,13 @@ class JobSpec(Section):
         if self.trains and self.lora is None and self.quantization is not None:
             raise invalid(
                 "quantization", "Quantised weights cannot train. Set `lora`, or leave this out."
+            )
+        if self.training.activation_offloading is True and (
+            self.training.activation_checkpointing is False
+        ):
+            raise invalid(
+                "training.activation_offloading",
+                "Only checkpointed activations are offloaded. Leave activation_checkpointing out.",
             )
         if self.training.warmup_steps and self.training.warmup_ratio:
             raise invalid("training.warmup_ratio", "Give this or `warmup_steps`, not both.")

@@ -107,9 +107,11 @@ def _smaller(plan: Json) -> Json:
     longest = max(min(plan["lengths"]["max"], training["max_length"]), 1)
     if training["micro_batch_tokens"] > longest:
         return {"micro_batch_tokens": max(training["micro_batch_tokens"] // 2, longest)}
-    return (
-        {} if training["activation_checkpointing"] is True else {"activation_checkpointing": True}
-    )
+    if training["activation_checkpointing"] is not True:
+        return {"activation_checkpointing": True}
+    can_offload = plan["device"]["kind"] == "cuda"
+    is_offloading = training.get("activation_offloading") is True
+    return {"activation_offloading": True} if can_offload and not is_offloading else {}
 
 
 def _shared_a_device(tx: Transaction, job: Job) -> bool:

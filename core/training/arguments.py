@@ -29,6 +29,7 @@ def training_arguments(job: Job) -> dict[str, Any]:
         "weight_decay": training.weight_decay,
         "max_grad_norm": training.max_grad_norm,
         "activation_checkpointing": training.activation_checkpointing,
+        "activation_checkpointing_kwargs": {"offload": training.activation_offloading is True},
         "logging_steps": 1,
         "logging_nan_inf_filter": False,
         "save_strategy": "no",  # the Monitor decides

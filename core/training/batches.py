@@ -45,11 +45,15 @@ def take(batch: Batch, rows: list[int] | torch.Tensor) -> Batch:
     }
 
 
+def take_runs(batch: Batch, runs: list[int], together: int) -> Batch:
+    """Laid out as TRL has pairs: all the first of their runs, then all the second."""
+    return take(batch, [run * together + place for place in range(together) for run in runs])
+
+
 def split(batch: Batch, token_budget: int, together: int = 1) -> list[Batch]:
     """Longest first, so that like lengths share a pass and memory runs out at once if at all.
 
-    Each run of `together` sequences stays in one micro-batch, laid out as TRL has pairs: all the
-    first of their runs, then all the second.
+    Each run of `together` sequences stays in one micro-batch.
     """
     lengths = batch["attention_mask"].sum(dim=1).view(-1, together).amax(dim=1).tolist()
     order = sorted(range(len(lengths)), key=lambda run: -lengths[run])
@@ -57,8 +61,7 @@ def split(batch: Batch, token_budget: int, together: int = 1) -> list[Batch]:
     while order:
         count = max(1, token_budget // (together * lengths[order[0]]))
         runs, order = order[:count], order[count:]
-        rows = [run * together + place for place in range(together) for run in runs]
-        micro_batches.append(take(batch, rows))
+        micro_batches.append(take_runs(batch, runs, together))
     return micro_batches
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from core.spec.reinforcement import Online
 from core.training.arguments import training_arguments
+from core.training.batches import Batch, take
 from core.training.job import Job
 from core.training.online import OnlineTrainer
 
@@ -25,6 +26,13 @@ class GroupTrainer(OnlineTrainer):
         args.per_device_train_batch_size = job.spec.training.batch_size
         super().__init__(job, model, examples, args, reward_funcs=_graded_already)
         self.beta = online.beta
+
+    def without_idle_rows(self, batch: Batch) -> Batch:
+        """With no KL and no router's loss, an answer teaches only through its advantage."""
+        if self.beta or self.aux_loss_enabled or not self.passes.path.is_fast:
+            return batch
+        # One row stays in any case: without a gradient, the optimizer would skip its step.
+        return take(batch, batch["advantages"].nonzero()[:, 0].tolist() or [0])
 
 
 def _graded_already(**_: Any) -> list[float]:

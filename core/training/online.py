@@ -96,7 +96,6 @@ class OnlineTrainer(ManagedTrainer):
         if not self._is_first_update:
             return
         log_probs = outputs.log_probs.detach()
-        self.tally_tokens("entropy", batch, outputs.entropy)
         gap = (log_probs - batch["sampled"][:, 1:]).abs()
         self.tally_tokens("sampler_gap", batch, gap)
         if "reference" in batch:
@@ -163,7 +162,7 @@ class OnlineTrainer(ManagedTrainer):
         completions = []
         for first in range(0, len(prompts), at_once):
             some = slice(first, first + at_once)
-            with self.accelerator.autocast():
+            with self.accelerator.autocast(), self.passes.path.sampling(self.model):
                 completions += sample(
                     self.model, prompts[some], seeds[some], self._sampling, budget, agree
                 )
@@ -202,6 +201,7 @@ class OnlineTrainer(ManagedTrainer):
         is_flat = has_no_variance(self.compared_rewards(batch))
         self.has_seen_signal |= not bool(is_flat.all())
         measures = _scores(graded) | {
+            "entropy": torch.tensor([e for one in graded for e in one.completion.entropies]),
             "reward_std": batch["reward"].std(correction=0),
             "flat_group_share": is_flat,
             "completion_tokens": trained_mask(batch).sum(dim=1),

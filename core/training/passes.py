@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from core.training.batches import Batch, deal
+from core.engine.paths import StockPath
+from core.training.batches import Batch
 from core.training.job import Job
 from core.training.peak import release_heap
 
@@ -13,6 +14,7 @@ from core.training.peak import release_heap
 class Passes:
     def __init__(self, job: Job, device: torch.device, together: int) -> None:
         self._job, self._ranks, self._device, self._together = job, job.ranks, device, together
+        self.path = StockPath()
 
     def over(self, batch: Batch) -> Iterator[tuple[Batch, bool]]:
         """This rank's micro-batches, on its device, and whether each counts.
@@ -23,7 +25,7 @@ class Passes:
         budget = self._job.spec.training.micro_batch_tokens
         assert budget is not None
         numbered = batch | {"row": torch.arange(len(batch["input_ids"]))}
-        shares = deal(numbered, self._ranks.count, budget, self._together)
+        shares = self.path.deal(numbered, self._ranks.count, budget, self._together)
         own, most = shares[self._ranks.rank], max(shares, key=len)
         idle = [most[-1]] * (len(most) - len(own)) if self._job.is_sharded else []
         for number, micro_batch in enumerate(own + idle):

@@ -52,6 +52,7 @@ def train(job: Job, report: Reporter, stop: Callable[[], bool]) -> Path | None:
     trainer.report = report
     if job.spec.reference:
         trainer.reference = Reference(job, model, kept)
+    trainer.choose_path(probe.sequences[0][0])
     monitor = Monitor(trainer, examples["eval"], report, stop)
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(monitor)

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from accelerate.utils import send_to_device
 
+from core.engine.choice import choose_path
+from core.engine.paths import StockPath, ValueHead
 from core.errors import unsupported
 from core.evaluation.probe import Probe
 from core.spec.objective import Objective
@@ -34,6 +36,7 @@ class ManagedTrainer(OwnBatches, SavingTrainer):
     reference: Reference
     report: Reporter
     aux_loss_enabled = False
+    value_of_states: ValueHead | None = None
 
     def __init__(self, job: Job, model: Any, examples: Any, args: Any, **more: Any) -> None:
         self.job, self.tallies = job, Tallies()
@@ -59,6 +62,10 @@ class ManagedTrainer(OwnBatches, SavingTrainer):
     def count_items(self, batch: Batch) -> torch.Tensor:
         """How many things the batch's loss is a mean over."""
         return torch.tensor(len(batch["input_ids"]))
+
+    def without_idle_rows(self, batch: Batch) -> Batch:
+        """Rows whose loss and gradient are known to be 0 need not run."""
+        return batch
 
     def mean_loss(self, batch: Batch, outputs: Any) -> torch.Tensor:
         raise NotImplementedError
@@ -92,11 +99,15 @@ class ManagedTrainer(OwnBatches, SavingTrainer):
         if self.accelerator.scaler:  # it starts at its first use, and this rank may get no rows
             self.accelerator.scaler.scale(torch.zeros((), device=self.args.device))
         items = float(self.count_items(batch))
-        for micro_batch, counts in self.passes.over(batch):
+        teaching = self.without_idle_rows(batch)
+        if idle := items - float(self.count_items(teaching)):
+            self.tallies.add("loss", 0.0, idle / items / self.job.ranks.count)
+        for micro_batch, counts in self.passes.over(teaching):
             self.tallies.is_on = counts
             share = counts * float(self.count_items(micro_batch)) / items
-            loss = self.mean_loss(micro_batch, self.forward(micro_batch))
-            self.accelerator.backward(share * loss)
+            with self.passes.path.training(self.model):
+                loss = self.mean_loss(micro_batch, self.forward(micro_batch))
+                self.accelerator.backward(share * loss)
             self.tallies.add("loss", loss, share)
         self.tallies.is_on = True
         self.job.ranks.sum_gradients(self._optimized())
@@ -115,15 +126,24 @@ class ManagedTrainer(OwnBatches, SavingTrainer):
         return collate(examples, self.job.tokenizer.pad_token_id)
 
     def forward(self, batch: Batch, model: Any = None) -> Any:
-        """TRL's fused head gives `log_probs` and `entropy` of trained tokens, and no logits."""
-        routed = self.aux_loss_enabled and torch.is_grad_enabled()
+        """`model` is given for the reference."""
         with self.accelerator.autocast():
-            outputs = (self.model if model is None else model)(
-                **{name: batch[name] for name in ("input_ids", "attention_mask", "labels")},
-                **{"output_router_logits": True} if routed else {},
-                fused_lm_head=True,
+            outputs = self.passes.path.predict(
+                self.model if model is None else model,
+                batch,
+                routed=self.aux_loss_enabled and torch.is_grad_enabled(),
+                value_head=self.value_of_states if model is None else None,
             )
         return send_to_device(outputs, self.args.device)  # the head may be on another card
+
+    def choose_path(self, ids: list[int]) -> None:
+        def run(path: StockPath, examples: Examples) -> torch.Tensor:
+            self.passes.path = path
+            outputs = self.forward(send_to_device(self.collate(examples), self.args.device))
+            return outputs.log_probs if "log_probs" in outputs else outputs.logits
+
+        job = self.job
+        self.passes.path = choose_path(job.plan, self.model, ids, run, self.report, job.ranks.any)
 
     def trl_loss(self, inputs: dict[str, Any], outputs: Any) -> torch.Tensor:
         """TRL would run the model on the inputs; that has been done."""

@@ -5,13 +5,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from peft.utils import TrainableTokensWrapper
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer
+from trl.kernels import ChunkedLogProbFunction
 from trl.trainer import utils
 
+from core.engine.head import Head, score_targets
 from core.planning.memory import CALIBRATIONS
 
 
@@ -19,6 +22,26 @@ def tune_output_head(device: str) -> None:
     """Score trained positions only, as TRL does on a GPU, in tiles of the size that was planned."""
     utils._use_triton = lambda _: True  # here it only picks the positions; the kernel has its own
     utils._CHUNKED_LOGPROB_CHUNK_SIZE = CALIBRATIONS[device].tile_vocabulary
+
+
+@contextmanager
+def own_output_head() -> Iterator[None]:
+    """Inside TRL's fused head, Tunery's arithmetic takes the place of TRL's where it is faster."""
+    utils._ChunkedLogProbFunction = SimpleNamespace(apply=_score_targets)
+    try:
+        yield
+    finally:
+        utils._ChunkedLogProbFunction = ChunkedLogProbFunction
+
+
+def _score_targets(*arguments: Any) -> tuple[torch.Tensor | None, ...]:
+    hidden, weight, bias, targets, temperature, _, softcap, scale, *_ = arguments
+    trains = weight.requires_grad or (bias is not None and bias.requires_grad)
+    if hidden.is_cuda or (trains and torch.is_grad_enabled()):  # TRL has Triton kernels for a GPU
+        return ChunkedLogProbFunction.apply(*arguments)
+    head = Head(weight, bias, scale, softcap, temperature)
+    log_probs, entropy, mean_logits, is_top1 = score_targets(hidden, head, targets)
+    return log_probs, entropy, None, mean_logits, is_top1, None
 
 
 class OwnBatches:

@@ -101,7 +101,10 @@ def test_how_a_step_is_cut_does_not_change_its_gradient(rig, tiny, algorithm):
 
 @pytest.mark.parametrize("name", ["grpo", "rloo"])
 def test_the_update_equals_a_policy_gradient_computed_independently(rig, tiny, name, monkeypatch):
-    batches = batches_of(TRAINERS[name], monkeypatch)
+    batches, update = [], TRAINERS[name]._accumulate
+    monkeypatch.setattr(
+        TRAINERS[name], "_accumulate", lambda *given: batches.append(given[1]) or update(*given)
+    )
     run = rig.prepare(
         tiny(),
         algorithm=rl(name, temperature=0.7, stop=["e"], beta=0.0),
@@ -112,7 +115,7 @@ def test_the_update_equals_a_policy_gradient_computed_independently(rig, tiny, n
     [batch], model = batches, AutoModelForCausalLM.from_pretrained(tiny())
     total, tokens = 0, (batch["labels"] != -100).sum()
     for row in range(16):
-        group = batch["reward"][batch["row"] // 4 == batch["row"][row] // 4]
+        group = batch["reward"].view(4, 4)[row // 4]
         advantage = batch["reward"][row] - group.mean()
         weight = advantage / (group.std() + 1e-4) / tokens if name == "grpo" else advantage / 12
         log_probs = (model(batch["input_ids"][row, None]).logits[0, :-1] / 0.7).log_softmax(-1)

@@ -32,7 +32,7 @@ def test_the_output_head_scores_trained_positions_only_in_small_tiles(rig, tiny,
     monkeypatch.setattr(
         utils._ChunkedLogProbFunction, "apply", lambda *given: calls.append(given) or apply(*given)
     )
-    training = {"max_steps": 1, "batch_size": 40, "micro_batch_tokens": 10**6}
+    training = {"max_steps": 1, "batch_size": 40, "micro_batch_tokens": 10**6, "fast_path": False}
     run = rig.prepare(tiny(), data={"eval_fraction": 0.0}, training=training).train()
     assert (len(calls[-1][0]), calls[-1][5]) == (run.plan.tokens.trained, 2048)
 

@@ -1,0 +1,149 @@
+"""Attention over a prefix tree, as one of transformers' attention implementations.
+
+The model sees one row that holds every node. Queries, keys and values are [1, heads, nodes, width].
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch.nn.attention import varlen
+from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from core.engine.layout import Layout
+from core.engine.tree import PrefixTree
+
+EAGER, SDPA, VARLEN = "prefix_tree_eager", "prefix_tree_sdpa", "prefix_tree_varlen"
+# Past this, a variable-length kernel's copies of the keys would outweigh a layer's activations.
+MOST_COPIES = 16
+_tree: ContextVar[PrefixTree] = ContextVar("tree")
+
+
+@contextmanager
+def over(tree: PrefixTree) -> Iterator[None]:
+    """Around a forward pass. Layers that run again for the backward pass have kept their layout."""
+    token = _tree.set(tree)
+    try:
+        yield
+    finally:
+        _tree.reset(token)
+
+
+def _layout(*, mask_function: Callable, device: torch.device, **_: Any) -> Layout:
+    return Layout(_tree.get(), mask_function, device)
+
+
+def _eager(module: Any, *inputs: Any, **settings: Any) -> tuple[torch.Tensor, None]:
+    """The model's own function, which knows of its soft-capping and its sinks."""
+    kernel = sys.modules[type(module).__module__].eager_attention_forward
+    return _in_blocks(partial(kernel, module, **settings), *inputs, needs_masks=True), None
+
+
+def _sdpa(module: Any, *inputs: Any, **settings: Any) -> tuple[torch.Tensor, None]:
+    _refuse_extras(settings)
+    return _in_blocks(partial(_sdpa_block, module, **settings), *inputs, needs_masks=False), None
+
+
+def _varlen(module: Any, *inputs: Any, **settings: Any) -> tuple[torch.Tensor, None]:
+    query, key, value, layout = inputs
+    suits = layout.window and layout.copies <= MOST_COPIES and not settings.get("dropout")
+    if not (suits and has_varlen_kernel(key, value)):
+        return _sdpa(module, *inputs, **settings)
+    _refuse_extras(settings)
+    attend = partial(_in_spans, layout=layout, scale=settings.get("scaling"))
+    if layout.copies > 2 and torch.is_grad_enabled():  # keep the keys, and not their copies
+        attend = partial(checkpoint, attend, use_reentrant=False)
+    return attend(query.to(value.dtype), key.to(value.dtype), value), None
+
+
+def has_varlen_kernel(key: torch.Tensor, value: torch.Tensor) -> bool:
+    width = value.shape[-1]
+    is_16_bit = value.is_cuda and value.dtype.itemsize == 2
+    return (
+        is_16_bit and _is_ampere(value.device) and key.shape[-1] == width <= 256 and not width % 8
+    )
+
+
+@cache
+def _is_ampere(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def _in_spans(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout, scale: float | None
+) -> torch.Tensor:
+    """Where a span has fewer queries than keys, the kernel takes them to be the last."""
+    spans = layout.spans(query.device)
+    assert layout.window
+    output: Any = varlen.varlen_attn(
+        _by_node(query, None),
+        _by_node(key, spans.keys),
+        _by_node(value, spans.keys),
+        spans.query_starts,
+        spans.key_starts,
+        spans.most_queries,
+        spans.most_keys,
+        scale=scale,
+        window_size=(-1 if layout.is_causal else layout.window - 1, 0),
+        enable_gqa=query.shape[1] != key.shape[1],
+    )
+    return output[None]
+
+
+def _in_blocks(kernel: Callable, *inputs: Any, needs_masks: bool) -> torch.Tensor:
+    query, key, value, layout = inputs
+    found = layout.blocks(value, needs_masks=needs_masks)
+    # Split, and not sliced: a slice's gradient is as large as the whole.
+    queries = _by_node(query, None).split([block.queries for block in found.blocks])
+    sizes = [block.keys for block in found.blocks]
+    keys, values = (_by_node(states, found.keys).split(sizes) for states in (key, value))
+    outputs = []
+    for block, *parts in zip(found.blocks, queries, keys, values, strict=True):
+        ancestors = block.keys - block.queries if block.mask is None else 0
+        if ancestors:
+            parts[0] = pad(parts[0], (0, 0, 0, 0, ancestors, 0))
+        output, _ = kernel(*(part[None].transpose(1, 2) for part in parts), block.mask)
+        outputs.append(output[:, ancestors:] if ancestors else output)
+    return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
+
+
+def _sdpa_block(module: Any, *inputs: Any, **settings: Any) -> tuple[torch.Tensor, None]:
+    query, key, value, mask = inputs
+    if query.is_cuda:
+        return sdpa_attention_forward(module, *inputs, **settings)
+    # With a mask, transformers copies the keys for each head. The CPU's kernel has no need of that.
+    output = scaled_dot_product_attention(
+        query,
+        key,
+        value,
+        mask,
+        dropout_p=settings.get("dropout", 0.0),
+        is_causal=mask is None,
+        scale=settings.get("scaling"),
+        enable_gqa=True,
+    )
+    return output.transpose(1, 2), None
+
+
+def _by_node(states: torch.Tensor, index: torch.Tensor | None) -> torch.Tensor:
+    """[nodes, heads, width]."""
+    nodes = states.squeeze(0).transpose(0, 1)
+    return nodes if index is None else nodes.index_select(0, index)
+
+
+def _refuse_extras(settings: dict[str, Any]) -> None:
+    for name in ("softcap", "s_aux", "position_bias"):
+        if settings.get(name) is not None:
+            raise NotImplementedError(f'its attention has a {name}, which needs "eager"')
+
+
+for _name, _function in ((EAGER, _eager), (SDPA, _sdpa), (VARLEN, _varlen)):
+    AttentionInterface.register(_name, _function)
+    AttentionMaskInterface.register(_name, _layout)

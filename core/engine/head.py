@@ -1,0 +1,89 @@
+"""A frozen output head, in tiles of the vocabulary, with its gradient taken on the way forward.
+
+    d log p(target) / d hidden = weight[target] - sum over tokens of p(token) * weight[token]
+
+That needs nothing from the loss but one factor for each position, so no tile is kept or made again:
+two products with the head's weight, where TRL's takes three.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.functional import linear
+
+TILE_LOGITS = 2**19  # few enough to stay in a CPU's cache
+
+
+@dataclass(frozen=True)
+class Head:
+    """logits = softcap * tanh(scale * (hidden @ weight.T + bias) / softcap) / temperature"""
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    scale: float = 1.0
+    softcap: float | None = None
+    temperature: float = 1.0
+
+    def logits(self, hidden: torch.Tensor, tile: slice) -> torch.Tensor:
+        bias = None if self.bias is None else self.bias[tile].to(hidden.dtype)
+        logits = linear(hidden, self.weight[tile].to(hidden.dtype), bias).float()
+        if self.softcap:
+            logits.mul_(self.scale / self.softcap).tanh_()
+        factor = (self.softcap or self.scale) / self.temperature
+        return logits if factor == 1 else logits.mul_(factor)
+
+    def cap_slope(self, logits: torch.Tensor) -> torch.Tensor:
+        assert self.softcap
+        return 1 - (logits * (self.temperature / self.softcap)).square_()
+
+
+def score_targets(
+    hidden: torch.Tensor, head: Head, targets: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """Each target's log-probability; and with no gradient, the entropy, the mean logit, and
+    whether the target is likeliest."""
+    device = hidden.device.type
+    if torch.is_autocast_enabled(device):
+        hidden = hidden.to(torch.get_autocast_dtype(device))
+    learns = torch.is_grad_enabled() and hidden.requires_grad
+    with torch.autocast(device, enabled=False):
+        return _Targets.apply(hidden, head, targets, learns)
+
+
+class _Targets(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: torch.Tensor, head: Head, targets: torch.Tensor, learns: bool
+    ) -> tuple[torch.Tensor, ...]:
+        # Sums of exponentials are held relative to `top`, the largest logit so far.
+        chosen, mass, moment, total = hidden.new_zeros(4, len(hidden), dtype=torch.float32)
+        top = torch.full_like(mass, -torch.inf)
+        expected = torch.zeros_like(hidden, dtype=torch.float32)
+        width = max(TILE_LOGITS // max(len(hidden), 1) // 128, 2) * 128
+        for start in range(0, len(head.weight), width):
+            tile = slice(start, start + width)
+            logits = head.logits(hidden, tile)
+            column = (targets - start).clamp(0, logits.shape[1] - 1)
+            chosen = torch.where(targets >= start, logits.gather(1, column[:, None])[:, 0], chosen)
+            total += logits.sum(dim=1)
+            top, last_top = torch.maximum(top, logits.amax(dim=1)), top
+            decay, odds = (last_top - top).exp_(), (logits - top[:, None]).exp_()
+            mass = mass * decay + odds.sum(dim=1)
+            pull = odds * head.cap_slope(logits) if learns and head.softcap else odds
+            moment = moment * decay + logits.mul_(odds).sum(dim=1)
+            if learns:
+                expected.mul_(decay[:, None])
+                expected += pull.to(hidden.dtype) @ head.weight[tile].to(hidden.dtype)
+        if learns:
+            own = head.weight[targets].float()
+            own = own * head.cap_slope(chosen)[:, None] if head.softcap else own
+            ctx.save_for_backward((own - expected / mass[:, None]) * head.scale / head.temperature)
+        log_total = top + mass.log()
+        others = log_total - moment / mass, total / len(head.weight), chosen >= top
+        ctx.mark_non_differentiable(*others)
+        return chosen - top - mass.log(), *others
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor, *_: Any) -> tuple[torch.Tensor | None, ...]:
+        return gradient[:, None] * ctx.saved_tensors[0], None, None, None

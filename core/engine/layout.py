@@ -1,0 +1,126 @@
+"""Who attends to whom in a prefix tree, in the two forms that attention kernels take.
+
+The model's own rule (causal, sliding or chunked) is asked of each node's place in its sequence.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from core.engine.tree import Branch, PrefixTree
+
+# Short branches share a kernel call, up to this many queries.
+SMALL_BLOCK = {"cpu": 96, "cuda": 1024}
+
+
+@dataclass(frozen=True)
+class Block:
+    """A run of nodes as queries. Their keys are the first one's ancestors, and themselves."""
+
+    queries: int
+    keys: int
+    mask: torch.Tensor | None  # added to the scores. None: causal, as if every key were a query
+
+
+@dataclass(frozen=True)
+class Blocks:
+    blocks: list[Block]
+    keys: torch.Tensor | None  # every block's, one after another. None: the nodes as they stand
+
+
+@dataclass(frozen=True)
+class Spans:
+    """For a variable-length kernel: each branch as queries, and its whole path as keys."""
+
+    query_starts: torch.Tensor
+    key_starts: torch.Tensor
+    most_queries: int
+    most_keys: int
+    keys: torch.Tensor | None
+
+
+class Layout:
+    """Stands where the model expects a mask, and is made once for all the layers that share it."""
+
+    def __init__(self, tree: PrefixTree, rule: Callable, device: torch.device) -> None:
+        self._tree, self._rule, self._device = tree, rule, device
+        self._longest = int(tree.positions.max()) + 1
+        self._blocks: dict[tuple, Blocks] = {}
+        self._spans: dict[torch.device, Spans] = {}
+
+    @cached_property
+    def window(self) -> int | None:
+        """How many keys a query sees, itself included. None if the rule is not of that kind."""
+        keys = torch.arange(self._longest, device=self._device)
+        queries = keys[-2:]
+        seen = self._allowed(queries, keys)
+        window = int(seen[-1].sum())
+        behind = queries[:, None] - keys
+        return window if seen.equal((behind >= 0) & (behind < window)) else None
+
+    @property
+    def is_causal(self) -> bool:
+        return self.window == self._longest
+
+    @cached_property
+    def copies(self) -> float:
+        """How often a key stands in `spans`, on average."""
+        return sum(len(branch.path) for branch in self._tree.branches) / len(self._tree)
+
+    def spans(self, device: torch.device) -> Spans:
+        if device not in self._spans:
+            paths = [branch.path for branch in self._tree.branches]
+            lengths = [[branch.own for branch in self._tree.branches], list(map(len, paths))]
+            starts = torch.tensor(lengths).cumsum(dim=1, dtype=torch.int32)
+            queries, keys = torch.nn.functional.pad(starts, (1, 0)).to(device)
+            most = max(lengths[0]), max(lengths[1])
+            self._spans[device] = Spans(queries, keys, *most, self._index(paths, device))
+        return self._spans[device]
+
+    def blocks(self, like: torch.Tensor, *, needs_masks: bool) -> Blocks:
+        key = (like.device, like.dtype, needs_masks)
+        if key not in self._blocks:
+            blocks, keys = [], []
+            for group in _grouped(self._tree.branches, SMALL_BLOCK[like.device.type]):
+                first = group[0]
+                own = np.arange(first.path[first.shared], group[-1].path[-1] + 1)
+                keys.append(np.concatenate([first.path[: first.shared], own]))
+                # Without a mask the kernel skips half the scores, which pays for a short prefix.
+                is_plain = len(group) == 1 and self.is_causal and 4 * first.shared <= first.own
+                mask = None if is_plain and not needs_masks else self._mask(own, keys[-1], like)
+                blocks.append(Block(len(own), len(keys[-1]), mask))
+            self._blocks[key] = Blocks(blocks, self._index(keys, like.device))
+        return self._blocks[key]
+
+    def _mask(self, queries: np.ndarray, keys: np.ndarray, like: torch.Tensor) -> torch.Tensor:
+        tree = self._tree
+        arrays = queries, keys, tree.ends[keys], tree.positions[queries], tree.positions[keys]
+        query, key, end, *places = (torch.from_numpy(a).to(self._device) for a in arrays)
+        seen = (key <= query[:, None]) & (query[:, None] < end) & self._allowed(*places)
+        mask = torch.zeros(1, 1, *seen.shape, dtype=like.dtype, device=like.device)
+        return mask.masked_fill_(~seen.to(like.device), torch.finfo(like.dtype).min)
+
+    def _allowed(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+        zero = keys.new_zeros(1, 1)
+        allowed = self._rule(zero, zero, queries[:, None], keys[None])
+        return allowed.expand(len(queries), len(keys))
+
+    def _index(self, keys: list[np.ndarray], device: torch.device) -> torch.Tensor | None:
+        index = np.concatenate(keys)
+        return None if len(index) == len(self._tree) else torch.from_numpy(index).to(device)
+
+
+def _grouped(branches: list[Branch], small: int) -> list[list[Branch]]:
+    """Branches off a long prefix share a block, so that its keys are copied few times."""
+    groups: list[list[Branch]] = []
+    room = 0
+    for branch in branches:
+        if branch.own > room:
+            groups.append([])
+            room = max(small, branch.shared)
+        groups[-1].append(branch)
+        room -= branch.own
+    return groups

@@ -1,0 +1,202 @@
+"""The two ways to run a padded batch through a model. They give the same numbers.
+
+The stock path hands the batch to the model as it is. The fast path runs the backbone once for each
+distinct token, and the head once for each distinct trained token.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import pad
+from transformers import PreTrainedConfig
+from trl.trainer.utils import FusedCausalLMOutput
+
+from core.engine import attention
+from core.engine.cutting import deal_trees
+from core.engine.lora import fused_forward
+from core.engine.tree import PrefixTree, unpadded
+from core.models.heads import unwrapped
+from core.training.batches import Batch, deal, trained_mask
+from core.training.trl_seams import own_output_head
+
+_Patch = tuple[dict[str, Any], str, Any]  # an object's attributes, a name, and its value for now
+ValueHead = Callable[[torch.Tensor], torch.Tensor]
+_OF_EACH_TOKEN = ("log_probs", "entropy", "mean_logits", "is_top1", "label_mask", "state_values")
+
+
+@dataclass
+class Predictions(FusedCausalLMOutput):
+    """[sequences, positions - 1]: a trained token's numbers stand at the position before it."""
+
+    state_values: torch.Tensor | None = None
+
+
+class StockPath:
+    is_fast = False
+    deal = staticmethod(deal)
+
+    def training(self, model: Any) -> AbstractContextManager[Any]:
+        """Around a forward pass together with its backward pass, which may run layers again."""
+        return nullcontext()
+
+    def sampling(self, model: Any) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def predict(
+        self, model: Any, batch: Batch, *, routed: bool = False, value_head: ValueHead | None = None
+    ) -> Predictions:
+        """TRL's fused head gives `log_probs` and `entropy` of trained tokens, and no logits."""
+        inputs = {name: batch[name] for name in ("input_ids", "attention_mask", "labels")}
+        return _predict(model, inputs, routed, value_head and (lambda s: value_head(s[:, :-1])))
+
+    def score(self, model: Any, batch: Batch) -> Any:
+        return model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"])
+
+
+class FastPath(StockPath):
+    is_fast = True
+    deal = staticmethod(deal_trees)
+
+    def __init__(self, implementation: str) -> None:
+        self.implementation = implementation
+        self._patches: dict[Any, tuple[list[_Patch], list[_Patch]]] = {}
+        self._patched: set[Any] = set()
+
+    @contextmanager
+    def training(self, model: Any) -> Iterator[None]:
+        if model in self._patched:
+            yield
+            return
+        with ExitStack() as stack:
+            self._patched.add(model)
+            stack.callback(self._patched.remove, model)
+            for patches in self._patches_of(model):
+                stack.enter_context(_applied(patches))
+            yield
+
+    def sampling(self, model: Any) -> AbstractContextManager[Any]:
+        return _applied(self._patches_of(model)[0])
+
+    def predict(
+        self, model: Any, batch: Batch, *, routed: bool = False, value_head: ValueHead | None = None
+    ) -> Predictions:
+        # A router's loss counts every token. Otherwise nothing reads those after the last target.
+        tree = PrefixTree.of(needed_tokens(batch, whole=routed))
+        targets = _Targets(tree, batch)
+        with self._backbone_on(model, tree, targets.parents), own_output_head():
+            inputs = {"input_ids": targets.ids, "shift_labels": targets.ids}
+            found = _predict(model, inputs, routed, value_head)
+        spread = {name: targets.spread(found[name]) for name in _OF_EACH_TOKEN if name in found}
+        return Predictions(**spread, aux_loss=found.aux_loss)
+
+    def score(self, model: Any, batch: Batch) -> Any:
+        """To the head, each sequence is its last token alone."""
+        tree = PrefixTree.of(needed_tokens(batch, whole=True))
+        last = np.array([path[-1:] for path in tree.paths])
+        with self._backbone_on(model, tree, last):
+            return model(input_ids=torch.from_numpy(tree.ids[last]).to(batch["input_ids"].device))
+
+    @contextmanager
+    def _backbone_on(self, model: Any, tree: PrefixTree, read: np.ndarray) -> Iterator[None]:
+        """Whatever it is given, the backbone runs the tree, and gives the states of `read`."""
+        backbone = unwrapped(model).base_model
+
+        def give_tree(_: Any, args: tuple, given: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+            device = (args[0] if args else given["input_ids"]).device
+            ids, positions = torch.from_numpy(np.stack([tree.ids, tree.positions])).to(device)
+            inputs = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False}
+            # With a mask, transformers does not take the positions for those of packed rows.
+            return (), given | inputs | {"attention_mask": torch.ones_like(ids[None])}
+
+        def hand_back(_: Any, args: tuple, outputs: Any) -> None:
+            outputs.last_hidden_state = _at(outputs.last_hidden_state.squeeze(0), read)
+            if getattr(outputs, "router_logits", None):
+                tokens = np.concatenate(tree.paths)
+                outputs.router_logits = tuple(_at(of, tokens) for of in outputs.router_logits)
+
+        with (
+            self.training(model),
+            attention.over(tree),
+            backbone.register_forward_pre_hook(give_tree, with_kwargs=True),
+            backbone.register_forward_hook(hand_back),
+        ):
+            yield
+
+    def _patches_of(self, model: Any) -> tuple[list[_Patch], list[_Patch]]:
+        """Of the layers' arithmetic, and of the attention that their configs name."""
+        if model not in self._patches:
+            # accelerate has its own `forward` on a layer that it moves tensors for.
+            modules = [module for module in model.modules() if "forward" not in vars(module)]
+            layers = [(vars(m), "forward", fused) for m in modules if (fused := fused_forward(m))]
+            held = (vars(module).get("config") for module in model.modules())
+            configs = {id(c): c for c in held if isinstance(c, PreTrainedConfig)}.values()
+            names = [
+                (vars(c), "_attn_implementation_internal", self.implementation) for c in configs
+            ]
+            self._patches[model] = layers, names
+        return self._patches[model]
+
+
+def needed_tokens(batch: Batch, *, whole: bool) -> list[np.ndarray]:
+    """Each sequence, or as much of it as comes before its last trained token."""
+    sequences = unpadded(batch["input_ids"], batch["attention_mask"])
+    if whole:
+        return sequences
+    trained = unpadded(trained_mask(batch), batch["attention_mask"])
+    ends = (np.flatnonzero(mask).max(initial=1) for mask in trained)
+    return [ids[: max(end, 1)] for ids, end in zip(sequences, ends, strict=True)]
+
+
+class _Targets:
+    """The distinct trained tokens of a batch: each is an id, and the node that predicts it."""
+
+    def __init__(self, tree: PrefixTree, batch: Batch) -> None:
+        ids, is_real = batch["labels"].cpu().numpy(), batch["attention_mask"].cpu().numpy()
+        nodes = np.full(ids.shape, -1)
+        for row, path in enumerate(tree.paths):
+            nodes[row, np.flatnonzero(is_real[row])[: len(path)]] = path
+        trained = trained_mask(batch).cpu().numpy()[:, 1:] & (nodes[:, :-1] >= 0)
+        pairs = nodes[:, :-1][trained] << 32 | ids[:, 1:][trained]
+        distinct, which = np.unique(pairs, return_inverse=True)
+        self.parents = distinct[None] >> 32
+        self.ids = torch.from_numpy(distinct[None] & 2**32 - 1).to(batch["input_ids"].device)
+        self._places = np.full(trained.shape, len(distinct))
+        self._places[trained] = which
+
+    def spread(self, values: torch.Tensor) -> torch.Tensor:
+        """From [1, targets] to the batch's shape, with 0 where nothing is trained."""
+        return _at(pad(values.squeeze(0), (0, 1)), self._places)
+
+
+def _predict(
+    model: Any, inputs: dict[str, Any], routed: bool, value_head: ValueHead | None
+) -> Predictions:
+    states: list[torch.Tensor] = []
+    with unwrapped(model).base_model.register_forward_hook(lambda *call: states.append(call[2][0])):
+        routers = {"output_router_logits": True} if routed else {}
+        outputs = model(**inputs, **routers, fused_lm_head=True)
+    return Predictions(**outputs, state_values=value_head(states[0]) if value_head else None)
+
+
+def _at(values: torch.Tensor, index: np.ndarray) -> torch.Tensor:
+    """Unlike indexing, this adds up its gradient in a fixed order on a CPU."""
+    flat = torch.from_numpy(index.ravel()).to(values.device)
+    return values.index_select(0, flat).view(*index.shape, *values.shape[1:])
+
+
+@contextmanager
+def _applied(patches: list[_Patch]) -> Iterator[None]:
+    before = [holder.get(name) for holder, name, _ in patches]
+    for holder, name, value in patches:
+        holder[name] = value
+    try:
+        yield
+    finally:
+        for (holder, name, _), value in zip(patches, before, strict=True):
+            holder[name] = value
+            if value is None:
+                del holder[name]
