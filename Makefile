@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo serve test test-slow test-gpu lint pins
+.PHONY: install demo serve test test-slow test-gpu bench lint pins
 
 install: $(READY)
 
@@ -27,6 +27,9 @@ test-slow: $(READY)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
