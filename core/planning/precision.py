@@ -8,6 +8,7 @@ from core.engine.support import is_causal, stock_path_notice, why_not_served
 from core.errors import unsupported
 from core.models.config import sdpa_is_exact
 from core.planning.memory import Load
+from core.spec.diffusion import Diffusion
 from core.spec.hardware import Device, DeviceNeeds
 from core.spec.job import JobSpec
 from core.spec.weights import Attention, Dtype
@@ -50,7 +51,8 @@ def choose_attention(
 
 
 def choose_fast_path(spec: JobSpec, model: PreTrainedModel, note: Callable[[str], None]) -> bool:
-    if not spec.training.fast_path or not is_causal(model):
+    is_diffusion = isinstance(spec.algorithm, Diffusion)
+    if not spec.training.fast_path or is_diffusion or not is_causal(model):
         return False
     if reason := why_not_served(model):
         note(stock_path_notice(reason))
