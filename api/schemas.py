@@ -123,7 +123,7 @@ class DependencyView(Record):
     """An earlier job that a spec names."""
 
     param: str
-    """The field that names it: `model`, or a grader's `model`."""
+    """The field that names it: `model`, `algorithm.baseline`, or a grader's `model`."""
     job_id: str
     """The job."""
     checkpoint_id: str | None
@@ -277,6 +277,8 @@ class CheckpointView(Record):
     """The step."""
     tag: str | None
     """A tagged checkpoint is never pruned."""
+    is_best: bool
+    """Whether `training.keep_best` has chosen it. It is then neither pruned nor expired."""
     bytes: int
     """Its size."""
     path: str

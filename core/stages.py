@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from core.errors import TuneryError
+from core.evaluation.comparison import evaluate
 from core.evaluation.grader_trial import run_trial
 from core.export.stages import check_exports, write_exports
 from core.planning.planner import download_weights, list_modules, make_plan
 from core.spec.plan import Plan
 from core.spec.protocol import Failed, Finished, JobTask, Outcome, PlanTask, Reporter, Stopped
+from core.spec.report import Report
 from core.training.job import Job
 from core.training.launch import train_on_ranks
 from core.training.peak import peak_memory_bytes
@@ -52,15 +54,24 @@ def _run(
         case "export":
             write_exports(Job(JobTask.model_validate(task)), Path(task["weights"]))
             return {}
+        case "evaluate":
+            job, weights = Job(JobTask.model_validate(task)), task.get("weights")
+            _yield_to_plans(job.task)
+            return evaluate(job, Path(weights) if weights else None, report).model_dump(mode="json")
         case "check":
-            return check_exports(Job(JobTask.model_validate(task)), report).model_dump(mode="json")
+            job, evaluated = Job(JobTask.model_validate(task)), Report(**task["evaluated"])
+            return check_exports(job, evaluated, report).model_dump(mode="json")
     raise ValueError(f"There is no stage named {stage}.")
+
+
+def _yield_to_plans(task: JobTask) -> None:
+    if task.plan.device.kind == "cpu":
+        os.nice(10)  # it fills every core, and someone is waiting for each plan
 
 
 def _train(task: JobTask, report: Reporter, stop: Callable[[], bool]) -> Path | None:
     spec = task.plan.spec
-    if task.plan.device.kind == "cpu":
-        os.nice(10)  # it fills every core, and someone is waiting for each plan
+    _yield_to_plans(task)
     if not spec.trains:
         return observe_adapter(Job(task))
     if spec.resources.devices > 1 and spec.resources.strategy != "layers":

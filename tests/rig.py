@@ -9,7 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from core.data.measured import PROMPTS
+from core.evaluation.comparison import evaluate
 from core.export.stages import check_exports, write_exports
+from core.folders import remove
 from core.planning.planner import make_plan
 from core.spec.hardware import Device
 from core.spec.protocol import (
@@ -21,6 +24,7 @@ from core.spec.protocol import (
     PlanTask,
     StepDone,
 )
+from core.spec.report import Report
 from core.training.job import Job
 from core.training.run import observe_adapter, train
 from tests.tiny import echo_rows, jsonl
@@ -61,9 +65,16 @@ class Run:
 
     def as_parent(self, *, merged=True):
         weights = self.artifact("adapter" if self.plan.spec.lora else "merged")
-        return Parent(
-            id="job-1", weights=weights, merged=self.artifact("merged") if merged else None
-        )
+        merge = self.artifact("merged") if merged else None
+        return Parent(id="job-1", weights=weights, merged=merge, **self._made_by)
+
+    def checkpoint(self, step):
+        [folder] = [path for path in self.checkpoints if path.name == f"checkpoint-{step}"]
+        return Parent(id=f"ckpt-{step}", weights=folder, **self._made_by)
+
+    @property
+    def _made_by(self):
+        return {"plan": self.plan, "job_folder": self.task.job_folder}
 
     def as_pending(self):
         return PendingParent(id="job-1", plan=self.plan, prepared=self.task.prepared)
@@ -86,8 +97,13 @@ class Run:
         write_exports(Job(self.task), self.weights)
         return self
 
+    def evaluate(self):
+        self.report = evaluate(Job(self.task), self.weights, self.updates.append)
+        return self
+
     def check(self):
-        self.report = check_exports(Job(self.task), self.updates.append)
+        evaluated = self.report or Report.empty()
+        self.report = check_exports(Job(self.task), evaluated, self.updates.append)
         return self
 
     def _reached(self, step):
@@ -132,7 +148,9 @@ class Rig:
         folder = self.folder / f"job-{next(self._numbers)}"
         for part in ("prepared", "attempt"):
             (folder / part).mkdir(parents=True)
-        training = {} if spec.get("algorithm") == "merge" else QUICK | (training or {})
+        algorithm = spec.get("algorithm")
+        name = algorithm.get("name") if isinstance(algorithm, dict) else algorithm
+        training = ({} if name in ("merge", "evaluate") else QUICK) | (training or {})
         plan = self.plan(model, rows, output=folder / "prepared", training=training, **spec)
         task = JobTask(
             job_id=folder.name,
@@ -145,7 +163,24 @@ class Rig:
         return Run(JobTask.model_validate_json(task.model_dump_json()))
 
     def run(self, model, rows=None, **spec):
-        return self.prepare(model, rows, **spec).train().export().check()
+        """With only the report's held-out figures, unless the spec has an `evaluation`."""
+        run = self.prepare(model, rows, **spec).train().export()
+        if run.plan.spec.trains:
+            if "evaluation" not in spec:
+                run.plan.spec.evaluation.general_text = False
+                remove(run.task.prepared / PROMPTS)
+            assert run.evaluate().report.error is None, run.report.error
+        return run.check()
+
+    def evaluate(self, model, rows=None, *, baseline=None, objective=None, data=None, **spec):
+        """An `evaluate` job on the rows."""
+        algorithm = {
+            "name": "evaluate",
+            "baseline": baseline and str(baseline),
+            "objective": objective,
+        }
+        data = {"train": None, "eval": self.file(rows)} | (data or {}) if rows else data
+        return self.prepare(model, algorithm=algorithm, data=data, **spec).evaluate()
 
 
 def slow(*values, **options):

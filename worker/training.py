@@ -1,22 +1,26 @@
-"""One attempt at a job on its devices: train, export, check, publish."""
+"""One attempt at a job on its devices: train, export, evaluate, check, publish."""
 
 import time
 from functools import partial
+from typing import Any
 
+from core.errors import TuneryError
 from core.folders import remove
 from core.spec.hardware import Device
 from core.spec.plan import Plan
 from core.spec.protocol import JobTask, StepDone, Update
+from core.spec.report import EvaluationError, Report
 from core.store import artifacts, checkpoints, progress, recovery, states
 from core.store.database import Transaction
 from core.store.leases import Lease
 from core.store.tables import Job, Json
-from worker.supervisor import Context, Supervisor
+from worker.supervisor import Context, Lost, Supervisor
 
 _NOTHING_LEFT = (
     "The job ran out of memory while {stage}, and no smaller micro-batch or recomputation is left "
     'to try. Lower training.max_length, set "quantization": "nf4", or use more devices.'
 )
+EVALUATION_TRIES = 2
 
 
 class Training(Supervisor[Job]):
@@ -25,16 +29,41 @@ class Training(Supervisor[Job]):
         assert job.needs
         self.devices, self.memory_bytes = devices, job.needs["memory_bytes"]
         self._folder = self.storage.attempt(job.id, job.attempt)
+        self._holds_exports, self._began = False, time.monotonic()
 
     def work(self) -> None:
         self._task = self.write(self._make_task)
         self._folder.mkdir(parents=True)
-        trained = self._run("train", "loading")
-        self._run("export", "exporting", **trained)
-        report = self._run("check", "checking")
+        spec = self._task.plan.spec
+        if spec.evaluates:
+            report = self._run("evaluate", "evaluating")
+        else:
+            trained = self._run("train", "loading")
+            self._run("export", "exporting", **trained)
+            evaluated = self._evaluate(trained) if spec.trains else Report.empty().model_dump()
+            report = self._run("check", "checking", evaluated=evaluated)
         self.write(partial(self._succeed, report=report))
 
-    def _run(self, stage: str, shown_as: str, **given: str) -> Json:
+    def _evaluate(self, trained: Json) -> Json:
+        """However the evaluation fails, the job goes on to publish what it has trained."""
+        self._holds_exports = True
+        try:
+            for _ in range(EVALUATION_TRIES):
+                try:
+                    return self._run("evaluate", "evaluating", **trained)
+                except Lost as lost:
+                    if lost.fault == recovery.WORKER_LOST:
+                        raise
+                    self._log(f"{lost.fault.what}\n".encode())
+                    message = f"{lost.fault.what} {lost.fault.mend}."
+                    failure = EvaluationError(message=message, code=lost.fault.code)
+        except TuneryError as error:
+            failure = EvaluationError(message=error.message, code=error.code, param=error.param)
+        finally:
+            self._holds_exports = False
+        return Report.empty(failure).model_dump()
+
+    def _run(self, stage: str, shown_as: str, **given: Any) -> Json:
         self.write(partial(self._begin, shown_as=shown_as))
         began, self.can_checkpoint = time.monotonic(), False
         gpus = [device.id for device in self.devices if device.kind == "cuda"]
@@ -51,7 +80,13 @@ class Training(Supervisor[Job]):
         states.set_progress(job, stage=shown_as)
 
     def is_asked_to_stop(self, row: Job) -> bool:
-        return row.stop_reason is not None
+        return row.stop_reason is not None or self._has_evaluated_too_long(row)
+
+    def _has_evaluated_too_long(self, job: Job) -> bool:
+        """The queue holds a job to its time limit only while it has steps to do."""
+        seconds = job.seconds_used + time.monotonic() - self._began
+        limit = job.time_limit_seconds
+        return limit is not None and seconds >= limit and self._task.plan.spec.evaluates
 
     def record(self, tx: Transaction, row: Job, update: Update) -> None:
         self.can_checkpoint |= isinstance(update, StepDone)
@@ -65,10 +100,12 @@ class Training(Supervisor[Job]):
             states.fail(tx, row, error | {"message": _NOTHING_LEFT.format(**row.progress)})
 
     def release(self, tx: Transaction, row: Job) -> None:
+        if row.stop_reason is None and self._has_evaluated_too_long(row):
+            row.stop_reason = "time_limit"
         states.stopped(tx, row)
 
     def tidy(self) -> None:
-        for path in self._folder.glob("*"):
+        for path in [] if self._holds_exports else self._folder.glob("*"):
             if not path.name.startswith("checkpoint-"):
                 remove(path)
 
@@ -95,6 +132,8 @@ class Training(Supervisor[Job]):
         task = self._task
         names = [check["artifact"] for check in report["checks"]]
         artifacts.publish_exports(tx, self.storage, job, task.exports, names)
+        last = job.progress["total_steps"]
+        checkpoints.prune(tx, self.storage, job, task.plan.spec.training.keep_checkpoints, last)
         states.succeed(tx, job, report)
         tx.after_commit(self.tidy)
         for path in (task.prepared, task.start_evidence):

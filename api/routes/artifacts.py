@@ -32,10 +32,10 @@ def list_checkpoints(
     """The checkpoints that are kept, by step."""
     of_job = Checkpoint.job_id == job_id
     with service.database.read() as tx:
-        find(tx, user, Job, job_id)
+        job = find(tx, user, Job, job_id)
         step = position(tx, Checkpoint.step, of_job, Checkpoint.id == after) if after else 0
         query = select(Checkpoint).where(of_job, Checkpoint.step > step).order_by(Checkpoint.step)
-        return page(tx, query, limit, lambda row: _checkpoint_view(service, row))
+        return page(tx, query, limit, lambda row: _checkpoint_view(service, job, row))
 
 
 @router.patch("/checkpoints/{checkpoint_id}")
@@ -48,9 +48,10 @@ def tag_checkpoint(
 ) -> CheckpointView:
     """Tag a checkpoint, so that `training.keep_checkpoints` and expiry spare it."""
     with service.database.write() as tx:
-        checkpoint = _checkpoint(tx, find_own(tx, user, Job, job_id), checkpoint_id)
+        job = find_own(tx, user, Job, job_id)
+        checkpoint = _checkpoint(tx, job, checkpoint_id)
         checkpoint.tag = change.tag
-    return _checkpoint_view(service, checkpoint)
+    return _checkpoint_view(service, job, checkpoint)
 
 
 @router.delete("/checkpoints/{checkpoint_id}")
@@ -161,6 +162,7 @@ def _artifact_view(service: Service, row: Artifact | Checkpoint) -> ArtifactView
     )
 
 
-def _checkpoint_view(service: Service, row: Checkpoint) -> CheckpointView:
+def _checkpoint_view(service: Service, job: Job, row: Checkpoint) -> CheckpointView:
     shared = _artifact_view(service, row).model_dump(exclude={"object", "files"})
-    return CheckpointView(id=row.id, step=row.step, tag=row.tag, **shared)
+    is_best = row.step == job.progress.get("best_step")
+    return CheckpointView(id=row.id, step=row.step, tag=row.tag, is_best=is_best, **shared)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Header, Query, Request
+from fastapi import APIRouter, Body, Depends, Header, Query, Request
 from sqlalchemy import ColumnElement, Select, exists, select
 from sqlalchemy.orm import selectinload
 
@@ -14,6 +14,7 @@ from api.job_views import job_views
 from api.paging import After, Limit, newest_first
 from api.schemas import Deleted, JobChange, JobView, Page
 from core.errors import TuneryError, did_you_mean
+from core.spec.evaluation import Reevaluation
 from core.spec.report import Report
 from core.store import jobs, states
 from core.store.accounts import find, find_own
@@ -185,10 +186,31 @@ def delete_job(job_id: JobId, service: TheService, user: Caller) -> Deleted:
 
 @router.get("/{job_id}/report")
 def get_report(job_id: JobId, service: TheService, user: Caller) -> Report:
-    """Held-out loss before and after, the verdict, and the check of each export."""
+    """The verdict, each held-out figure before and after with its interval, answers side by side,
+    and the check of each export."""
     with service.database.read() as tx:
         job = find(tx, user, Job, job_id)
     if job.report is None:
         message = f"A job has a report once it has succeeded. This one's status is {job.status}."
         raise TuneryError(message, code="not_found")
     return Report.model_validate(job.report)
+
+
+@router.post("/{job_id}/evaluate")
+def evaluate_job(
+    job_id: JobId,
+    service: TheService,
+    user: Caller,
+    board: TheBoard,
+    notify: Notify,
+    changes: Annotated[Reevaluation | None, Body(examples=[{}])] = None,
+    idempotency_key: IdempotencyKey = None,
+) -> JobView:
+    """Run a job's evaluation again, on the same held-out rows and against the same starting model.
+    The answer is a new job, which gets its own report."""
+    with service.database.write() as tx:
+        job = find(tx, user, Job, job_id)
+        again = jobs.evaluate_again(tx, user, job, changes or Reevaluation(), idempotency_key)
+        views = job_views(tx, user, [again])
+    notify()
+    return board.placed(views)[0]

@@ -1,13 +1,15 @@
 """The whole pass over a job's data: file -> rows -> examples -> tokens, counted and split."""
 
+from array import array
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from core.data.example import BadRow, Example
+from core.data.measured import Origins
 from core.data.prompts import PromptEncoder
 from core.data.shapes import to_examples
 from core.data.sources import OpenSource
@@ -33,6 +35,7 @@ class PreparedData:
     has_conversations: bool
     reply_length: int | None = None  # what diffusion fills replies to
     sharing: Sharing | None = None
+    held_out: Origins = field(default_factory=lambda: Origins(np.arange(0), np.zeros(0, bool)))
 
 
 class DataPass:
@@ -51,10 +54,11 @@ class DataPass:
         self._encoder = encoder
         self._tally = Tally(tokenizer)
         self._writer = TokenWriter(task.output) if task.output else None
+        self._row_of, self._is_cut, self._rows_read = array("q"), array("b"), 0
 
     def run(self) -> PreparedData:
         data, tally = self._data, self._tally
-        training_examples = self._read("train", data.train)
+        training_examples = self._read("train", data.train) if data.train else 0
         if data.eval is None:
             wanted = min(int(training_examples * data.eval_fraction), data.max_eval_rows)
             held_out = hold_out(np.asarray(tally.prompt_hashes), wanted, self._training.seed)
@@ -68,11 +72,14 @@ class DataPass:
             tally.padded_batch_tokens(self._training.batch_size),
             tally.has_conversations,
             sharing=tally.sharing(self._training.batch_size),
+            held_out=Origins(
+                np.asarray(self._row_of)[held_out], np.asarray(self._is_cut, bool)[held_out]
+            ),
         )
 
     def _read(self, name: Source, source: DataSource) -> int:
         """Returns how many examples the source gave."""
-        before = len(self._tally.prompt_hashes)
+        before, self._rows_read = len(self._tally.prompt_hashes), 0
         try:
             opened = OpenSource(source, self._data, self._task, self._note)
             is_graded = isinstance(self._encoder, PromptEncoder)
@@ -107,8 +114,11 @@ class DataPass:
             if isinstance(row, Encoded):
                 tally.use(row)
                 examples += row.examples
+                self._row_of.extend([self._rows_read] * len(row.examples))
+                self._is_cut.extend([row.cut_tokens > 0] * len(row.examples))
             else:
                 tally.reject(name, row.line, row.reason)
+            self._rows_read += 1
         if self._writer and examples:
             self._writer.write(examples)
 

@@ -54,7 +54,7 @@ class PromptEncoder:
             return example
         if example.text is not None:
             raise wrong_shape(example, self._algorithm, "prompts")
-        messages, reference = _prompt_and_reference(example)
+        messages, reference = prompt_and_reference(example)
         try:
             if not messages or messages[-1]["role"] not in ("user", "tool"):
                 raise RowError("Its prompt must end with the user's turn, or a tool's. Mend it.")
@@ -72,7 +72,7 @@ class PromptEncoder:
         return text, about
 
 
-def _prompt_and_reference(example: Example) -> tuple[list[Message], str | None]:
+def prompt_and_reference(example: Example) -> tuple[list[Message], str | None]:
     """The row's last reply is not shown to the model. Graders may compare answers with it."""
     if example.replies:
         is_bad = example.label is False

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from peft import get_peft_model_state_dict
 
 from core.evaluation.probe import Probe, mean_kl, rounding_noise
 from core.folders import flush, publish
@@ -25,9 +26,6 @@ class Evidence:
     log_probs: torch.Tensor
     kl_rounding: float = 0.0
     adapter_sha256: str | None = None
-    held_out_losses: torch.Tensor | None = None  # summed over each example's trained tokens
-    held_out_tokens: torch.Tensor | None = None
-    measures: dict[str, torch.Tensor] = field(default_factory=dict)  # for each held-out example
     weights: dict[str, torch.Tensor] = field(default_factory=dict)  # for the reference policy
 
     def save(self, path: Path) -> None:
@@ -39,7 +37,8 @@ class Evidence:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        return cls(**torch.load(path, weights_only=True))
+        stored = torch.load(path, weights_only=True)  # earlier versions stored more
+        return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
 
 
 def observe(model: Any, probe: Probe, plan: Plan, *, with_rounding: bool) -> Evidence:
@@ -50,6 +49,14 @@ def observe(model: Any, probe: Probe, plan: Plan, *, with_rounding: bool) -> Evi
         if with_rounding:
             with rounding_noise(model, _coarsest_epsilon(plan)):
                 evidence.kl_rounding = mean_kl(evidence.log_probs, probe.log_probs(model))
+    return evidence
+
+
+def observe_trained(model: Any, probe: Probe, plan: Plan) -> Evidence:
+    evidence = observe(model, probe, plan, with_rounding=True)
+    if plan.spec.lora:
+        tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
+        evidence.adapter_sha256 = digest(tensors)
     return evidence
 
 

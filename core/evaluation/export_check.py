@@ -29,7 +29,7 @@ def check_export(
     name: Export, folder: Path, plan: Plan, start: Evidence, trained: Evidence, device: str
 ) -> ExportCheck:
     was_divided = plan.spec.resources.strategy in ("sharded", "layers")
-    if (name == "merged" or was_divided) and not _fits(plan, device):
+    if (name == "merged" or was_divided) and not fits_one_card(plan, device):
         device = "cpu"
     model = _reload(name, folder, plan, device)
     _check_placement(name, model, torch.empty(0, device=device).device)
@@ -59,7 +59,7 @@ def check_export(
     )
 
 
-def _fits(plan: Plan, device: str) -> bool:
+def fits_one_card(plan: Plan, device: str) -> bool:
     """A model that trained in 4 bits, or on several cards, may be too large for one."""
     needed = plan.parameters * DTYPE_BYTES[plan.export_dtype]
     return device == "cpu" or 1.2 * needed < torch.cuda.mem_get_info()[0]
@@ -112,6 +112,6 @@ def _check_tokenizer(name: Export, folder: Path, plan: Plan, model: Any) -> None
 def _failed(name: Export, problem: str) -> TuneryError:
     return TuneryError(
         f"The `{name}` export failed its check: reloaded, it {problem}. It is not published. The "
-        "trained weights are safe in the job's last checkpoint.",
+        "trained weights are safe in the job's checkpoints.",
         code="export_check_failed",
     )

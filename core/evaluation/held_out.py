@@ -1,42 +1,90 @@
-"""Held-out measures before and after, with a paired bootstrap interval, and the verdict."""
+"""A figure for two models on the same examples: its paired bootstrap interval, and the verdict."""
 
-from typing import Literal
+import math
+from collections.abc import Callable
+from statistics import NormalDist
 
 import numpy as np
 
-from core.spec.report import HeldOutLoss, HeldOutMeasure
+from core.spec.report import Change, HeldOutLoss, HeldOutMeasure, Verdict
 
 RESAMPLES = 2000
-# With fewer examples a bootstrap interval is far too narrow to be trusted.
+# With fewer, a bootstrap sees too little of the spread to be trusted.
 MIN_ROWS_FOR_VERDICT = 8
+_DRAWS_AT_ONCE = 2**20
+_Z = NormalDist().inv_cdf(0.975)
 
 
-def compare(before: np.ndarray, after: np.ndarray, tokens: np.ndarray) -> HeldOutLoss:
-    """`before` and `after` hold each example's summed loss; `tokens`, its trained tokens."""
-    generator, change = np.random.default_rng(0), after - before
-    draws = (generator.integers(len(tokens), size=len(tokens)) for _ in range(RESAMPLES))
-    changes = [change[rows].sum() / tokens[rows].sum() for rows in draws]
-    low, high = np.percentile(changes, [2.5, 97.5])
-    return HeldOutLoss(
-        rows=len(tokens),
-        before=before.sum() / tokens.sum(),
-        after=after.sum() / tokens.sum(),
-        change_low=low,
-        change_high=high,
+def compare_losses(
+    before: np.ndarray,
+    after: np.ndarray,
+    items: np.ndarray | None = None,
+    groups: np.ndarray | None = None,
+) -> HeldOutLoss:
+    """Each example's loss, summed over its `items`. Examples of a group are drawn together."""
+    return HeldOutLoss(**dict(_compare(before, after, items, groups, lower_is_better=True)))
+
+
+def compare_perplexities(
+    before: np.ndarray, after: np.ndarray, tokens: np.ndarray, groups: np.ndarray | None = None
+) -> HeldOutLoss:
+    change = _compare(before, after, tokens, groups, lower_is_better=True, shown_as=_exp)
+    return HeldOutLoss(**dict(change))
+
+
+def compare_means(
+    before: np.ndarray, after: np.ndarray, groups: np.ndarray | None = None
+) -> HeldOutMeasure:
+    return HeldOutMeasure(**dict(_compare(before, after, None, groups, lower_is_better=False)))
+
+
+def _compare(
+    before: np.ndarray,
+    after: np.ndarray,
+    items: np.ndarray | None,
+    groups: np.ndarray | None,
+    *,
+    lower_is_better: bool,
+    shown_as: Callable[[np.ndarray], np.ndarray] = lambda means: means,
+) -> Change:
+    items = np.ones(len(before)) if items is None else items
+    group_of = np.arange(len(before)) if groups is None else np.unique_inverse(groups)[1]
+    sums = np.stack([np.bincount(group_of, values) for values in (before, after, items)])
+    count = sums.shape[1]
+    resampled = _resampled_totals(sums)
+    old, new = shown_as(resampled[:2] / resampled[2])
+    tail = _tail(count)
+    low, high = np.quantile(new - old, [tail, 1 - tail])
+    verdict: Verdict = "not_shown"
+    if count >= MIN_ROWS_FOR_VERDICT and not low <= 0 <= high:
+        verdict = "better" if (high < 0) == lower_is_better else "worse"
+    old, new = shown_as(sums[:2].sum(axis=1) / sums[2].sum())
+    return Change(
+        rows=len(before), before=old, after=new, change_low=low, change_high=high, verdict=verdict
     )
 
 
-def compare_means(before: np.ndarray, after: np.ndarray) -> HeldOutMeasure:
-    return HeldOutMeasure(**dict(compare(before, after, np.ones(len(before)))))
+def _resampled_totals(sums: np.ndarray) -> np.ndarray:
+    """[figures, resamples], from [figures, groups]."""
+    generator, count = np.random.default_rng(0), sums.shape[1]
+    at_once = max(_DRAWS_AT_ONCE // count, 1)
+    sizes = [min(at_once, RESAMPLES - done) for done in range(0, RESAMPLES, at_once)]
+    draws = (generator.integers(count, size=(size, count)) for size in sizes)
+    return np.hstack([[figure[rows].sum(axis=1) for figure in sums] for rows in draws])
 
 
-def verdict(
-    loss: HeldOutLoss | None, reward: HeldOutMeasure | None = None
-) -> Literal["better", "worse", "not_shown"]:
-    """By the loss or, where there is none, by the reward."""
-    change = loss or reward
-    if change is None or change.rows < MIN_ROWS_FOR_VERDICT:
-        return "not_shown"
-    if change.change_low <= 0 <= change.change_high:
-        return "not_shown"
-    return "better" if (change.change_high < 0) == (change is loss) else "worse"
+def _tail(count: int) -> float:
+    """The share of resamples to leave out at each end.
+
+    At 2.5% the interval is too narrow for a small sample. Hesterberg's expanded percentile interval
+    widens it as Student's t would.
+    """
+    if count < 2:
+        return 0.0
+    freedom = count - 1
+    t = _Z + (_Z**3 + _Z) / (4 * freedom) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)
+    return NormalDist().cdf(-t * math.sqrt(count / freedom))
+
+
+def _exp(losses: np.ndarray) -> np.ndarray:
+    return np.exp(np.minimum(losses, 700))  # JSON has no infinity

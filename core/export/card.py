@@ -1,16 +1,16 @@
 """The model card: what an export is, how to load it, and how to make it again."""
 
-import html
 import json
-import re
 from importlib.metadata import version
 
 import jinja2
 
+from core.export.card_report import as_text, evaluation_section
 from core.export.diffusion import SAMPLING, both_ways_options
 from core.models.config import load_config, skeleton
 from core.models.families import is_encoder
 from core.models.heads import model_class, unquantized_modules
+from core.models.provenance import Provenance
 from core.models.quantization import bnb_config, stored_quantization
 from core.spec.report import ExportCheck, Report
 from core.training.job import Job
@@ -53,15 +53,8 @@ tags: [tunery, {{ spec.algorithm.name }}]
 {% for source, digest in plan.data_sha256.items() %}
 | SHA-256 of the {{ source }} data | {{ digest }} |
 {% endfor %}
-| Steps | {{ plan.steps }} |
-{% if report.held_out %}
-| Held-out loss | {{ "%.4f before, %.4f after, on %d examples" | format(
-    report.held_out.before, report.held_out.after, report.held_out.rows) }} |
-{% endif %}
-{% for name, measure in report.measures.items() %}
-| Held-out {{ name | text }} | {{ "%.4f before, %.4f after, on %d examples" | format(
-    measure.before, measure.after, measure.rows) }} |
-{% endfor %}
+| Steps | {{ plan.steps }}{{ " planned; this is the best checkpoint, of step %d" % step
+    if spec.training.keep_best }} |
 | Verdict | {{ report.verdict }} |
 | KL from the trained model | {{ "%.2g (the starting model: %.2g; the limit: %.2g)" | format(
     check.kl_export, check.kl_start, check.threshold) }} |
@@ -69,7 +62,7 @@ tags: [tunery, {{ spec.algorithm.name }}]
 | Check | Inconclusive: training moved the model by no more than rounding does |
 {% endif %}
 | Libraries | {{ libraries }} |
-
+{{ evaluation }}
 ## Use
 
 ```python
@@ -100,8 +93,8 @@ print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_t
 
 def write_card(job: Job, check: ExportCheck, report: Report) -> None:
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
-    environment.filters |= {"text": _as_text, "quoted": lambda s: json.dumps(s, ensure_ascii=False)}
-    is_adapter = check.artifact == "adapter"
+    environment.filters |= {"text": as_text, "quoted": lambda s: json.dumps(s, ensure_ascii=False)}
+    is_adapter, record = check.artifact == "adapter", Provenance.read(job.exports / check.artifact)
     card = environment.from_string(_CARD).render(
         job=job,
         plan=job.plan,
@@ -109,6 +102,8 @@ def write_card(job: Job, check: ExportCheck, report: Report) -> None:
         base=job.base,
         check=check,
         report=report,
+        evaluation=evaluation_section(report),
+        step=record.step if record else 0,
         is_adapter=is_adapter,
         scores=job.plan.start.head == "score",
         unmasking=SAMPLING,
@@ -117,11 +112,6 @@ def write_card(job: Job, check: ExportCheck, report: Report) -> None:
         loading="\n".join(_adapter_loading(job) if is_adapter else _merged_loading(job)),
     )
     (job.exports / check.artifact / "README.md").write_text(card, encoding="utf-8")
-
-
-def _as_text(text: str) -> str:
-    """Users' text stays text in Markdown."""
-    return re.sub(r"([\\`*_\[\]|#!])", r"\\\1", html.escape(" ".join(text.split()), quote=False))
 
 
 def _merged_loading(job: Job) -> list[str]:

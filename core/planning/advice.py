@@ -10,10 +10,27 @@ from core.spec.preferences import Kto
 def advise(plan: Plan) -> Iterator[str]:
     if plan.spec.trains:
         yield from _on_training(plan)
+    if plan.spec.evaluates:
+        yield from _on_evaluating(plan)
     if plan.vocabulary.template == "plain" and plan.spec.chat_template is None:
         yield "The model has no chat template, so it gets `plain`, which travels with the export."
     if not CALIBRATIONS[plan.device.kind].is_measured:
         yield "The memory estimate is unmeasured on GPUs: it has not been compared with a real one."
+
+
+def _on_evaluating(plan: Plan) -> Iterator[str]:
+    rows = plan.rows
+    if rows.rejected:
+        yield f"{rows.rejected} of {rows.read} rows are left out: see `rejections`."
+    if plan.truncation.trained_tokens:
+        yield f"training.max_length cuts {plan.truncation.trained_tokens} reply tokens."
+    if rows.train:
+        yield (
+            f"Only the {rows.eval} examples that training would hold out of data.train are "
+            "evaluated. To evaluate on a whole file, give it as data.eval."
+        )
+    if plan.spec.objective is None and not plan.spec.evaluation.graders:
+        yield "The rows have no replies, so only evaluation.graders could give a verdict."
 
 
 def _on_training(plan: Plan) -> Iterator[str]:
@@ -39,6 +56,10 @@ def _on_training(plan: Plan) -> Iterator[str]:
         )
     if not rows.eval:
         yield "Nothing is held out, so the report cannot tell whether the model improved."
+    measures = -(-plan.steps // (training.eval_every or plan.steps))
+    if training.keep_best and (training.keep_best.patience or 0) + 1 >= measures:
+        effect = "stop early" if training.keep_best.patience else "choose a checkpoint"
+        yield f"{measures} held-out measures are too few to {effect}. Lower training.eval_every."
     if (training.warmup_steps or 0) >= plan.steps:
         yield (
             f"The warm-up ({training.warmup_steps} steps) lasts the whole run ({plan.steps}), so "

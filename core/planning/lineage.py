@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from core.errors import TuneryError, unsupported
-from core.models import sources
+from core.models import integrity, sources
 from core.models.config import load_config
 from core.models.families import DENOISER_FILE
 from core.models.heads import has_score_head
@@ -26,6 +26,7 @@ def resolve_lineage(spec: JobSpec, task: PlanTask, note: Callable[[str], None]) 
     if isinstance(task.parent, PendingParent):
         lineage = pending.stand_in(spec, task.parent, note)
     elif task.parent:
+        integrity.check_still_there(task.parent.weights, task.parent.id)
         lineage = _from_folder(spec, task, _own(task.parent.weights, task), note)
     else:
         named = sources.resolve(spec.model, spec.revision, task.access, "model")
@@ -52,6 +53,7 @@ def _from_folder(
     provenance = Provenance.read(folder)
     if sources.is_adapter(folder):
         return _from_adapter(spec, task, named, provenance, note)
+    integrity.check_not_half_an_adapter(folder)
     return _from_model(spec, task, named, provenance)
 
 
@@ -69,10 +71,13 @@ def _from_model(
         raise unsupported(
             "base_model", f"'{spec.model}' is not an adapter. Leave `base_model` out."
         )
-    if not spec.trains:
+    is_checkpoint = bool(task.parent and task.parent.id.startswith("ckpt-"))
+    if not (spec.trains or spec.evaluates or is_checkpoint):
         raise unsupported(
             "model", f"'{spec.model}' is not an adapter, so there is nothing to merge."
         )
+    if not (spec.trains or spec.evaluates) and spec.quantization:
+        raise unsupported("quantization", "A checkpoint is exported as it is. Leave this out.")
     trained_whole = bool(task.parent and provenance and provenance.full_weights)
     lora = inheritance.lora_after_whole_model(spec, trained_whole=trained_whole)
     own_head: Head = "score" if has_score_head(load_config(model, {})) else "tokens"
@@ -89,7 +94,10 @@ def _from_model(
         ancestors=provenance.lineage if provenance else [],
         origin=_origin(model, task, provenance),
     )
-    return inheritance.settled(start, lora, _quantization(spec, model, spec.quantization))
+    quantization = _quantization(spec, model, spec.quantization)
+    if not spec.trains:
+        return Lineage(start, None, quantization)
+    return inheritance.settled(start, lora, quantization)
 
 
 def _from_adapter(
@@ -100,8 +108,10 @@ def _from_adapter(
     note: Callable[[str], None],
 ) -> Lineage:
     folder = sources.with_weights(adapter)
+    integrity.check_adapter_files(folder)
     adapter_settings(folder)  # refused before its base is looked for
     base = _base_of(spec, task, folder, provenance)
+    integrity.check_own_base(provenance, base)
     own_head = adapter_head(folder, base)
     recorded = provenance.quantization if provenance else spec.quantization
     quantized = _quantization(spec, base, recorded)

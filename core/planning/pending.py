@@ -31,6 +31,8 @@ def stand_in(spec: JobSpec, parent: PendingParent, note: Callable[[str], None]) 
         origin=plan.start.origin,
         is_provisional=True,
     )
+    if spec.evaluates:
+        return Lineage(start, None, quantized if plan.spec.lora else spec.quantization)
     if plan.spec.lora is None:
         if not spec.trains:
             raise unsupported(

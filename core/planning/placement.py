@@ -36,7 +36,9 @@ def strategies(spec: JobSpec, device: Device) -> list[Strategy]:
     if count == 1 and asked in ("sharded", "layers"):
         raise unsupported("resources.strategy", f"{asked} needs several devices. Ask for more.")
     if count > 1 and not spec.trains:
-        raise unsupported("resources.devices", "A merge uses one device. Leave this out.")
+        raise unsupported(
+            "resources.devices", "A merge or an evaluation uses one device. Leave this out."
+        )
     problems: dict[Strategy, str | None] = {
         "data_parallel": None,
         "sharded": _cannot_shard(spec),

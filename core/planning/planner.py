@@ -24,6 +24,8 @@ from core.planning import placement, precision, schedule
 from core.planning.adapter import check_adapter, check_dropout, outline
 from core.planning.advice import advise
 from core.planning.diffusion import DiffusionPlanner
+from core.planning.evaluate_job import add_baseline, with_objective
+from core.planning.evaluation import Setting, plan_evaluation
 from core.planning.grading import find_reward_models
 from core.planning.inheritance import Lineage
 from core.planning.lineage import resolve_lineage
@@ -31,10 +33,18 @@ from core.planning.memory import Adapter, Load, disk_bytes, frozen_bytes, peak_m
 from core.planning.reading import read_data
 from core.planning.shape import Shape
 from core.planning.sizing import check_host_fits, fit, on_fast_path
-from core.spec.algorithms import Merge
 from core.spec.hardware import Device
 from core.spec.job import Export, JobSpec
-from core.spec.plan import Head, ModelModules, Plan, Start, Vocabulary, loads_second_model
+from core.spec.objective import Objective
+from core.spec.plan import (
+    EvaluationPlan,
+    Head,
+    ModelModules,
+    Plan,
+    Start,
+    Vocabulary,
+    loads_second_model,
+)
 from core.spec.protocol import PendingParent, PlanTask
 from core.spec.reinforcement import Online
 
@@ -50,13 +60,14 @@ def make_plan(task: PlanTask) -> Plan:
     device = placement.best_device(spec, task.devices)
     lineage = resolve_lineage(spec, task, note)
     model = _starting_skeleton(lineage.start, task)
+    spec = with_objective(spec, lineage.start.head, task)
     spec = _resolve_settings(spec, lineage, model, device, note)
     check_adapter(spec, lineage.start, model, device)
     strategies = placement.strategies(spec, device)
     reward_models = {}
-    if isinstance(spec.algorithm, Online):
+    if isinstance(spec.objective, Online):
         check_can_sample(model)
-        reward_models = find_reward_models(spec.algorithm.graders, task, "algorithm.graders")
+        reward_models = find_reward_models(spec.objective.graders, task, "algorithm.graders")
     tokenizer = load_tokenizer(lineage.start.tokenizer)
     masks = None
     if lineage.start.head == "masks":
@@ -75,14 +86,19 @@ def make_plan(task: PlanTask) -> Plan:
     load = _load(spec, lineage.start, adapter, data, device, list(reward_models.values()))
     if spec.trains and spec.training.fast_path:
         load = on_fast_path(load, data.sharing)
-    load = fit(shape, load, spec.training, device, strategies)
+    sizing = spec.training
+    if spec.evaluates:  # the nearest to keeping no activations
+        sizing = sizing.model_copy(update={"activation_checkpointing": True})
+    load = fit(shape, load, sizing, device, strategies)
     spec.resources = spec.resources.model_copy(update={"strategy": load.strategy})
     check_host_fits(spec, lineage.start, shape, device)
     steps = 0
-    if not isinstance(spec.algorithm, Merge):
+    if isinstance(spec.algorithm, Objective):
         rows = data.summary.rows
         spec.training = schedule.resolve_training(spec.training, spec.algorithm, rows, load)
         steps = schedule.count_steps(spec.training, rows)
+    elif spec.evaluates:
+        spec.training.micro_batch_tokens = spec.training.micro_batch_tokens or load.tokens
     memory = peak_memory(shape, load)
     plan = Plan(
         **dict(data.summary),
@@ -102,9 +118,11 @@ def make_plan(task: PlanTask) -> Plan:
         device=precision.device_needs(device, load, memory),
         memory_bytes=memory,
         disk_bytes=_disk_needed(spec, lineage.start, shape, load, steps, task),
-        warnings=list(warnings)[:MAX_WARNINGS],
+        warnings=[],
     )
-    plan.warnings += advise(plan)
+    plan_evaluation(plan, data.held_out, Setting(task, model, tokenizer, shape, load, device, note))
+    plan.warnings = [*list(warnings)[:MAX_WARNINGS], *advise(plan)]
+    add_baseline(plan, task, make_plan)
     if task.output:
         tokenizer.save_pretrained(task.output / "tokenizer")
     return plan
@@ -137,8 +155,11 @@ def _modules_under(algorithm: str, task: PlanTask) -> ModelModules:
 
 def download_weights(plan: Plan) -> None:
     """Done before the job queues, so that no device waits on the network."""
-    for start in (plan.start, *plan.reward_models.values()):
+    evaluation = plan.evaluation or EvaluationPlan()
+    for start in (plan.start, *plan.reward_models.values(), *evaluation.reward_models.values()):
         sources.with_weights(start.base)
+    if evaluation.baseline_plan:
+        download_weights(evaluation.baseline_plan)
     if plan.spec.reference == "base" and plan.start.origin:
         sources.with_weights(plan.start.origin)
 
@@ -181,7 +202,7 @@ def _resolve_settings(
         "dtype": dtype,
         "export_dtype": dtype if spec.export_dtype == "auto" else spec.export_dtype,
         "attention": precision.choose_attention(spec, model, dtype, device),
-        "exports": sorted(set(spec.exports or exports)),
+        "exports": None if spec.evaluates else sorted(set(spec.exports or exports)),
         "training": spec.training.model_copy(update=training),
     }
     return spec.model_copy(update=resolved)
@@ -203,6 +224,12 @@ def _fit_vocabulary(
         tokenizer, spec, embedding_rows(model), stops, note, start.head, family
     )
     if start.adapter_use == "train" or not spec.trains:
+        if vocabulary.added_tokens and spec.evaluates:
+            raise unsupported(
+                "chat_template" if spec.chat_template else "special_tokens",
+                f"The model lacks the token {vocabulary.added_tokens[0]}, and an evaluation trains "
+                "none. Use the model's own template and tokens.",
+            )
         if vocabulary.added_tokens:
             raise unsupported(
                 "special_tokens",
@@ -241,7 +268,7 @@ def _load(
         tokens=data.padded_batch_tokens,
         batch_tokens=data.padded_batch_tokens,
         longest=data.longest_sequence,
-        rows_together=1 if isinstance(algorithm, Merge) else algorithm.rows_together,
+        rows_together=spec.objective.rows_together if spec.objective else 1,
         reference="model" if loads_second_model(spec, start) else spec.reference and "adapter",
         reward_model_bytes=sum(
             frozen_bytes(
@@ -262,6 +289,8 @@ def _disk_needed(
     written = -(-steps // training.checkpoint_every) if training.checkpoint_every else steps
     # One more than is kept: the newest is whole before the oldest goes.
     checkpoints = min(written, training.keep_checkpoints + 1)
+    if training.keep_best:  # the best, and the best before it
+        checkpoints = min(steps, training.keep_checkpoints + 3)
     merges = ("merged" in (spec.exports or [])) + (spec.trains and start.adapter_use == "merge")
     needed = disk_bytes(shape, load, checkpoints, merges, spec.export_dtype)
     if needed > task.free_disk_bytes:

@@ -12,10 +12,10 @@ from core.data.prompts import PromptEncoder
 from core.data.tally import Sharing
 from core.data.tokens import Encoder, RowEncoder, tokenize
 from core.evaluation.probe import PROBE_TOKENS
+from core.evaluation.scoring import EXAMPLES_AT_ONCE
 from core.planning.grading import GraderTrials
 from core.spec.diffusion import Diffusion
 from core.spec.job import JobSpec
-from core.spec.objective import Objective
 from core.spec.plan import DataSummary, Vocabulary
 from core.spec.protocol import PlanTask
 from core.spec.reinforcement import Online
@@ -28,9 +28,11 @@ def read_data(
     task: PlanTask,
     note: Callable[[str], None],
 ) -> PreparedData:
-    algorithm, data, training = spec.algorithm, spec.data, spec.training
-    if data is None or not isinstance(algorithm, Objective):
+    algorithm, data, training = spec.objective, spec.data, spec.training
+    if data is None:
         return PreparedData(DataSummary(), PROBE_TOKENS, PROBE_TOKENS, has_conversations=False)
+    if spec.evaluates:  # with no step to fit, a pass takes as many rows as memory allows
+        training = training.model_copy(update={"batch_size": EXAMPLES_AT_ONCE})
     if isinstance(algorithm, Diffusion):
         filling = FillingEncoder(tokenizer, vocabulary, training.max_length, algorithm.reply_length)
         read = DataPass(data, training, tokenizer, filling, task, note).run()
@@ -43,6 +45,9 @@ def read_data(
         return replace(read, reply_length=filling.reply_length)
 
     replies = Encoder(tokenizer, vocabulary, training.max_length)
+    if algorithm is None:
+        alone = PromptEncoder(tokenizer, replies, "evaluate", training.max_length, lambda _: None)
+        return DataPass(data, training, tokenizer, alone, task, note).run()
     if not isinstance(algorithm, Online):
         encoders: dict[str, RowEncoder] = {
             "replies": replies,

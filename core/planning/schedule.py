@@ -16,7 +16,7 @@ from core.spec.reinforcement import Online
 
 def max_length(spec: JobSpec, config: PreTrainedConfig) -> int:
     is_given = "max_length" in spec.training.model_fields_set
-    new_tokens = spec.algorithm.max_new_tokens if isinstance(spec.algorithm, Online) else 0
+    new_tokens = spec.objective.max_new_tokens if isinstance(spec.objective, Online) else 0
     asked = spec.training.max_length + (0 if is_given else new_tokens)
     context = context_length(config) or asked
     if asked > context and is_given:
@@ -49,7 +49,7 @@ def resolve_training(
     answers = algorithm.group_size if isinstance(algorithm, Online) else 1
     passes = max(rows.eval, 1) * (algorithm.eval_draws if isinstance(algorithm, Diffusion) else 1)
     affordable = 3 * steps * training.batch_size * answers // (10 * passes)
-    evaluations = min(max(affordable, 1), 10)
+    evaluations = 10 if training.keep_best else min(max(affordable, 1), 10)
     resolved = {
         "learning_rate": training.learning_rate or default_rate,
         "warmup_steps": training.warmup_steps or math.ceil(training.warmup_ratio * steps),

@@ -24,7 +24,8 @@ class Sft(Objective):
 
 
 class Merge(Section):
-    """No training: merge the adapter that `model` names into its base, and check the result."""
+    """No training: merge the adapter that `model` names into its base, or export a checkpoint of
+    all weights, and check the result."""
 
     name: Literal["merge"]
     """The algorithm."""
@@ -34,10 +35,33 @@ def _expand_name(given: Any) -> Any:
     return {"name": given} if isinstance(given, str) else given
 
 
-_Config = Annotated[
-    Sft | Dpo | Kto | Reward | Grpo | Rloo | Ppo | Diffusion | Merge, Field(discriminator="name")
-]
-_NeedsNoSettings = Literal["sft", "dpo", "kto", "reward", "diffusion", "merge"]
+_Trains = Sft | Dpo | Kto | Reward | Grpo | Rloo | Ppo | Diffusion
+_TrainsWithNoSettings = Literal["sft", "dpo", "kto", "reward", "diffusion"]
+_Objective = Annotated[_Trains, Field(discriminator="name")]
+
+
+class Evaluate(Section):
+    """No training: compare `model` with a baseline on the rows of `data.eval`, for the report."""
+
+    name: Literal["evaluate"]
+    """The algorithm."""
+    baseline: str | None = Field(None, min_length=1, max_length=1000)
+    """Any model, adapter, job or checkpoint. Null is what the job in `model` started from; for an
+    adapter made elsewhere, its base; and for a plain model, itself."""
+    objective: (
+        Annotated[
+            _Objective,
+            BeforeValidator(
+                _expand_name, json_schema_input_type=_TrainsWithNoSettings | _Objective
+            ),
+        ]
+        | None
+    ) = None
+    """Measure as a job of this algorithm would. Null goes by the model and the rows' shape."""
+
+
+_Config = Annotated[_Trains | Merge | Evaluate, Field(discriminator="name")]
+_NeedsNoSettings = Literal[_TrainsWithNoSettings, "merge", "evaluate"]
 Algorithm = Annotated[
     _Config, BeforeValidator(_expand_name, json_schema_input_type=_NeedsNoSettings | _Config)
 ]

@@ -88,8 +88,9 @@ class Columns(Section):
 class DataSpec(Section):
     """What to train on."""
 
-    train: DataSource
-    """The training data: a file id, `{"hub": …}`, `{"path": …}` or `{"sample": …}`."""
+    train: DataSource | None = None
+    """The training data: a file id, `{"hub": …}`, `{"path": …}` or `{"sample": …}`. Required,
+    except for `evaluate`."""
     eval: DataSource | None = None
     """Held-out data. Null holds out a seeded share of `train`."""
     eval_fraction: float = Field(0.1, ge=0, le=0.5)

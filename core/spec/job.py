@@ -4,9 +4,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from core.spec.algorithms import Algorithm, Merge, Sft
+from core.spec.algorithms import Algorithm, Evaluate, Merge, Sft
 from core.spec.base import Section, invalid
 from core.spec.data import DataSpec
+from core.spec.evaluation import EvaluationSpec, KeepBest
 from core.spec.objective import Anchored, Objective
 from core.spec.preferences import Kto
 from core.spec.reinforcement import Online
@@ -72,8 +73,11 @@ class TrainingSpec(Section):
     checkpoint_every: int | None = Field(None, ge=1, le=10**9)
     """Steps between checkpoints. One is also written every 10 minutes and at the end."""
     keep_checkpoints: int = Field(2, ge=1, le=10**6)
-    """How many of the latest checkpoints to keep. Tagged ones, and ones that another job starts
-    from, are kept besides."""
+    """How many of the latest checkpoints to keep. The best, tagged ones, and ones that another job
+    starts from, are kept besides."""
+    keep_best: KeepBest | None = None
+    """Export the checkpoint with the best held-out metric, and perhaps stop early. Null exports the
+    last."""
 
 
 class JobSpec(Section):
@@ -87,7 +91,7 @@ class JobSpec(Section):
     base_model: str | None = Field(None, min_length=1, max_length=1000)
     """The base of an adapter, where its own config names none that exists here."""
     data: DataSpec | None = None
-    """What to train on. Required, except for `merge`."""
+    """What to train on, or to evaluate on. Required, except for `merge`."""
     algorithm: Algorithm = Sft(name="sft")
     """A name, or an object with `name` and that algorithm's settings."""
     lora: LoraSpec | None = LoraSpec()
@@ -110,6 +114,8 @@ class JobSpec(Section):
     """Overrides of fields in the model's config, such as `{"attention_dropout": 0.1}`."""
     training: TrainingSpec = TrainingSpec()
     """How long and how fast to train."""
+    evaluation: EvaluationSpec = EvaluationSpec()
+    """What the report measures."""
     exports: list[Export] | None = Field(None, min_length=1, max_length=2)
     """What to export. Null is `merged`, and `adapter` where one is trained."""
     export_dtype: Literal["auto", Dtype] = "auto"
@@ -123,7 +129,41 @@ class JobSpec(Section):
 
     @property
     def trains(self) -> bool:
-        return not isinstance(self.algorithm, Merge)
+        return not isinstance(self.algorithm, Merge | Evaluate)
+
+    @property
+    def evaluates(self) -> bool:
+        return isinstance(self.algorithm, Evaluate)
+
+    @property
+    def baseline(self) -> str | None:
+        return self.algorithm.baseline if isinstance(self.algorithm, Evaluate) else None
+
+    @property
+    def objective(self) -> Objective | None:
+        """What decides how rows are read and measured."""
+        if isinstance(self.algorithm, Evaluate):
+            return self.algorithm.objective
+        return None if isinstance(self.algorithm, Merge) else self.algorithm
+
+    @property
+    def max_new_tokens(self) -> int:
+        """Of an answer in the report, once the plan has resolved it."""
+        if isinstance(self.objective, Online):
+            return self.objective.max_new_tokens
+        return self.evaluation.max_new_tokens or 0
+
+    @property
+    def best_metric(self) -> str:
+        asked = self.training.keep_best and self.training.keep_best.metric
+        return asked or self._metrics_in_training[0]
+
+    @property
+    def _metrics_in_training(self) -> list[str]:
+        objective = self.objective
+        if isinstance(objective, Online):
+            return ["reward", *(f"reward/{grader.label}" for grader in objective.graders)]
+        return ["loss"] if isinstance(objective, Sft) else ["loss", "accuracy"]
 
     @property
     def allows_dropout(self) -> bool:
@@ -149,14 +189,8 @@ class JobSpec(Section):
     def _check_across_fields(self) -> Self:
         if self.trains and self.data is None:
             raise invalid("data", 'Required. Upload a file, then give {"train": "<its id>"}.')
-        if not self.trains and self.data is not None:
-            raise invalid("data", "A merge trains on nothing. Leave `data` out.")
-        if not self.trains and self.lora not in (None, LoraSpec()):
-            raise invalid("lora", "A merge takes the adapter as it is. Leave `lora` out.")
-        if not self.trains and self.training.model_dump(
-            exclude_defaults=True, exclude={"max_length"}
-        ):
-            raise invalid("training", "A merge trains nothing. Leave `training` out.")
+        if self.trains and self.data and self.data.train is None:
+            raise invalid("data.train", "This field is required.")
         if self.trains and self.lora is None and self.quantization is not None:
             raise invalid(
                 "quantization", "Quantised weights cannot train. Set `lora`, or leave this out."
@@ -170,6 +204,54 @@ class JobSpec(Section):
             )
         if self.training.warmup_steps and self.training.warmup_ratio:
             raise invalid("training.warmup_ratio", "Give this or `warmup_steps`, not both.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_merge(self) -> Self:
+        if not isinstance(self.algorithm, Merge):
+            return self
+        if self.data is not None:
+            raise invalid("data", "A merge trains on nothing. Leave `data` out.")
+        if self.lora not in (None, LoraSpec()):
+            raise invalid("lora", "A merge takes the adapter as it is. Leave `lora` out.")
+        if self.training.model_dump(exclude_defaults=True, exclude={"max_length"}):
+            raise invalid("training", "A merge trains nothing. Leave `training` out.")
+        if self.evaluation != EvaluationSpec():
+            raise invalid("evaluation", 'A merge measures nothing. Use "algorithm": "evaluate".')
+        return self
+
+    @model_validator(mode="after")
+    def _check_evaluate(self) -> Self:
+        if not self.evaluates:
+            return self
+        if self.data is None or (self.data.eval is None) == (self.data.train is None):
+            raise invalid(
+                "data.eval", 'Give the rows to evaluate on, alone: {"eval": "<file id>"}.'
+            )
+        if self.lora not in (None, LoraSpec()):
+            raise invalid("lora", "An evaluation takes the model as it is. Leave `lora` out.")
+        if self.exports:
+            raise invalid("exports", 'An evaluation exports nothing. Use "algorithm": "merge".')
+        used = {"max_length", "seed", "micro_batch_tokens"}
+        for field in self.training.model_dump(exclude_defaults=True, exclude=used):
+            raise invalid(f"training.{field}", "An evaluation trains nothing. Leave this out.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_measures(self) -> Self:
+        if self.best_metric not in self._metrics_in_training:
+            known = ", ".join(self._metrics_in_training)
+            raise invalid("training.keep_best.metric", f"This algorithm's metrics are: {known}.")
+        if self.evaluation.graders and self.evaluation.answers == 0:
+            raise invalid("evaluation.answers", "The graders need answers. Raise this.")
+        sampling = {"answers", "max_new_tokens", "temperature"}
+        if isinstance(self.objective, Online):
+            for field in self.evaluation.model_dump(include=sampling, exclude_defaults=True):
+                raise invalid(
+                    f"evaluation.{field}",
+                    "In RL all of evaluation.max_rows are answered, by the algorithm's own "
+                    'settings. For others, submit a job with "algorithm": "evaluate".',
+                )
         return self
 
     @model_validator(mode="after")

@@ -1,5 +1,6 @@
 """The plan: what a job will train on, and every choice that was left to the service."""
 
+from pathlib import Path
 from typing import Any, Literal
 
 from core.spec.base import Record
@@ -11,6 +12,7 @@ from core.spec.weights import Attention, Dtype, Quantization
 Source = Literal["train", "eval"]
 Head = Literal["tokens", "score", "masks"]
 Side = Literal["chosen", "rejected", "good", "bad"]
+BASELINE_FOLDER = "baseline"  # beside a plan's tokens, those of its named baseline
 
 
 class ModelSource(Record):
@@ -218,6 +220,41 @@ class LoraPlan(Record):
     """How many numbers train."""
 
 
+class Contender(Record):
+    """One of the two models that a report compares."""
+
+    name: str
+    """What the report calls it."""
+    base: ModelSource
+    """Its base."""
+    adapter: ModelSource | None = None
+    """The adapter on that base, if any."""
+    quantization: Quantization | None = None
+    """How the base is quantised."""
+    config_overrides: dict[str, Any] = {}
+    """Overrides of the base's config."""
+
+    def is_same(self, other: "Contender") -> bool:
+        return self.model_dump(exclude={"name"}) == other.model_dump(exclude={"name"})
+
+
+class EvaluationPlan(Record):
+    """What the report will measure."""
+
+    rows: int = 0
+    """How many of the held-out examples are measured."""
+    prompts: int = 0
+    """How many prompts each model answers."""
+    answered_at_once: int = 1
+    """How many of those answers are generated side by side."""
+    reward_models: dict[str, Start] = {}
+    """The weights of each reward model under `evaluation.graders`, by its grader's name."""
+    baseline: Contender | None = None
+    """For a job that trains nothing and names no baseline, the model that came before `model`."""
+    baseline_plan: "Plan | None" = None
+    """For a named baseline, the same rows in its own tokens."""
+
+
 class Plan(DataSummary):
     """What a job will do, found without loading weights."""
 
@@ -235,6 +272,8 @@ class Plan(DataSummary):
     """Optimizer steps; in RL, rounds of sampling."""
     sampled_at_once: int | None = None
     """In RL, how many answers are sampled side by side."""
+    evaluation: EvaluationPlan | None = None
+    """What the report will measure. Null in plans from before it was recorded."""
     parameters: int
     """The base model's parameters."""
     trainable_parameters: int
@@ -255,6 +294,18 @@ class Plan(DataSummary):
     """The estimated peak size of checkpoints and exports."""
     warnings: list[str]
     """What is allowed, but may not be what was meant."""
+
+    @property
+    def measures_in_training(self) -> bool:
+        """Whether there is a held-out curve, besides the two ends that the report measures."""
+        training = self.spec.training
+        is_due = (training.eval_every or self.steps) < self.steps or training.keep_best is not None
+        return is_due and self.rows.eval > 0
+
+
+def merged_start(job_folder: Path) -> Path:
+    """Where a job keeps the merge that it had to make of its parent."""
+    return job_folder / "artifacts" / "base"
 
 
 def loads_second_model(spec: JobSpec, start: Start) -> bool:

@@ -27,6 +27,8 @@ class Parent(BaseModel):
     id: str
     weights: Path  # its adapter if it has one, else its whole model
     merged: Path | None = None
+    plan: Plan | None = None  # of the job that made it, which says where that started
+    job_folder: Path | None = None
 
 
 class PendingParent(BaseModel):
@@ -41,7 +43,7 @@ class PlanTask(BaseModel):
     spec: dict[str, Any]  # as submitted
     files: dict[str, Path] = {}  # uploads by id
     parent: Parent | PendingParent | None = None
-    reward_models: dict[str, Parent | PendingParent] = {}  # the jobs that graders name, by id
+    reward_models: dict[str, Parent | PendingParent] = {}  # what graders and a baseline name, by id
     access: Access = Access()
     devices: list[Device]
     free_disk_bytes: int
@@ -67,17 +69,24 @@ class JobTask(BaseModel):
         return self.attempt_folder / "exports"
 
 
+Stage = Literal[
+    "planning", "downloading", "loading", "training", "exporting", "evaluating", "checking"
+]
+
+
 class Progress(Record):
     """How far a job has come. An algorithm may add held-out measures of its own."""
 
     model_config = {"extra": "allow"}
 
-    stage: Literal["planning", "downloading", "loading", "training", "exporting", "checking"] | None
+    stage: Stage | None
     """What is being done. Null when nothing is."""
     step: int = 0
     """Optimizer steps done."""
     total_steps: int | None = None
-    """Optimizer steps in all. Null until the job is planned."""
+    """Optimizer steps in all. Null until the job is planned. Stopping early lowers it."""
+    best_step: int | None = None
+    """With `training.keep_best`, the step of the best checkpoint so far."""
     loss: float | None = None
     """The latest step's training loss."""
     eval_loss: float | None = None
@@ -156,6 +165,8 @@ class CheckpointSaved(BaseModel):
     step: int
     folder: Path
     manifest: Manifest
+    best_step: int | None = None
+    ends_early: bool = False
 
 
 class Finished(BaseModel):

@@ -5,35 +5,80 @@ from typing import Literal
 from core.spec.base import Record
 from core.spec.job import Export
 
+Verdict = Literal["better", "worse", "not_shown"]
 
-class HeldOutLoss(Record):
-    """The loss on the held-out examples: per trained token for SFT, else per example."""
+
+class Change(Record):
+    """One figure for two models, on the same examples."""
 
     rows: int
     """How many examples."""
     before: float
-    """The loss of the model that the job started from."""
+    """For the model that the job started from; in an `evaluate` job, for the baseline."""
     after: float
-    """The loss of the trained model."""
+    """For the job's result; in an `evaluate` job, for `model`."""
     change_low: float
     """The lower end of a 95% paired bootstrap interval for after - before."""
     change_high: float
     """The upper end of that interval."""
+    verdict: Verdict | None = None
+    """What this figure alone says. Null in reports from before it was recorded."""
 
 
-class HeldOutMeasure(Record):
+class HeldOutLoss(Change):
+    """A loss or a perplexity. Lower is better."""
+
+
+class HeldOutMeasure(Change):
     """The mean of a measure over the held-out examples. Higher is better."""
 
-    rows: int
-    """How many examples."""
-    before: float
-    """For the model that the job started from."""
-    after: float
-    """For the trained model."""
-    change_low: float
-    """The lower end of a 95% paired bootstrap interval for after - before."""
-    change_high: float
-    """The upper end of that interval."""
+
+class ShownAnswer(Record):
+    """What one model wrote."""
+
+    text: str
+    """All that it generated, thinking included."""
+    stopped: bool
+    """Whether it ended by itself, within `max_new_tokens`."""
+    scores: dict[str, float]
+    """Its `grade` and `reward`, and each grader's part in them."""
+
+
+class SideBySide(Record):
+    """A held-out prompt, and both models' answers."""
+
+    line: int
+    """The row's line."""
+    prompt: str
+    """The last message before the answer."""
+    reference: str | None
+    """The row's own reply."""
+    before: ShownAnswer
+    """From the starting model, or the baseline."""
+    after: ShownAnswer
+    """From the result."""
+
+
+class Compared(Record):
+    """The two models, each freshly loaded from its files."""
+
+    before: str
+    """The starting model, or the baseline."""
+    after: str
+    """The job and the step of its result, or the evaluated model."""
+    device: str
+    """Where they ran."""
+
+
+class EvaluationError(Record):
+    """Why a part of the evaluation is missing. The job's weights and exports are unharmed."""
+
+    message: str
+    """The cause and the mend."""
+    code: str
+    """As in a failed job's error."""
+    param: str | None = None
+    """The field at fault."""
 
 
 class ExportCheck(Record):
@@ -59,12 +104,33 @@ class ExportCheck(Record):
 class Report(Record):
     """What a finished job achieved."""
 
-    verdict: Literal["better", "worse", "not_shown"]
-    """`better` or `worse` if the interval of the held-out loss (in RL, reward) excludes no
-    change."""
+    verdict: Verdict
+    """`better` or `worse` if the interval of the figure in `decided_by` excludes no change."""
+    decided_by: str | None = None
+    """`grade` if `evaluation` names graders; otherwise `loss` or, in RL, `reward`; against a
+    named baseline on preferences, `accuracy`. Null if that figure is missing."""
+    compared: Compared | None = None
+    """Null if no model was measured."""
     held_out: HeldOutLoss | None
-    """Null if nothing was held out, and in RL."""
+    """The algorithm's loss: per trained token for SFT, else per example. Null if nothing was held
+    out, and in RL."""
+    perplexity: HeldOutLoss | None = None
+    """Of the held-out replies; for preferences, of the chosen or good ones."""
     measures: dict[str, HeldOutMeasure] = {}
-    """`accuracy` for preferences; in RL, `reward` and each grader's `reward/NAME`."""
+    """`accuracy` and `likelihood_accuracy` for preferences; in RL, `reward` and each grader's
+    `reward/NAME`; `grade` and `grade/NAME` from the graders under `evaluation`; and `stopped`, the
+    share of answers that end by themselves."""
+    general_text: HeldOutLoss | None = None
+    """The loss per token on a short general text. A large rise is a sign of forgetting."""
+    answers: list[SideBySide] = []
+    """Some of the generated answers."""
+    notes: list[str] = []
+    """What to bear in mind when reading the figures."""
+    error: EvaluationError | None = None
+    """Set if the evaluation failed, in whole or in part."""
     checks: list[ExportCheck]
     """The check of each export."""
+
+    @classmethod
+    def empty(cls, error: EvaluationError | None = None) -> "Report":
+        return cls(verdict="not_shown", held_out=None, checks=[], error=error)

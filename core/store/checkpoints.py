@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from sqlalchemy import exists, select
+from sqlalchemy import exists, func, select
 
 from core.errors import TuneryError
 from core.folders import remove
@@ -32,17 +32,36 @@ def register(
     checkpoint.path, checkpoint.manifest = path, saved.manifest.model_dump()
     checkpoint.created_at = tx.now
     tx.get_one(Attempt, (job.id, job.attempt)).made_progress = True
-    message = f"Saved a checkpoint at step {saved.step}."
+    is_best = saved.best_step == saved.step
+    message = f"Saved a checkpoint at step {saved.step}{', the best so far' * is_best}."
     states.add_event(tx, job, "checkpoint", message, id=checkpoint.id, step=saved.step)
-    _prune(tx, storage, job, saved.step, keep)
+    # If this one proves damaged, the one before needs the best that it knew.
+    earlier_best = job.progress.get("best_step") if keep > 1 else None
+    states.set_progress(job, best_step=saved.best_step)
+    if saved.ends_early:
+        states.set_progress(job, total_steps=saved.step)
+    prune(tx, storage, job, keep, up_to=saved.step, spared=earlier_best)
     usage.recount_bytes(tx, job)
 
 
-def _prune(tx: Transaction, storage: Storage, job: Job, step: int, keep: int) -> None:
+def result_step(job: Job) -> int | None:
+    """Of the checkpoint that the job's exports are made from."""
+    return job.progress.get("best_step") or job.progress["total_steps"]
+
+
+def prune(
+    tx: Transaction,
+    storage: Storage,
+    job: Job,
+    keep: int,
+    up_to: int,
+    spared: int | None = None,
+) -> None:
     needed = dependencies.needed_checkpoints(tx, job.id)
-    # Any beyond this step are damaged, and must not push out the good ones.
-    for checkpoint in [c for c in newest_first(tx, job.id) if c.step <= step][keep:]:
-        if checkpoint.tag is None and checkpoint.id not in needed:
+    # Any beyond `up_to` are damaged, and must not push out the good ones.
+    for checkpoint in [c for c in newest_first(tx, job.id) if c.step <= up_to][keep:]:
+        is_spared = checkpoint.step in (job.progress.get("best_step"), spared)
+        if checkpoint.tag is None and checkpoint.id not in needed and not is_spared:
             _drop(tx, storage, checkpoint)
 
 
@@ -58,14 +77,15 @@ def delete(tx: Transaction, storage: Storage, job: Job, checkpoint: Checkpoint) 
 
 
 def expire(tx: Transaction, storage: Storage, most: int = 200) -> None:
-    """Drops the untagged checkpoints of jobs that ended long ago, unless another job needs them."""
+    """Drops the checkpoints of jobs that ended long ago, but not the best, tagged or needed."""
     days = current_policy(tx).checkpoint_expiry_days
     if days is None:
         return
     named = Dependency.checkpoint_id.is_(None) | (Dependency.checkpoint_id == Checkpoint.id)
     is_needed = exists().where(Dependency.needed_id == Job.id, named)
     is_old = Checkpoint.tag.is_(None) & (Job.finished_at <= tx.now - days * 24 * 3600)
-    expired = select(Checkpoint, Job).join(Job).where(is_old, ~is_needed).limit(most)
+    is_not_best = Checkpoint.step != func.coalesce(Job.progress["best_step"].as_integer(), 0)
+    expired = select(Checkpoint, Job).join(Job).where(is_old, is_not_best, ~is_needed).limit(most)
     for checkpoint, job in tx.execute(expired).all():
         _drop(tx, storage, checkpoint)
         usage.recount_bytes(tx, job)
@@ -75,7 +95,7 @@ def expire(tx: Transaction, storage: Storage, most: int = 200) -> None:
 
 def _is_needed(tx: Transaction, job: Job, checkpoint: Checkpoint) -> bool:
     needed = dependencies.needed_checkpoints(tx, job.id)
-    is_result = checkpoint.step == job.progress["total_steps"]
+    is_result = checkpoint.step == result_step(job)
     return checkpoint.id in needed or (is_result and None in needed)
 
 

@@ -48,7 +48,7 @@ class Durations:
             work = pace.get("step_work", peer["step_work"])
             step_seconds = peer["step_seconds"] * work / peer["step_work"]
         overhead = peer.get("overhead", _FIRST_OVERHEAD_SECONDS)
-        if progress["stage"] in ("training", "exporting", "checking"):
+        if progress["stage"] in ("training", "exporting", "evaluating", "checking"):
             overhead /= 2  # it has loaded
         return max(progress["total_steps"] - progress["step"], 0) * step_seconds + overhead
 

@@ -3,13 +3,15 @@
 import json
 import math
 
+from pydantic import ValidationError
 from sqlalchemy import delete, select
 
 from core.errors import TuneryError
 from core.folders import remove
+from core.spec.evaluation import Reevaluation
 from core.spec.job import JobSpec
 from core.spec.protocol import Progress
-from core.store import dependencies, plans, references, states, usage
+from core.store import checkpoints, dependencies, plans, references, states, usage
 from core.store.database import Transaction
 from core.store.storage import Storage
 from core.store.tables import File, Job, JobLabel, Json, PlanRequest, User, new_id
@@ -43,6 +45,39 @@ def submit(tx: Transaction, user: User, spec: JobSpec, idempotency_key: str | No
     return job
 
 
+def evaluate_again(
+    tx: Transaction, user: User, job: Job, changes: Reevaluation, idempotency_key: str | None
+) -> Job:
+    """A new job that repeats this one's evaluation: the same rows, settings and starting model."""
+    spec = job.plan.result and job.plan.result["spec"]
+    if not spec or not JobSpec.model_validate(spec).trains:
+        raise TuneryError(
+            "Only a planned job that trains has an evaluation to repeat. Submit a job with "
+            '"algorithm": "evaluate" and a file.',
+            code="conflict",
+        )
+    own = {checkpoint.id for checkpoint in checkpoints.newest_first(tx, job.id)}
+    if changes.checkpoint and changes.checkpoint not in own:
+        message = f"{job.id} has no such checkpoint: see GET /v1/jobs/{{id}}/checkpoints."
+        raise TuneryError(message, code="invalid_reference", param="checkpoint")
+    used = ("max_length", "seed", "micro_batch_tokens")
+    again = {
+        "model": changes.checkpoint or job.id,
+        "algorithm": {"name": "evaluate", "objective": spec["algorithm"]},
+        "data": spec["data"] | ({"train": None} if spec["data"]["eval"] else {}),
+        "training": {field: spec["training"][field] for field in used},
+        "evaluation": changes.evaluation or spec.get("evaluation", {}),
+        "dtype": spec["dtype"],
+        "attention": spec["attention"],
+    }
+    try:
+        return submit(tx, user, JobSpec.model_validate(again), idempotency_key)
+    except ValidationError as error:
+        [problem, *_] = error.errors()
+        param = problem.get("ctx", {}).get("field")
+        raise TuneryError(problem["msg"], code="invalid_value", param=param) from error
+
+
 def _submitted_before(tx: Transaction, user: User, key: str, spec: Json) -> Job | None:
     job = tx.scalar(select(Job).filter_by(owner_id=user.id, idempotency_key=key))
     if job and job.spec != spec:
@@ -71,7 +106,9 @@ def retry(tx: Transaction, job: Job) -> None:
     if job.status not in ("failed", "cancelled"):
         message = f"The job's status is {job.status}. Only a failed or cancelled job is retried."
         raise TuneryError(message, code="conflict")
-    is_trained = job.progress["step"] == job.progress["total_steps"]
+    is_trained = job.progress["step"] == job.progress["total_steps"] and not references.evaluates(
+        job
+    )
     if job.seconds_used >= (job.time_limit_seconds or math.inf) and not is_trained:
         raise TuneryError(
             f"The job has used {job.seconds_used:.0f} s, and its limit is {job.time_limit_seconds}"

@@ -28,6 +28,14 @@ def record(tx: Transaction, storage: Storage, job: Job, update: Update, keep_las
             for table in (Metric, Sample):
                 tx.execute(delete(table).where(table.job_id == job.id, table.step > step))
             set_progress(job, stage="training", step=step)
+            if (
+                job.progress.get("best_step")
+                and job.plan.result
+                and step < job.progress["total_steps"]
+            ):
+                set_progress(
+                    job, total_steps=job.plan.result["steps"]
+                )  # it may not stop early again
             if step:
                 add_event(tx, job, "resumed", f"Resumed from step {step}.", step=step)
         case StepDone():

@@ -9,6 +9,7 @@ from core.errors import TuneryError
 from core.spec.plan import Plan
 from core.spec.protocol import Parent, PendingParent
 from core.store.accounts import find, visible_to
+from core.store.checkpoints import result_step
 from core.store.database import Transaction
 from core.store.storage import Storage
 from core.store.tables import Artifact, Checkpoint, Dependency, File, Job, Json, User
@@ -22,8 +23,15 @@ def file_ids(spec: Json) -> dict[str, str]:
 
 def model_ids(spec: Json) -> dict[str, str]:
     """The jobs and checkpoints that a spec, or a trial of graders, names, by field."""
-    named = {"model": spec.get("model")}
-    for prefix, section in (("", spec), ("algorithm.", spec.get("algorithm"))):
+    algorithm = spec["algorithm"] if isinstance(spec.get("algorithm"), dict) else {}
+    named = {"model": spec.get("model"), "algorithm.baseline": algorithm.get("baseline")}
+    with_graders = {
+        "": spec,
+        "algorithm.": algorithm,
+        "algorithm.objective.": algorithm.get("objective"),
+        "evaluation.": spec.get("evaluation"),
+    }
+    for prefix, section in with_graders.items():
         graders = section.get("graders") if isinstance(section, dict) else None
         for index, grader in enumerate(graders or []):
             if isinstance(grader, dict) and grader.get("type") == "reward_model":
@@ -48,6 +56,9 @@ def check(tx: Transaction, user: User, spec: Json, *, can_wait: bool) -> list[De
         if isinstance(row, Checkpoint):
             found.append(Dependency(param=param, needed_id=row.job_id, checkpoint_id=row.id))
             continue
+        if evaluates(row):
+            message = f"{row.id} is an evaluation, which makes no model. Name what it evaluates."
+            raise TuneryError(message, code="invalid_reference", param=param)
         if row.status in ("failed", "cancelled") or not (can_wait or row.status == "succeeded"):
             raise TuneryError(
                 f"The status of {row.id} is {row.status}. Name a job that "
@@ -70,6 +81,11 @@ def models(
     }
 
 
+def evaluates(job: Job) -> bool:
+    algorithm = job.spec.get("algorithm")
+    return (algorithm.get("name") if isinstance(algorithm, dict) else algorithm) == "evaluate"
+
+
 def _find_model(tx: Transaction, user: User, named: str, param: str) -> Job | Checkpoint:
     if named.startswith("job-"):
         return find(tx, user, Job, named, param)
@@ -87,7 +103,8 @@ def _find_model(tx: Transaction, user: User, named: str, param: str) -> Job | Ch
 
 def _as_parent(tx: Transaction, storage: Storage, row: Job | Checkpoint) -> Parent | PendingParent:
     if isinstance(row, Checkpoint):
-        return Parent(id=row.id, weights=storage.home / row.path)
+        job = tx.scalars(select(Job).where(Job.id == row.job_id)).one()
+        return Parent(id=row.id, weights=storage.home / row.path, **_made_by(storage, job))
     if row.status == "succeeded":
         return _result_of(tx, storage, row)
     assert row.plan.prepared_attempt, "a plan is claimed only once those that it needs are made"
@@ -98,8 +115,17 @@ def _as_parent(tx: Transaction, storage: Storage, row: Job | Checkpoint) -> Pare
 def _result_of(tx: Transaction, storage: Storage, job: Job) -> Parent:
     artifacts = tx.scalars(select(Artifact).where(Artifact.job_id == job.id))
     folders = {artifact.name: storage.home / artifact.path for artifact in artifacts}
-    # The last checkpoint has the weights unrounded, and the adapter whether exported or not.
-    is_last = (Checkpoint.job_id == job.id) & (Checkpoint.step == job.progress["total_steps"])
-    checkpoint = tx.scalar(select(Checkpoint.path).where(is_last))
+    # Its checkpoint has the weights unrounded, and the adapter whether exported or not.
+    is_result = (Checkpoint.job_id == job.id) & (Checkpoint.step == result_step(job))
+    checkpoint = tx.scalar(select(Checkpoint.path).where(is_result))
     weights = folders.get("adapter") or (storage.home / checkpoint if checkpoint else None)
-    return Parent(id=job.id, weights=weights or folders["merged"], merged=folders.get("merged"))
+    return Parent(
+        id=job.id,
+        weights=weights or folders["merged"],
+        merged=folders.get("merged"),
+        **_made_by(storage, job),
+    )
+
+
+def _made_by(storage: Storage, job: Job) -> Json:
+    return {"plan": job.plan.result, "job_folder": storage.job(job.id)}

@@ -156,7 +156,14 @@ def retry(tx: Transaction, job: Job) -> None:
 def succeed(tx: Transaction, job: Job, report: Json) -> None:
     is_conclusive = all(check["conclusive"] for check in report["checks"])
     doubt = "" if is_conclusive else ", which were inconclusive: the model barely moved"
-    _move(tx, job, "succeeded", f"The exports passed their checks{doubt}.")
+    if error := report.get("error"):
+        message = (
+            f"The evaluation failed: {error['message']} The trained weights are unharmed. "
+            "POST /v1/jobs/{id}/evaluate runs it again."
+        )
+        add_event(tx, job, "evaluation_failed", message, "warn", code=error["code"])
+    done = f"The exports passed their checks{doubt}." if report["checks"] else "Evaluated."
+    _move(tx, job, "succeeded", done)
     job.report = report
     usage.recount_bytes(tx, job)
     for plan in dependencies.waiting_for(tx, job):

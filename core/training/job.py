@@ -16,7 +16,7 @@ from core.models.loading import SPREAD, load_base
 from core.models.lora import adapter_head
 from core.models.merging import merge, set_for_inference
 from core.models.provenance import Provenance
-from core.spec.plan import ModelSource
+from core.spec.plan import ModelSource, merged_start
 from core.spec.protocol import JobTask
 from core.training.ranks import Ranks
 
@@ -31,7 +31,7 @@ class Job:
         self.start_evidence = task.start_evidence
         self.trained_evidence = task.attempt_folder / "trained.pt"
         self.exports = task.exports
-        self._merged_start = task.job_folder / "artifacts" / "base"
+        self._merged_start = merged_start(task.job_folder)
         if self.device == "cuda":
             _check_gpu()
         self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(

@@ -1,4 +1,4 @@
-"""Watching each step: metrics, held-out loss, checkpoints, lasting NaN, and a request to stop."""
+"""Watching each step: metrics, held-out measures, checkpoints, lasting NaN, and when to stop."""
 
 import math
 import time
@@ -10,8 +10,11 @@ from typing import Any
 from transformers import TrainerCallback
 
 from core.errors import TuneryError
+from core.evaluation.evidence import observe_trained
+from core.evaluation.probe import Probe
 from core.folders import publish, seal
 from core.spec.protocol import CheckpointSaved, HeldOutMeasured, Note, Reporter, StepDone
+from core.training.best import EVIDENCE, Standing
 from core.training.peak import peak_memory_bytes
 from core.training.trainer import ManagedTrainer, Measures
 
@@ -22,9 +25,16 @@ MAX_BAD_STEPS_FLOAT16 = 25
 
 class Monitor(TrainerCallback):
     def __init__(
-        self, trainer: ManagedTrainer, held_out: Any, report: Reporter, stop: Callable[[], bool]
+        self,
+        trainer: ManagedTrainer,
+        held_out: Any,
+        probe: Probe,
+        standing: Standing,
+        report: Reporter,
+        stop: Callable[[], bool],
     ) -> None:
-        self.last_checkpoint: Path | None = None
+        self.checkpoints: list[Path] = []  # newest first
+        self._probe, self._standing = probe, standing
         self._trainer, self._held_out, self._report, self._stop = trainer, held_out, report, stop
         self._job = trainer.job
         self._recent: deque[tuple[int, float]] = deque(maxlen=20)
@@ -67,19 +77,50 @@ class Monitor(TrainerCallback):
         )
         self._watch_for_nan(step, metrics)
         self._trainer.check_progress(is_last=False)
-        every = plan.spec.training.eval_every or plan.steps
-        if len(self._held_out) and step % every == 0 and step < plan.steps:
-            self._report(measured(step, self._trainer.held_out(self._held_out)))
+        training = plan.spec.training
+        # The report measures the last step, unless that must first compete for the best.
+        is_due = step % (training.eval_every or plan.steps) == 0
+        if len(self._held_out) and (is_due if step < plan.steps else training.keep_best):
+            self._measure(step, control)
+
+    def _measure(self, step: int, control: Any) -> None:
+        spec, standing = self._job.spec, self._standing
+        measure = measured(step, self._trainer.held_out(self._held_out))
+        self._report(measure)
+        if spec.training.keep_best is None:
+            return
+        control.should_save |= standing.consider(measure, spec.best_metric, spec.training.keep_best)
+        if standing.is_final and step < self._job.plan.steps:
+            control.should_save = control.should_training_stop = True
+            message = (
+                f"Stopping early at step {step}: the held-out {spec.best_metric} has not improved "
+                f"in {standing.measures_since} measures. The best was at step {standing.step}."
+            )
+            self._report(Note(type="stopped_early", message=message, data={"step": step}))
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         name = f"checkpoint-{state.global_step}"
         staged, folder = Path(args.output_dir) / name, self._job.task.attempt_folder / name
+        standing, evidence = self._standing, None
+        if standing.step == state.global_step:
+            evidence = observe_trained(self._trainer.model, self._probe, self._job.plan)
         self._job.ranks.wait_for_all()
         if self._job.ranks.is_first:
-            manifest = seal(staged)
+            if evidence:
+                evidence.save(staged / EVIDENCE)
+            if self._job.spec.training.keep_best:
+                standing.write(staged)
+            saved = CheckpointSaved(
+                step=state.global_step,
+                folder=folder,
+                manifest=seal(staged),
+                best_step=standing.step,
+                ends_early=standing.is_final,
+            )
             publish(staged, folder)
-            self._report(CheckpointSaved(step=state.global_step, folder=folder, manifest=manifest))
-        self.last_checkpoint, self._saved_at = folder, time.monotonic()
+            self._report(saved)
+        self.checkpoints.insert(0, folder)
+        self._saved_at = time.monotonic()
 
     def _watch_for_nan(self, step: int, metrics: dict[str, float | None]) -> None:
         if metrics["loss"] is not None and metrics["grad_norm"] is not None:

@@ -2,34 +2,37 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import get_peft_model_state_dict
 from transformers import PrinterCallback, set_seed
 
 from core.algorithms import TRAINERS
+from core.data.measured import read_measured
 from core.data.token_file import read_tokens
 from core.errors import TuneryError
-from core.evaluation.evidence import Evidence, digest, observe
+from core.evaluation.contenders import with_model
+from core.evaluation.evidence import Evidence, observe, observe_trained
 from core.evaluation.probe import Probe, mean_kl
 from core.folders import find_damage
 from core.models.dropout import disable_dropout
 from core.models.loading import grow_embedding
 from core.models.lora import add_adapter, load_adapter
 from core.models.provenance import Provenance
+from core.planning.contenders import named_by
 from core.spec.protocol import Note, Reporter, TrainingStarted
+from core.training.best import EVIDENCE, Standing
 from core.training.job import Job
 from core.training.monitor import Monitor, diverged, measured
 from core.training.reference import Reference, weights_to_keep
 from core.training.sharding import held_share, load_on_ranks
-from core.training.trainer import ManagedTrainer
 from core.training.trl_seams import tune_output_head
 
 
 def train(job: Job, report: Reporter, stop: Callable[[], bool]) -> Path | None:
-    """Returns the last step's checkpoint, or None if `stop` ended the run before that."""
+    """Returns the checkpoint to export, or None if `stop` ended the run before its end."""
     # cuDNN's attention compiles anew for each batch shape.
     torch.backends.cuda.enable_cudnn_sdp(False)
     # bitsandbytes says for every layer of every pass that int8 takes its input in float16.
@@ -53,40 +56,50 @@ def train(job: Job, report: Reporter, stop: Callable[[], bool]) -> Path | None:
     if job.spec.reference:
         trainer.reference = Reference(job, model, kept)
     trainer.choose_path(probe.sequences[0][0])
-    monitor = Monitor(trainer, examples["eval"], report, stop)
+    held_out, standing = read_measured(job.task.prepared).examples, Standing.read(checkpoint)
+    monitor = Monitor(trainer, held_out, probe, standing, report, stop)
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(monitor)
 
     report(TrainingStarted(step=step))
     if checkpoint is None:
-        start = _measure(trainer, probe, examples["eval"], 0, report)
+        start = observe(model, probe, job.plan, with_rounding=False)
         trainer.check_against(probe, start.log_probs)
+        if job.plan.measures_in_training:
+            report(measured(0, trainer.held_out(held_out)))
         start.weights = kept
         if job.ranks.is_first:
             start.save(job.start_evidence)
     else:
         trainer.resume(checkpoint)
-    if step < job.plan.steps:
+    if step < job.plan.steps and not standing.is_final:
         if not job.ranks.any(stop()):
             trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
-        if trainer.state.global_step < job.plan.steps:
+        if trainer.state.global_step < job.plan.steps and not standing.is_final:
             return None
 
     trainer.check_progress(is_last=True)
-    trained = _measure(trainer, probe, examples["eval"], job.plan.steps, report)
+    job.ranks.wait_for_all()
+    if job.spec.training.keep_best:
+        result = standing.folder_among([*monitor.checkpoints, *job.task.checkpoints])
+        if result is None:
+            raise diverged("at every held-out measure")
+        trained = Evidence.load(result / EVIDENCE)
+    else:
+        result = next(iter(monitor.checkpoints), checkpoint)
+        trained = observe_trained(model, probe, job.plan)
     _check_learnt(job, trained)
-    if job.spec.lora:
-        tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
-        trained.adapter_sha256 = digest(tensors)
     if job.ranks.is_first:
         trained.save(job.trained_evidence)
-    return monitor.last_checkpoint or checkpoint
+    return result
 
 
 def observe_adapter(job: Job) -> Path:
     """For a merge, the adapter as it stands is the trained model, and its base is the start."""
     probe = Probe.from_general_text(job.tokenizer, job.spec.training.max_length)
     probe = probe.masked(job.plan.diffusion)
+    if job.plan.start.adapter is None:
+        return _observe_whole_checkpoint(job, probe)
     base = job.load_under_start_adapter()
     grow_embedding(base, job.plan.vocabulary.embedding_rows)
     observe(base, probe, job.plan, with_rounding=False).save(job.start_evidence)
@@ -102,14 +115,33 @@ def observe_adapter(job: Job) -> Path:
     return job.start_adapter()
 
 
+def _observe_whole_checkpoint(job: Job, probe: Probe) -> Path:
+    assert job.plan.evaluation and job.plan.evaluation.baseline
+    for contender, path in (
+        (job.plan.evaluation.baseline, job.start_evidence),
+        (named_by(job.plan), job.trained_evidence),
+    ):
+        look = partial(observe, probe=probe, plan=job.plan, with_rounding=True)
+        with_model(contender, job, job.device, look).save(path)
+    return Path(job.base.name)
+
+
 def _resume_point(job: Job, report: Reporter) -> tuple[Path | None, int]:
     for folder in job.task.checkpoints:
-        if damage := find_damage(folder):
+        if damage := find_damage(folder) or _loss_of_its_best(job, folder):
             message = f"{folder.name} is damaged ({damage}), so training goes on from before it."
             report(Note(type="checkpoint_damaged", level="warn", message=message))
         elif record := Provenance.read(folder):
             return folder, record.step
     return None, 0
+
+
+def _loss_of_its_best(job: Job, checkpoint: Path) -> str | None:
+    standing = Standing.read(checkpoint)
+    best = standing.folder_among(job.task.checkpoints)
+    if standing.step is None or best == checkpoint or (best and not find_damage(best)):
+        return None
+    return f"the best before it, at step {standing.step}, is lost"
 
 
 def _model_to_train(job: Job, checkpoint: Path | None) -> Any:
@@ -141,22 +173,8 @@ def _report_shards(job: Job, model: Any, report: Reporter) -> None:
     report(Note(type="sharded", message=message, data={"shares": shares}))
 
 
-def _measure(
-    trainer: ManagedTrainer, probe: Probe, held_out: Any, step: int, report: Reporter
-) -> Evidence:
-    evidence = observe(trainer.model, probe, trainer.job.plan, with_rounding=step > 0)
-    if len(held_out):
-        evidence.measures = measures = trainer.held_out(held_out)
-        report(measured(step, measures))
-        if (losses := measures.pop("loss", None)) is not None:
-            evidence.held_out_losses = losses
-            evidence.held_out_tokens = measures.pop("items", torch.ones_like(losses))
-    return evidence
-
-
 def _check_learnt(job: Job, trained: Evidence) -> None:
-    outputs = [t for t in (trained.log_probs, trained.held_out_losses) if t is not None]
-    if not all(output.isfinite().all() for output in outputs):
+    if not trained.log_probs.isfinite().all():
         raise diverged(f"after step {job.plan.steps}, the last")
     if mean_kl(trained.log_probs, Evidence.load(job.start_evidence).log_probs) == 0:
         raise TuneryError(

@@ -151,7 +151,7 @@ def test_two_ranks_train_what_one_does(rig, base, strategy, family, lora):
     alone = rig.run(base(family), echo_rows(12), **spec)
     resources = {"devices": 2, "strategy": strategy}
     run = train_on_ranks(rig.prepare(base(family), echo_rows(12), resources=resources, **spec))
-    run.export().check()
+    run.export().evaluate().check()
     assert_same_weights(run.artifact("merged"), alone.artifact("merged"), atol=1e-5)
     assert run.report.held_out.after == pytest.approx(alone.report.held_out.after, rel=1e-4)
 

@@ -72,11 +72,11 @@ def step(tx, job, number, seconds=1):
     progress.record(tx, None, job, done, 1)
 
 
-def save(tx, storage, job, number, keep=2):
+def save(tx, storage, job, number, keep=2, **fields):
     folder = storage.attempt(job.id, job.attempt) / f"checkpoint-{number}"
     folder.mkdir(parents=True)
     (folder / "weights").write_bytes(bytes(100))
-    saved = CheckpointSaved(step=number, folder=folder, manifest=seal(folder))
+    saved = CheckpointSaved(step=number, folder=folder, manifest=seal(folder), **fields)
     checkpoints.register(tx, storage, job, saved, keep)
     return checkpoints.newest_first(tx, job.id)
 

@@ -117,7 +117,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(rig, tiny):
 
 def test_resuming_after_the_last_step_trains_no_further(rig, tiny):
     first = rig.prepare(tiny()).train()
-    second = first.resumed().train().export().check()
+    second = first.resumed().train().export().evaluate().check()
     assert second.metrics == [] and second.weights == first.weights
     assert second.report.held_out.after < second.report.held_out.before
 
@@ -162,7 +162,12 @@ def test_clipping_bounds_the_step_and_decay_shrinks_the_weights(rig, tiny):
 
 def test_held_out_loss_comes_before_during_and_after(rig, tiny):
     run = rig.prepare(tiny(), training={"max_steps": 5, "eval_every": 2}).train()
-    assert [u.step for u in run.updates if isinstance(u, HeldOutMeasured)] == [0, 2, 4, 5]
+    assert [u.step for u in run.evaluate().updates if isinstance(u, HeldOutMeasured)] == [
+        0,
+        2,
+        4,
+        5,
+    ]
 
 
 def test_epochs_set_the_steps_and_each_token_is_seen_once_an_epoch(rig, tiny):
@@ -193,7 +198,9 @@ def test_one_bad_step_is_skipped_and_said(rig, tiny, monkeypatch):
 
     monkeypatch.setattr(SftTrainer, "compute_loss", poisoned)
     run = rig.run(tiny())
-    assert [u.message[:6] for u in run.updates if isinstance(u, Note)] == ["Step 2"]
+    assert [u.message[:6] for u in run.updates if isinstance(u, Note) and u.level == "warn"] == [
+        "Step 2"
+    ]
     assert all(tensor.isfinite().all() for tensor in tensors(run.weights).values())
 
 

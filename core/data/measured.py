@@ -1,0 +1,72 @@
+"""The held-out examples that are measured, and the row of the data that each comes from."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from core.data.token_file import read_tokens
+
+PROMPTS = "prompts"  # the folder, beside a plan's tokens, of the prompts to answer
+_FILE = "measured.npz"
+
+
+@dataclass(frozen=True)
+class Origins:
+    """For each of some examples."""
+
+    rows: np.ndarray  # the number of its row in its source, from 0
+    is_cut: np.ndarray  # whether max_length cut that row short
+
+
+@dataclass(frozen=True)
+class Measured(Origins):
+    examples: Any
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def only(self, chosen: np.ndarray) -> "Measured":
+        examples = self.examples.select(chosen, keep_in_memory=True)
+        return Measured(self.rows[chosen], self.is_cut[chosen], examples)
+
+
+def draw_lots(rows: np.ndarray, most: int, seed: int) -> np.ndarray:
+    """The places of `most` examples. A row's lot depends on nothing but its number and the seed, so
+    jobs on one file draw the same rows, and a smaller draw lies within a larger."""
+    if len(rows) <= most:
+        return np.arange(len(rows))
+    digests = (hashlib.blake2b(b"%d %d" % (seed, row), digest_size=8).digest() for row in rows)
+    lots = np.frombuffer(b"".join(digests), dtype="<u8")
+    return np.sort(np.argsort(lots, kind="stable")[:most])
+
+
+def write_measured(folder: Path, held_out: Origins, chosen: np.ndarray) -> None:
+    np.savez(folder / _FILE, chosen=chosen, rows=held_out.rows, is_cut=held_out.is_cut)
+
+
+def read_measured(folder: Path) -> Measured:
+    examples = read_tokens(folder)["eval"]
+    if not (folder / _FILE).is_file():  # planned by a version that measured all of them
+        return Measured(np.arange(len(examples)), np.zeros(len(examples), dtype=bool), examples)
+    with np.load(folder / _FILE) as stored:
+        return Measured(stored["rows"], stored["is_cut"], examples).only(stored["chosen"])
+
+
+def in_common(first: Measured, second: Measured) -> tuple[Measured, Measured]:
+    """The rows that two tokenizers both kept, in as many examples, and with the same text."""
+    if _tokens(first) == _tokens(second) and np.array_equal(first.rows, second.rows):
+        return first, second
+    counts = [
+        set(zip(*np.unique_counts(side.rows[~side.is_cut]), strict=True))
+        for side in (first, second)
+    ]
+    shared = [row for row, _ in counts[0] & counts[1]]
+    kept = [side.only(np.flatnonzero(np.isin(side.rows, shared))) for side in (first, second)]
+    return kept[0], kept[1]
+
+
+def _tokens(side: Measured) -> list[Any]:
+    return [example["input_ids"] for example in side.examples]

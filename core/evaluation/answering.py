@@ -1,0 +1,56 @@
+"""Generating answers to held-out prompts with a freshly loaded model."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from core.engine.sampler import Sampling, sample
+from core.evaluation.graders import Answer
+from core.spec.reinforcement import Online
+from core.training.batches import Examples
+from core.training.job import Job
+
+# As RL's held-out measures in training, so that their curve and the report share their draws.
+_HELD_OUT_DRAWS = 1
+
+
+def generate(
+    model: Any, prompts: Examples, job: Job, at_once: int, token_budget: int
+) -> list[Answer]:
+    """One answer to each prompt, with its row, as graders read it."""
+    sampling, rows = _sampling(job), [Answer(**json.loads(each["about"])) for each in prompts]
+    ids = [prompt["input_ids"][0] for prompt in prompts]
+    seeds = [(job.spec.training.seed, _HELD_OUT_DRAWS, row.line or 0) for row in rows]
+    longest_first = sorted(range(len(ids)), key=lambda at: -len(ids[at]))
+    for first in range(0, len(ids), at_once):
+        some = longest_first[first : first + at_once]
+        completions = sample(
+            model, [ids[at] for at in some], [seeds[at] for at in some], sampling, token_budget
+        )
+        for at, completion in zip(some, completions, strict=True):
+            rows[at] = replace(
+                rows[at],
+                completion=sampling.text_of(completion.ids),
+                tokens=len(completion.ids),
+                finished=completion.finished,
+            )
+    return rows
+
+
+def _sampling(job: Job) -> Sampling:
+    objective, evaluation = job.spec.objective, job.spec.evaluation
+    plain = Sampling(
+        max_new_tokens=job.spec.max_new_tokens,
+        stop_ids=job.plan.vocabulary.stop_ids,
+        decode=lambda ids: job.tokenizer.decode(ids, clean_up_tokenization_spaces=False),
+        temperature=evaluation.temperature,
+    )
+    if not isinstance(objective, Online):
+        return plain
+    return replace(
+        plain,
+        temperature=objective.temperature,
+        top_p=objective.top_p,
+        top_k=objective.top_k,
+        stop_texts=objective.stop,
+    )

@@ -1,0 +1,62 @@
+"""The report, as a section of the model card."""
+
+import html
+import re
+from collections.abc import Iterator
+
+from core.spec.report import Report
+
+SHOWN_ANSWERS, SHOWN_CHARACTERS = 5, 300
+
+
+def evaluation_section(report: Report) -> str:
+    """Markdown that starts with a blank line; nothing if nothing was measured."""
+    parts = ["\n".join(part(report)) for part in (_summary, _figures, _remarks, _answers)]
+    body = "\n\n".join(filter(None, parts))
+    return body and f"\n## Evaluation\n\n{body}\n"
+
+
+def as_text(text: str) -> str:
+    """Users' text stays text in Markdown."""
+    return re.sub(r"([\\`*_\[\]|#!])", r"\\\1", html.escape(" ".join(text.split()), quote=False))
+
+
+def _summary(report: Report) -> Iterator[str]:
+    if report.compared:
+        by = f", by {report.decided_by}" if report.decided_by else ""
+        verdict = report.verdict.replace("_", " ")
+        yield f"Against {as_text(report.compared.before)}: **{verdict}**{by}."
+
+
+def _figures(report: Report) -> Iterator[str]:
+    figures = {
+        "loss": report.held_out,
+        "perplexity": report.perplexity,
+        **report.measures,
+        "loss on general text": report.general_text,
+    }
+    if any(figures.values()):
+        yield "| Held out | Examples | Before | After | Change, 95% interval | |"
+        yield "|---|---|---|---|---|---|"
+    for name, change in figures.items():
+        if change:
+            yield (
+                f"| {as_text(name)} | {change.rows} | {change.before:.4g} | {change.after:.4g} | "
+                f"{change.change_low:+.4g} to {change.change_high:+.4g} | "
+                f"{(change.verdict or '').replace('_', ' ')} |"
+            )
+
+
+def _remarks(report: Report) -> Iterator[str]:
+    if report.error:
+        yield f"- The evaluation failed: {as_text(report.error.message)}"
+    yield from (f"- {as_text(note)}" for note in report.notes)
+
+
+def _answers(report: Report) -> Iterator[str]:
+    if report.answers:
+        yield "| Prompt | Reference | Before | After |\n|---|---|---|---|"
+    for pair in report.answers[:SHOWN_ANSWERS]:
+        texts = (pair.prompt, pair.reference or "", pair.before.text, pair.after.text)
+        cut = (text[:SHOWN_CHARACTERS] + "…" * (len(text) > SHOWN_CHARACTERS) for text in texts)
+        yield f"| {' | '.join(map(as_text, cut))} |"

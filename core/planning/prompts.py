@@ -1,0 +1,100 @@
+"""The held-out prompts that a report's two models answer: read again, checked and tokenised."""
+
+from collections.abc import Callable
+from itertools import islice
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from core.data.example import BadRow, Example
+from core.data.measured import PROMPTS, Origins, write_measured
+from core.data.prompts import PromptEncoder, prompt_and_reference
+from core.data.shapes import to_examples
+from core.data.sources import OpenSource
+from core.data.token_file import TokenWriter
+from core.data.tokens import Encoded, Encoder, Sequence, tokenize
+from core.errors import TuneryError
+from core.evaluation.graders import Answer, Panel
+from core.spec.plan import Plan, Source
+from core.spec.protocol import PlanTask
+
+
+class HeldOutPrompts:
+    """The first pass over the data keeps only tokens, and graders need the rows' text."""
+
+    def __init__(
+        self, plan: Plan, tokenizer: PreTrainedTokenizerBase, task: PlanTask, rows: np.ndarray
+    ) -> None:
+        data = plan.spec.data
+        assert data
+        self._plan, self._data, self._tokenizer, self._task = plan, data, tokenizer, task
+        self._source: Source = "train" if data.eval is None else "eval"
+        source, wanted = getattr(data, self._source), set(rows.tolist())
+        opened = OpenSource(source, data, task, _said_before)
+        examples = to_examples(islice(opened.rows, data.max_rows), data, _said_before)
+        self._examples = {
+            row: example
+            for row, example in enumerate(islice(examples, max(wanted, default=-1) + 1))
+            if row in wanted and isinstance(example, Example)
+        }
+        if not plan.spec.evaluation.graders:  # a document has no prompt, and graders say so
+            self._examples = {r: e for r, e in self._examples.items() if e.text is None}
+
+    def longest_reply(self) -> int:
+        """In tokens. 0 if no row has a reply."""
+        rows = [example for example in self._examples.values() if example.text is None]
+        replies = [reply for _, reply in map(prompt_and_reference, rows) if reply]
+        return max(map(len, tokenize(self._tokenizer, replies)), default=0)
+
+    def write(self, longest_prompt: int, note: Callable[[str], None]) -> list[int]:
+        """Returns the length of each prompt that is kept."""
+        spec, kept = self._plan.spec, self._encoded(longest_prompt)
+        if spec.evaluation.graders and not kept:
+            raise TuneryError(
+                f"No held-out row can be graded: its prompt must fit in {longest_prompt} tokens, "
+                "and it must hold what the graders read. Mend the rows, or lower max_new_tokens.",
+                code="no_usable_rows",
+                param=f"data.{self._source}",
+            )
+        if spec.evaluation.graders and len(kept) < len(self._examples):
+            note(
+                f"{len(self._examples) - len(kept)} held-out rows are not graded: their prompts "
+                f"are over {longest_prompt} tokens, or they lack what a grader reads."
+            )
+        if self._task.output and kept:
+            folder = self._task.output / PROMPTS
+            folder.mkdir()
+            writer = TokenWriter(folder)
+            writer.write(list(kept.values()))
+            writer.finish(np.ones(len(kept), dtype=bool))
+            origins = Origins(np.array(list(kept)), np.zeros(len(kept), dtype=bool))
+            write_measured(folder, origins, np.arange(len(kept)))
+        return [len(example[0].ids) for example in kept.values()]
+
+    def _encoded(self, longest_prompt: int) -> dict[int, list[Sequence]]:
+        spec, kept = self._plan.spec, {}
+        graders = spec.evaluation.graders
+        with Panel(graders, self._task.access, lambda *_: [], "evaluation.graders") as panel:
+            encoder = PromptEncoder(
+                self._tokenizer,
+                Encoder(self._tokenizer, self._plan.vocabulary, spec.training.max_length),
+                "evaluation.graders",
+                longest_prompt,
+                lambda about: panel.check_row(Answer(**about)),
+            )
+            encoded = encoder.encode(list(self._examples.values()))
+            for row, found in zip(self._examples, encoded, strict=True):
+                if isinstance(found, Encoded) and found.examples:
+                    kept[row] = found.examples[0]
+                elif isinstance(found, BadRow) and graders and self._data.on_bad_row == "fail":
+                    raise TuneryError(
+                        f"Held-out row at line {found.line}: {found.reason} To leave such rows "
+                        'out, set "on_bad_row": "skip" under "data".',
+                        code="invalid_row",
+                        param=f"data.{self._source}",
+                    )
+        return kept
+
+
+def _said_before(_warning: str) -> None:
+    """The first pass has noted all that there is to say of the file."""

@@ -1,0 +1,51 @@
+"""Following the best checkpoint by a held-out metric, and deciding when to stop early.
+
+The standing is saved in every checkpoint, so a resumed job decides as an undisturbed one would.
+Every rank gets the same held-out measures, and so makes the same decisions.
+"""
+
+import math
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel
+
+from core.spec.evaluation import KeepBest
+from core.spec.protocol import HeldOutMeasured
+
+EVIDENCE = "evidence.pt"  # in a checkpoint that was the best: what its exports are checked against
+_FILE = "best.json"
+
+
+class Standing(BaseModel):
+    step: int | None = None  # of the best checkpoint so far
+    value: float | None = None
+    measures_since: int = 0
+    is_final: bool = False  # patience has run out
+
+    @classmethod
+    def read(cls, checkpoint: Path | None) -> Self:
+        if checkpoint is None or not (checkpoint / _FILE).is_file():
+            return cls()
+        return cls.model_validate_json((checkpoint / _FILE).read_bytes())
+
+    def write(self, checkpoint: Path) -> None:
+        (checkpoint / _FILE).write_text(self.model_dump_json())
+
+    def consider(self, measured: HeldOutMeasured, metric: str, rule: KeepBest) -> bool:
+        """Whether this measure is the new best."""
+        sign = -1 if metric == "loss" else 1
+        value = measured.loss if metric == "loss" else measured.metrics[f"eval_{metric}"]
+        gain = -math.inf
+        if value is not None:
+            gain = math.inf if self.value is None else sign * (value - self.value)
+        if gain > rule.min_delta:
+            self.step, self.value, self.measures_since = measured.step, value, 0
+            return True
+        self.measures_since += 1
+        self.is_final = self.measures_since >= (rule.patience or math.inf)
+        return False
+
+    def folder_among(self, checkpoints: list[Path]) -> Path | None:
+        name = f"checkpoint-{self.step}"
+        return next((c for c in checkpoints if c.name == name and c.is_dir()), None)
