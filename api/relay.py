@@ -7,7 +7,7 @@ from typing import Annotated
 
 import anyio
 from fastapi import Depends, Request
-from sqlalchemy import update
+from sqlalchemy import select, update
 from starlette.concurrency import run_in_threadpool
 
 from api.dependencies import Caller, TheService
@@ -18,7 +18,9 @@ from core.spec.chat import ChatRequest, ScoreRequest
 from core.spec.protocol import Failed
 from core.spec.serving import REPLY, Began, Done, Piece, Question
 from core.store import catalog, chats, workers
-from core.store.tables import OpenChat, User, new_id
+from core.store.accounts import user_of, visible_to
+from core.store.database import Transaction
+from core.store.tables import Job, OpenChat, User, new_id
 
 POLL_SECONDS = 0.02
 CHECK_SECONDS = 0.25
@@ -37,6 +39,7 @@ class Relay:
         self._request, self._service, self._user = request, service, user
         self._folder, self._bytes_read = service.storage.chat(self.id), 0
         self._is_open = False
+        self._job_id: str | None = None
         self._claimed_at: float | None = None
 
     async def ask(self, asked: ChatRequest | ScoreRequest) -> None:
@@ -78,6 +81,7 @@ class Relay:
         if catalog.is_trained(asked.model):
             with service.database.read() as tx:
                 trained, base = catalog.trained(tx, service.storage, self._user, asked.model)
+            self._job_id = trained.job_id
         self._is_open = True
         self._folder.mkdir()
         question = Question(request=asked, trained=trained).model_dump_json()
@@ -110,12 +114,13 @@ class Relay:
         with self._service.database.read() as tx:
             chat, now = tx.get(OpenChat, self.id), tx.now
             live = {worker.id for worker in workers.live_workers(tx)}
+            self._check_is_allowed(tx)
         # A worker drops a request whose time has run out, and tells nobody.
         if chat is None or chat.wanted_until <= now:
             raise _dropped()
         if chat.worker_id is None:
             self._claimed_at = None
-            _check_waiting(chat, live, now - chat.created_at, settings.chat_wait_seconds)
+            check_waiting(chat, live, now - chat.created_at, settings.chat_wait_seconds)
         else:
             self._claimed_at = self._claimed_at or now
             _check_claimed(chat, live, now - self._claimed_at, settings.chat_answer_seconds)
@@ -124,8 +129,17 @@ class Relay:
                 own = update(OpenChat).where(OpenChat.id == self.id, OpenChat.wanted_until > tx.now)
                 tx.execute(own.values(wanted_until=tx.now + settings.lease_seconds))
 
+    def _check_is_allowed(self, tx: Transaction) -> None:
+        """A key may be revoked, or a job no longer shared, while its answer is written."""
+        user = user_of(tx, self._request.state.key)
+        if user is None:
+            raise TuneryError("The key is no longer valid.", code="invalid_api_key")
+        visible = select(Job.id).where(Job.id == self._job_id, visible_to(user, Job))
+        if self._job_id and not tx.scalar(visible):
+            raise catalog.unknown(self._job_id)
 
-def _check_waiting(chat: OpenChat, live: set[str], waited: float, most: float) -> None:
+
+def check_waiting(chat: OpenChat, live: set[str], waited: float, most: float) -> None:
     if not live:
         raise chats.no_worker()
     if live <= chat.refusals.keys():

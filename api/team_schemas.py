@@ -136,6 +136,15 @@ class DeviceView(Device):
     """The memory that programs outside this worker hold on it."""
 
 
+class ChatMemory(Record):
+    """What is set aside for a worker's chat process."""
+
+    device: str
+    """A GPU's id, or `cpu` for the box's own memory."""
+    memory_bytes: int
+    """Its estimated peak."""
+
+
 class WorkerView(Record):
     """A live worker."""
 
@@ -147,6 +156,8 @@ class WorkerView(Record):
     """Its host."""
     is_draining: bool
     """Whether it starts no more jobs."""
+    chat: ChatMemory | None
+    """Null while it keeps no model loaded for chat."""
     devices: list[DeviceView]
     """Its devices."""
     started_at: int

@@ -7,10 +7,11 @@ from fastapi import APIRouter, Path, Query
 from api.dependencies import Admin, Caller, Notify, TheService
 from api.paging import After, LongLimit
 from api.schemas import Page
-from api.team_schemas import DeviceView, WorkerView
+from api.team_schemas import ChatMemory, DeviceView, WorkerView
 from core.store import workers
+from core.store.database import Transaction
 from core.store.scheduling.snapshot import Place
-from core.store.tables import Worker
+from core.store.tables import ChatSeat, Worker
 
 router = APIRouter(prefix="/workers", tags=["Operations"])
 WorkerId = Annotated[str, Path(description="The worker's id.")]
@@ -23,7 +24,7 @@ def list_workers(
     """The live workers, and what runs on their devices."""
     with service.database.read() as tx:
         live, busy = workers.live_workers(tx), workers.running_on(tx)
-    views = [_view(worker, busy) for worker in live if worker.id > (after or "")]
+        views = [_view(tx, worker, busy) for worker in live if worker.id > (after or "")]
     return Page(data=views[:limit], has_more=len(views) > limit)
 
 
@@ -41,7 +42,7 @@ def drain_worker(
     with service.database.write() as tx:
         worker = workers.find_worker(tx, worker_id)
         workers.drain(tx, worker, now=now)
-        view = _view(worker, workers.running_on(tx))
+        view = _view(tx, worker, workers.running_on(tx))
     notify()
     return view
 
@@ -52,12 +53,12 @@ def resume_worker(worker_id: WorkerId, service: TheService, _: Admin, notify: No
     with service.database.write() as tx:
         worker = workers.find_worker(tx, worker_id)
         worker.is_draining = False
-        view = _view(worker, workers.running_on(tx))
+        view = _view(tx, worker, workers.running_on(tx))
     notify()
     return view
 
 
-def _view(worker: Worker, busy: dict[Place, list[str]]) -> WorkerView:
+def _view(tx: Transaction, worker: Worker, busy: dict[Place, list[str]]) -> WorkerView:
     devices = []
     for device in workers.devices_of(worker):
         jobs = busy.get((worker.id, device.id), [])
@@ -67,10 +68,12 @@ def _view(worker: Worker, busy: dict[Place, list[str]]) -> WorkerView:
                 **dict(device), job_id=next(iter(jobs), None), job_ids=jobs, others_bytes=others
             )
         )
+    seat = tx.get(ChatSeat, worker.id)
     return WorkerView(
         id=worker.id,
         hostname=worker.hostname,
         is_draining=worker.is_draining,
+        chat=ChatMemory(device=seat.device, memory_bytes=seat.memory_bytes) if seat else None,
         devices=devices,
         started_at=int(worker.started_at),
     )

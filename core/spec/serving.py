@@ -18,6 +18,7 @@ HOST = "cpu"  # the id of a box's own processor and memory, among the devices th
 class Trained(BaseModel):
     """A job or a checkpoint, and what its plan settled that its files do not say."""
 
+    job_id: str
     parent: Parent
     vocabulary: Vocabulary
     dtype: Dtype

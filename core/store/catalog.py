@@ -40,11 +40,12 @@ def entries(tx: Transaction, user: User, named: str | None = None) -> list[Entry
     """Base models, then the newest jobs, each with its checkpoints. `named` picks one's job."""
     is_exported = exists().where(Artifact.job_id == Job.id, Artifact.name != "base")
     columns = select(
-        *(Job.id, Job.name, Job.pace, Job.finished_at, User.name.label("owner")),
+        *(Job.id, Job.name, Job.finished_at, User.name.label("owner")),
         Job.spec["model"].as_string().label("model"),
+        Job.spec["algorithm", "name"].as_string().label("algorithm"),
         ((Job.status == "succeeded") & is_exported).label("has_result"),
     )
-    planned = columns.join(User).where(visible_to(user, Job), Job.pace.is_not(None))
+    planned = columns.join(User).where(visible_to(user, Job), Job.needs.is_not(None))
     if named:
         planned = planned.where(_is_job_of(named))
     jobs = tx.execute(planned.order_by(Job.number.desc()).limit(LISTED_JOBS)).all()
@@ -56,7 +57,7 @@ def entries(tx: Transaction, user: User, named: str | None = None) -> list[Entry
     bases = sorted({job.model for job in jobs if not is_trained(job.model)})
     found = [Entry(base, "base") for base in bases]
     for job in jobs:
-        about = (job.owner, job.id, job.name, job.pace["algorithm"])
+        about = (job.owner, job.id, job.name, job.algorithm or "sft")
         if job.has_result:
             found.append(Entry(job.id, "job", job.finished_at, *about))
         for row in sorted(saved[job.id], key=lambda row: -row.step):
@@ -81,6 +82,7 @@ def trained(tx: Transaction, storage: Storage, user: User, named: str) -> tuple[
     parent, plan = references.models(tx, storage, user, {"model": named})["model"], job.plan.result
     assert isinstance(parent, Parent) and plan
     found = Trained(
+        job_id=job.id,
         parent=parent,
         vocabulary=plan["vocabulary"],
         dtype=plan["dtype"],

@@ -10,6 +10,8 @@ import pytest
 from sqlalchemy import select
 from transformers import AutoModelForCausalLM
 
+from api.relay import check_waiting
+from core.errors import TuneryError
 from core.store.database import Database
 from core.store.tables import ChatSeat, OpenChat, Worker
 from tests.servers import wait_for
@@ -149,6 +151,31 @@ def test_a_killed_chat_process_ends_the_stream_with_an_error(service, endless):
     assert chat(service, endless["model"]).choices[0].finish_reason == "length"
 
 
+def test_a_revoked_key_ends_its_stream(embedded, endless):
+    user = embedded.as_new_user("leaver")
+    stream = begun(user, endless)
+    embedded.patch("/users/leaver", is_active=False)
+    with pytest.raises(openai.APIError, match="no longer valid"):
+        list(stream)
+
+
+def test_a_request_waits_for_any_worker_that_may_have_room_and_not_for_ever():
+    small = {"message": "Too large.", "code": "does_not_fit", "param": "model"}
+    full = {"message": "No room.", "code": "no_room", "retry_seconds": 40}
+    request = OpenChat(refusals={"small": small, "full": full})
+
+    def refusal(*live, waited=0):
+        with pytest.raises(TuneryError) as raised:
+            check_waiting(request, set(live), waited, most=120)
+        return raised.value.code, getattr(raised.value, "seconds", None)
+
+    check_waiting(request, {"small", "full", "other"}, 119, most=120)
+    assert refusal("small", "full", "other", waited=121) == ("busy", 10)
+    assert refusal("small", "full") == ("no_room", 40)
+    assert refusal("small") == ("does_not_fit", None)
+    assert refusal() == ("no_worker", None)
+
+
 def test_a_damaged_adapter_is_an_error_and_never_the_base(embedded, spec):
     given = spec(embedded, exports=["adapter"], training={"max_steps": 1})
     given["data"]["system_prompt"] = "Be brief."
@@ -170,6 +197,7 @@ def test_a_reward_job_scores_replies(embedded, spec):
     )
     trial = {"graders": [{"type": "reward_model", "model": job_id}], "prompt": ASKED[0]["content"]}
     graded = embedded.post("/graders/try", json=trial | {"completion": "cat"})
+    assert embedded.get(f"/models/{job_id}")["algorithm"] == "reward"
     first, second = (each["score"] for each in scored["data"])
     assert first != second == pytest.approx(graded["reward"], abs=1e-5)
 
@@ -189,8 +217,8 @@ def box_of(stack, memory_bytes):
 
 def test_chat_gives_way_to_a_job_and_says_when_to_come_back(service, spec, tiny):
     chat(service, tiny())
-    [process], [seat] = service.chat_processes(), rows(service, ChatSeat)
-    with box_of(service, int(1.6 * seat.memory_bytes)):  # for either, and not for both
+    [process], [worker] = service.chat_processes(), service.get("/workers")["data"]
+    with box_of(service, int(1.6 * worker["chat"]["memory_bytes"])):  # for either, and not for both
         job_id = service.submit(spec(service, training={"max_steps": 10**6}))
         service.wait_for_status(job_id, "running")
         assert not process.is_running()
@@ -240,7 +268,7 @@ def test_settings_that_ask_for_nothing_pass_and_no_worker_is_said_at_once(api):
 @pytest.mark.slow
 def test_nothing_frozen_or_dead_hangs_a_caller_or_keeps_memory(tmp_path, model_root, endless):
     settings = {"TUNERY_LEASE_SECONDS": "6", "TUNERY_CHAT_IDLE_SECONDS": "1"}
-    with Stack(tmp_path, model_root, TUNERY_CHAT_WAIT_SECONDS="4", **settings) as stack:
+    with Stack(tmp_path, model_root, **settings) as stack:
         stack.start("api").start("worker")
         worker = psutil.Process(stack.processes["worker"].pid)
 
@@ -253,8 +281,6 @@ def test_nothing_frozen_or_dead_hangs_a_caller_or_keeps_memory(tmp_path, model_r
 
         stream = begun(stack, endless)
         stack.chat_processes()[0].suspend()
-        with pytest.raises(openai.InternalServerError, match="busy with other answers"):
-            chat(stack, endless["model"])
         fails(stream, "did nothing for")
 
         stream = begun(stack, endless)

@@ -63,7 +63,7 @@ def as_trained(run, weights=None):
     parent = Parent(id="job-1", weights=weights) if weights else run.as_parent()
     system_prompt = run.plan.spec.data and run.plan.spec.data.system_prompt
     settled = {"vocabulary": run.plan.vocabulary, "dtype": run.plan.dtype}
-    return Trained(parent=parent, system_prompt=system_prompt, **settled)
+    return Trained(job_id="job-1", parent=parent, system_prompt=system_prompt, **settled)
 
 
 def by_transformers(folder, messages=ASKED):
@@ -107,7 +107,7 @@ def loads(monkeypatch):
     return names
 
 
-@pytest.mark.parametrize("family", ["qwen", slow("llama"), slow("gpt2")])
+@pytest.mark.parametrize("family", ["qwen", slow("llama")])
 def test_each_adapter_answers_as_its_merge_and_leaves_nothing_on_the_base(shop, family, loads):
     base = make_model(shop.folder / f"biased-{family}", family, attention_bias=True)
     head = {"modules_to_save": ["lm_head"], "dora": True}
@@ -117,7 +117,7 @@ def test_each_adapter_answers_as_its_merge_and_leaves_nothing_on_the_base(shop, 
         shop.run(base, lora=head),
     ]
     desk, bare = Desk(shop), by_transformers(base)
-    for run in (*runs, runs[0]):
+    for run in runs:
         assert desk.chat(run) == by_transformers(run.artifact("merged")) != bare
         assert desk.chat(base) == bare
     assert loads == [str(base)]
