@@ -58,7 +58,7 @@ def main() -> None:
         say("Later ones", [first_text(client, job_id, each) for each in QUESTIONS])
         say("A checkpoint, for the first time", [first_text(client, adapters[1], "Hello!")])
         swaps = [first_text(client, adapters[n % 2], each) for n, each in enumerate(QUESTIONS)]
-        say("Another adapter each time", swaps)
+        say("The two by turns", swaps)
         say_memory(stack, "so far")
         long = [{"role": "user", "content": "One more cat. " * 500}]
         answer = client.chat.completions.create(model=job_id, messages=long, max_tokens=4, n=4)

@@ -6,6 +6,7 @@ grown embedding, a replaced head. A copy is thrown away whole.
 
 import copy
 import gc
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -16,7 +17,10 @@ from core.models import sources
 from core.models.loading import grow_embedding, load_base
 from core.models.lora import load_adapter
 from core.serving.finding import Model
+from core.serving.sizing import own_bytes, spare_bytes
 from core.spec.weights import Dtype
+
+SPARE_ADAPTERS = 3
 
 
 def load_weights(model: Model, dtype: Dtype, device: str) -> Any:
@@ -36,27 +40,34 @@ def load_weights(model: Model, dtype: Dtype, device: str) -> Any:
 
 class Loader:
     def __init__(self) -> None:
-        self._base_key: object = None
-        self._ready_key: object = None
-        self._ready_for: Model | None = None
-        self._base = self._ready = None
+        self._key: object = None
+        self._base: Any = None
+        self._ready: list[tuple[Model, Any]] = []  # the last to be used comes first
 
     def load(self, model: Model, dtype: Dtype, device: str) -> Any:
         """The model with its own adapter and no trace of another, or an error."""
         key = (model.base_key, dtype, device)
-        if self._ready_for is model and self._ready_key == key:
-            return self._ready
         # Nothing counts as loaded until all has gone well.
-        base: Any = self._base if self._base_key == key else None
-        self._base_key = self._base = self._ready = self._ready_for = None
-        gc.collect()  # a model is full of cycles, and the next must not load beside it
-        if base is None:
-            base = load_weights(model, dtype, device)
-        ready, is_intact = (base, False) if model.start.head == "score" else _adapted(base, model)
-        if is_intact:
-            self._base_key, self._base = key, base
-        self._ready, self._ready_for, self._ready_key = ready, model, key
-        return ready
+        base, ready = (self._base, self._ready) if self._key == key else (None, [])
+        self._key, self._base, self._ready = None, None, []
+        loaded = next((module for each, module in ready if each is model), None)
+        ready = _worth_keeping([pair for pair in ready if pair[0] is not model], model, dtype)
+        if loaded is None:
+            ready = [] if base is None else ready
+            gc.collect()  # a model is full of cycles, and the next must not load beside it
+            loaded = base = load_weights(model, dtype, device) if base is None else base
+            if model.start.head != "score":
+                loaded, is_intact = _adapted(base, model)
+                base, ready = (base, ready) if is_intact else (None, [])
+        self._key, self._base, self._ready = key, base, [(model, loaded), *ready]
+        return loaded
+
+
+def _worth_keeping(
+    ready: list[tuple[Model, Any]], model: Model, dtype: Dtype
+) -> list[tuple[Model, Any]]:
+    totals = accumulate(own_bytes(each, dtype) for each, _ in ready[:SPARE_ADAPTERS])
+    return ready[: sum(total <= spare_bytes(model) for total in totals)]
 
 
 def _adapted(base: PreTrainedModel, model: Model) -> tuple[Any, bool]:

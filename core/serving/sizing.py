@@ -22,9 +22,8 @@ def peak_bytes(device: Device, model: Model, tokens: int, rows: int) -> int:
     """With `rows` sequences of `tokens` each."""
     shape, dtype = model.shape, dtype_on(device, model)
     size, calibration = DTYPE_BYTES[dtype], CALIBRATIONS[device.kind]
-    held = frozen_bytes(shape, dtype, model.quantization) + model.adapter_bytes
-    if model.embedding_rows > shape.vocabulary:  # the grown embedding and head, beside the base's
-        held += 2 * model.embedding_rows * shape.hidden * size
+    held = frozen_bytes(shape, dtype, model.quantization) + own_bytes(model, dtype)
+    held += spare_bytes(model)
 
     converted = shape.parameters if device.kind == "cpu" and size != shape.stored_bytes else 0
     loading = converted * shape.stored_bytes + 4 * shape.largest_linear + model.adapter_bytes
@@ -39,3 +38,14 @@ def peak_bytes(device: Device, model: Model, tokens: int, rows: int) -> int:
     if model.start.adapter:  # trained token rows are written into a copy of the head
         answering += size * shape.outputs * shape.hidden
     return int(calibration.process_bytes + calibration.margin * (held + max(loading, answering)))
+
+
+def own_bytes(model: Model, dtype: Dtype) -> int:
+    """What a model holds beside its base: an adapter, and any grown embedding and head."""
+    grown = 2 * model.embedding_rows * (model.embedding_rows > model.shape.vocabulary)
+    return model.adapter_bytes + grown * model.shape.hidden * DTYPE_BYTES[dtype]
+
+
+def spare_bytes(model: Model) -> int:
+    """For the adapters that were used before, so that comparing a few needs no loading."""
+    return min(model.shape.parameters // 2, 256 * 2**20)

@@ -131,6 +131,7 @@ def test_an_adapter_that_brings_its_own_embedding_does_not_leave_it_behind(shop,
     model.merge_and_unload().save_pretrained(shop.folder / "foreign-merged")
     make_tokenizer().save_pretrained(shop.folder / "foreign-merged")
     desk = Desk(shop)
+    desk.chat(tiny())
     assert desk.chat(shop.folder / "foreign") == by_transformers(shop.folder / "foreign-merged")
     assert desk.chat(tiny()) == by_transformers(tiny())
 
@@ -292,7 +293,7 @@ def test_pieces_hold_whole_characters_and_no_stop_text_or_tool_call(
     assert model.conversations.prompt_ids(ASKED, TOOLS)
     answer = Answer(0, model.conversations, [1], ChatRequest(model="x", messages=ASKED, **fields))
     ids = [*model.tokenizer(written, add_special_tokens=False)["input_ids"], 1]
-    grown = [Completion(ids[:n], [0.0] * n, n == len(ids)) for n in range(1, len(ids) + 1)]
+    grown = [Completion(ids[:n], [0.0] * n, finished=n == len(ids)) for n in range(1, len(ids) + 1)]
     pieces = list(filter(None, map(answer.piece, grown)))
     assert "".join(piece.text for piece in pieces) == text and len(pieces) > 1
     assert [(c.function.name, c.function.arguments) for c in pieces[-1].tool_calls] == calls
