@@ -88,6 +88,8 @@ def run_trl(task: JobTask, turns: Turns, micro_batch: int | None) -> None:
         settings |= {"activation_checkpointing": False, "model_init_kwargs": {"dtype": plan.dtype}}
         settings |= {"padding_free": micro_batch > 1} if name == "sft" else {}
     more = {}
+    if name == "sft":
+        settings["completion_only_loss"] = True
     if name == "grpo":
         more = {"reward_funcs": _similarity}
         settings |= {"num_generations": algorithm.group_size, "beta": algorithm.beta}

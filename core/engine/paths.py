@@ -17,7 +17,7 @@ from trl.trainer.utils import FusedCausalLMOutput
 
 from core.engine import attention
 from core.engine.cutting import deal_trees
-from core.engine.lora import fused_forward
+from core.engine.layers import faster_forward
 from core.engine.tree import PrefixTree, unpadded
 from core.models.heads import unwrapped
 from core.training.batches import Batch, deal, trained_mask
@@ -131,7 +131,7 @@ class FastPath(StockPath):
         if model not in self._patches:
             # accelerate has its own `forward` on a layer that it moves tensors for.
             modules = [module for module in model.modules() if "forward" not in vars(module)]
-            layers = [(vars(m), "forward", fused) for m in modules if (fused := fused_forward(m))]
+            layers = [(vars(m), "forward", faster) for m in modules if (faster := faster_forward(m))]
             held = (vars(module).get("config") for module in model.modules())
             configs = {id(c): c for c in held if isinstance(c, PreTrainedConfig)}.values()
             names = [

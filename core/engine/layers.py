@@ -1,0 +1,144 @@
+"""Stand-ins for layers' `forward`, with the same arithmetic in fewer passes over memory.
+
+peft casts a LoRA layer's input, writes the update, scales it and adds it. Here the update is added
+inside a matrix product.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch.nn.functional import linear
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+FEW_ROWS = 64
+
+
+def faster_forward(module: torch.nn.Module) -> Callable | None:
+    if adapter := _Adapter.of(module):
+        return adapter.forward
+    if _is_gated_mlp(module) and (adapter := _Adapter.of(module.down_proj)):
+        return partial(_gated_mlp, module, adapter)
+    return partial(_plain, module) if _is_frozen_linear(module) else None
+
+
+@dataclass(frozen=True)
+class _Adapter:
+    layer: Any
+    base: Any
+    down: Any
+    up: Any
+    dropout: Any
+    scale: float
+
+    @classmethod
+    def of(cls, layer: Any) -> Self | None:
+        """Of a linear layer with one plain LoRA adapter."""
+        if not isinstance(layer, LoraLayer) or len(layer.lora_A) != 1 or layer.lora_variant:
+            return None
+        [name] = layer.lora_A
+        down, up = layer.lora_A[name], layer.lora_B[name]
+        is_linear = type(down) is torch.nn.Linear and up.bias is None
+        if not is_linear or hasattr(layer, "parameter_name"):  # the latter adapts stacked experts
+            return None
+        return cls(layer, layer.base_layer, down, up, layer.lora_dropout[name], layer.scaling[name])
+
+    @property
+    def drops(self) -> bool:
+        return self.dropout.training and getattr(self.dropout, "p", 0) > 0
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        if self.layer.disable_adapters:
+            return self.base(inputs)
+        rows, base = inputs.flatten(0, -2), self.base
+        if torch.is_grad_enabled() and not self.drops and _is_frozen_linear(base):
+            cast = [t.to(base.weight.dtype) for t in (rows, self.down.weight, self.up.weight)]
+            outputs = _Adapted.apply(*cast, base.weight, base.bias, self.scale)
+        else:
+            outputs = base(rows)
+            dropped = (self.dropout(rows) if self.drops else rows).to(outputs.dtype)
+            outputs = self.add(outputs, linear(dropped, self.down.weight.to(outputs.dtype)))
+        return outputs.unflatten(0, inputs.shape[:-1])
+
+    def add(self, outputs: torch.Tensor, low: torch.Tensor) -> torch.Tensor:
+        add = outputs.addmm if torch.is_grad_enabled() else outputs.addmm_
+        return add(low.to(outputs.dtype), self.up.weight.to(outputs.dtype).T, alpha=self.scale)
+
+
+class _Adapted(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
+        rows, down, up, weight, bias, ctx.scale = inputs
+        low = linear(rows, down).mul_(ctx.scale)
+        ctx.save_for_backward(rows, down, up, weight, low)
+        return linear(rows, weight, bias).addmm_(low, up.T)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        rows, down, up, weight, low = ctx.saved_tensors
+        of_low = (gradient @ up).mul_(ctx.scale)
+        of_rows = (gradient @ weight).addmm_(of_low, down) if ctx.needs_input_grad[0] else None
+        return of_rows, of_low.T @ rows, gradient.T @ low, None, None, None
+
+
+def _is_gated_mlp(module: Any) -> bool:
+    """Whether its code is Llama's, as that of most families is."""
+    code, known = getattr(type(module).forward, "__code__", None), LlamaMLP.forward.__code__
+    is_same = code is not None and (code.co_code, code.co_names) == (known.co_code, known.co_names)
+    return is_same and not list(module.act_fn.parameters())
+
+
+def _gated_mlp(mlp: Any, adapter: _Adapter, inputs: torch.Tensor) -> torch.Tensor:
+    if adapter.drops or adapter.layer.disable_adapters or not torch.is_grad_enabled():
+        return type(mlp).forward(mlp, inputs)
+    rows = inputs.flatten(0, -2)
+    gate, up = mlp.gate_proj(rows), mlp.up_proj(rows)
+    hidden, low = _Gated.apply(gate, up, adapter.down.weight.to(gate.dtype), mlp.act_fn)
+    return adapter.add(adapter.base(hidden), low).unflatten(0, inputs.shape[:-1])
+
+
+class _Gated(torch.autograd.Function):
+    """activation(gate) * up, and the first half of the next layer's LoRA update.
+
+    It keeps two of the four wide tensors, which are most of a layer's memory, and remakes the rest.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        gate, up, down, ctx.activation = inputs
+        ctx.save_for_backward(gate, up, down)
+        hidden = ctx.activation(gate) * up
+        return hidden, linear(hidden, down)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (gate, up, down), (of_hidden, of_low) = ctx.saved_tensors, gradients
+        with torch.enable_grad():
+            gate = gate.detach().requires_grad_()
+            active = ctx.activation(gate)
+        of_hidden = of_hidden.to(up.dtype).addmm(of_low, down)
+        of_down = of_low.T @ (active * up).to(of_low.dtype)
+        [of_gate] = torch.autograd.grad(active, gate, of_hidden * up)
+        return of_gate, of_hidden.mul_(active), of_down, None
+
+
+def _is_frozen_linear(layer: Any) -> bool:
+    if type(layer) is not torch.nn.Linear:
+        return False
+    return not layer.weight.requires_grad and (layer.bias is None or not layer.bias.requires_grad)
+
+
+def _plain(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
+    """For the few rows of a sampling step, the CPU's matrix product keeps to about one thread. As a
+    batch of products, each thread reads its own part of the weight."""
+    weight, threads = layer.weight, torch.get_num_threads()
+    is_few = inputs.is_cpu and inputs.numel() <= FEW_ROWS * inputs.shape[-1]
+    if not is_few or torch.is_grad_enabled() or threads == 1 or len(weight) % threads:
+        return linear(inputs, weight, layer.bias)
+    rows = inputs.reshape(1, -1, inputs.shape[-1]).expand(threads, -1, -1)
+    parts = torch.bmm(rows, weight.unflatten(0, (threads, -1)).mT)
+    outputs = parts.transpose(0, 1).reshape(*inputs.shape[:-1], -1)
+    return outputs if layer.bias is None else outputs.add_(layer.bias)
