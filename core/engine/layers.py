@@ -20,7 +20,7 @@ FEW_ROWS = 64
 def faster_forward(module: torch.nn.Module) -> Callable | None:
     if adapter := _Adapter.of(module):
         return adapter.forward
-    if _is_gated_mlp(module) and (adapter := _Adapter.of(module.down_proj)):
+    if adapter := mlp_adapter(module):
         return partial(_gated_mlp, module, adapter)
     return partial(_plain, module) if _is_frozen_linear(module) else None
 
@@ -84,11 +84,11 @@ class _Adapted(torch.autograd.Function):
         return of_rows, of_low.T @ rows, gradient.T @ low, None, None, None
 
 
-def _is_gated_mlp(module: Any) -> bool:
-    """Whether its code is Llama's, as that of most families is."""
+def mlp_adapter(module: Any) -> _Adapter | None:
+    """The adapter on an MLP's last layer, if the MLP's code is Llama's, as most families' is."""
     code, known = getattr(type(module).forward, "__code__", None), LlamaMLP.forward.__code__
     is_same = code is not None and (code.co_code, code.co_names) == (known.co_code, known.co_names)
-    return is_same and not list(module.act_fn.parameters())
+    return _Adapter.of(module.down_proj) if is_same and not [*module.act_fn.parameters()] else None
 
 
 def _gated_mlp(mlp: Any, adapter: _Adapter, inputs: torch.Tensor) -> torch.Tensor:

@@ -131,7 +131,9 @@ class FastPath(StockPath):
         if model not in self._patches:
             # accelerate has its own `forward` on a layer that it moves tensors for.
             modules = [module for module in model.modules() if "forward" not in vars(module)]
-            layers = [(vars(m), "forward", faster) for m in modules if (faster := faster_forward(m))]
+            layers = [
+                (vars(m), "forward", faster) for m in modules if (faster := faster_forward(m))
+            ]
             held = (vars(module).get("config") for module in model.modules())
             configs = {id(c): c for c in held if isinstance(c, PreTrainedConfig)}.values()
             names = [

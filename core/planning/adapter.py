@@ -5,6 +5,7 @@ from collections.abc import Callable
 from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import PreTrainedModel
 
+from core.engine.layers import mlp_adapter
 from core.errors import unsupported
 from core.models import sources
 from core.models.lora import add_adapter, check_lora, outline_adapter
@@ -84,6 +85,7 @@ def outline(
         outputs=sum(layer.out_features for layer in targets),
         dropout=spec.lora.dropout > 0,
         dora=spec.lora.dora,
+        remakes_mlp=not spec.lora.dropout and any(map(mlp_adapter, wrapped.modules())),
         trains_head=head is not None and any(p.requires_grad for p in head.parameters()),
     )
     modules = wrapped.targeted_module_names + wrapped.targeted_parameter_names

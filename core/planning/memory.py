@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from core.engine.head import TILE_LOGITS
 from core.evaluation.probe import PROBE_TOKENS
 from core.planning.shape import Shape
 from core.spec.job import Optimizer
@@ -24,6 +25,8 @@ OPTIMIZER_BYTES: dict[Optimizer, float] = {
 }
 # TRL's loss works on one tile of the logits at a time.
 TILE_TOKENS = 4096
+# On the fast path a shared prefix's keys are copied for each block that attends to them.
+KEY_COPIES = 1.25
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ CALIBRATIONS = {
     "cpu": Calibration(580 * MIB, 2048, tile_bytes=33, margin=1.04, gaps=0.2, is_measured=True),
     "cuda": Calibration(1300 * MIB, 32_768, tile_bytes=4, margin=1.04, gaps=0, is_measured=False),
 }
+GAPS_IN_A_KEPT_HEAP = 0.45
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class Adapter:
     dropout: bool = False
     dora: bool = False
     trains_head: bool = False
+    remakes_mlp: bool = False  # on the fast path
 
 
 @dataclass(frozen=True)
@@ -131,7 +136,8 @@ def _training_bytes(shape: Shape, load: Load) -> float:
     kept -= offloaded_bytes(shape, load)
     if size == 2 and not load.checkpointing:  # autocast's 16-bit copies of the trained weights
         kept += 2 * (load.adapter.parameters if load.adapter else shape.linear_parameters)
-    kept *= 1 + CALIBRATIONS[load.kind].gaps
+    keeps_heap = load.kind == "cpu" and load.is_fast and load.adapter
+    kept *= 1 + (GAPS_IN_A_KEPT_HEAP if keeps_heap else CALIBRATIONS[load.kind].gaps)
     if load.strategy == "layers":
         kept *= _layer_share(shape, load)
     in_layer = layer * load.checkpointing + load.tokens * _working_bytes(shape, load)
@@ -182,14 +188,16 @@ def _layer_bytes(shape: Shape, load: Load) -> float:
     """What one token leaves in one layer for the backward pass."""
     size, adapter = DTYPE_BYTES[load.dtype], load.adapter
     kept: float = 4 * shape.normalized * (1 if adapter else 2)  # norms work in float32
-    kept += size * (4 * shape.attention + shape.mlp_tensors * shape.mlp)
+    kept += size * (_attention_width(shape, load) + shape.mlp_tensors * shape.mlp)
+    if load.is_fast and adapter and adapter.remakes_mlp:
+        kept -= 2 * size * shape.mlp
     if _holds_scores(shape, load):
         copies = (size == 2) + shape.soft_capped + 2 * shape.attention_dropout
         kept += shape.heads * load.longest * (4 + size * copies)
 
     # A trained layer keeps its input. In float32 those with one input share it; autocast copies.
     inputs: float = 2 * shape.hidden + shape.mlp
-    if size == 2:
+    if size == 2 and not (load.is_fast and adapter and not adapter.dora):
         inputs = adapter.inputs / shape.layers if adapter else inputs + 3 * shape.hidden
     elif adapter:
         inputs = min(inputs, adapter.inputs / shape.layers)
@@ -199,6 +207,14 @@ def _layer_bytes(shape: Shape, load: Load) -> float:
     if adapter and adapter.dora:
         kept += 2 * size * adapter.outputs / shape.layers
     return kept
+
+
+def _attention_width(shape: Shape, load: Load) -> float:
+    """Queries, keys, values and outputs. The fast path joins its blocks' outputs in a copy."""
+    if not load.is_fast:
+        return 4 * shape.attention
+    keys = shape.attention if _holds_scores(shape, load) else shape.keys
+    return 3 * shape.attention + 2 * keys * KEY_COPIES
 
 
 def _working_bytes(shape: Shape, load: Load) -> float:
@@ -214,6 +230,8 @@ def _holds_scores(shape: Shape, load: Load) -> bool:
 
 def _head_bytes(shape: Shape, load: Load) -> float:
     calibration = CALIBRATIONS[load.kind]
+    if load.is_fast and load.kind == "cpu" and not _head_gradient_bytes(shape, load):
+        return 16 * TILE_LOGITS + 24 * load.tokens * shape.hidden
     tile = min(load.tokens, TILE_TOKENS) * min(shape.outputs, calibration.tile_vocabulary)
     return tile * calibration.tile_bytes + _head_gradient_bytes(shape, load)
 

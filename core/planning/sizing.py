@@ -18,6 +18,7 @@ from core.spec.weights import DTYPE_BYTES, FourBit
 
 # Beyond these, more tokens in a pass add padding and memory but no speed.
 ENOUGH_TOKENS = {"cpu": 512, "cuda": 16_384}
+ENOUGH_DISTINCT_TOKENS = {"cpu": 1024, "cuda": 16_384}
 ENOUGH_ANSWERS = {"cpu": 64, "cuda": 512}
 # What the service picks by itself leaves room for error in the estimate.
 HEADROOM = 0.9
@@ -83,7 +84,8 @@ def _too_large_for_host(what: str, needed: int, host: int, mend: str, param: str
 
 def _options(load: Load, training: TrainingSpec) -> Iterator[Load]:
     # Each micro-batch computes a shared prefix again, which is held to a quarter of the work.
-    enough = max(ENOUGH_TOKENS[load.kind], 4 * load.shared_prefix)
+    enough = max(ENOUGH_DISTINCT_TOKENS[load.kind], 4 * load.shared_prefix)
+    enough = enough if load.is_fast else ENOUGH_TOKENS[load.kind]
     asked = training.activation_checkpointing, training.activation_offloading
     for saving in [(False, False), (True, False), *[(True, True)] * (load.kind == "cuda")]:
         if any(wish not in ("auto", way) for wish, way in zip(asked, saving, strict=True)):

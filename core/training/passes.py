@@ -8,7 +8,7 @@ import torch
 from core.engine.paths import StockPath
 from core.training.batches import Batch
 from core.training.job import Job
-from core.training.peak import release_heap
+from core.training.peak import keep_heap, release_heap
 
 
 class Passes:
@@ -28,8 +28,10 @@ class Passes:
         shares = self.path.deal(numbered, self._ranks.count, budget, self._together)
         own, most = shares[self._ranks.rank], max(shares, key=len)
         idle = [most[-1]] * (len(most) - len(own)) if self._job.is_sharded else []
+        # Whole weights' gradients come and go in blocks too large for the heap.
+        is_steady = self.path.is_fast and self._job.spec.lora is not None
         for number, micro_batch in enumerate(own + idle):
-            release_heap(self._job.device)
+            (keep_heap if is_steady else release_heap)(self._job.device)
             yield {name: t.to(self._device) for name, t in micro_batch.items()}, number < len(own)
 
     @torch.no_grad()

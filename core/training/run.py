@@ -26,6 +26,7 @@ from core.spec.protocol import Note, Reporter, TrainingStarted
 from core.training.best import EVIDENCE, Standing
 from core.training.job import Job
 from core.training.monitor import Monitor, diverged, measured
+from core.training.peak import release_heap
 from core.training.reference import Reference, weights_to_keep
 from core.training.sharding import held_share, load_on_ranks
 from core.training.trl_seams import tune_output_head
@@ -78,6 +79,7 @@ def train(job: Job, report: Reporter, stop: Callable[[], bool]) -> Path | None:
         if trainer.state.global_step < job.plan.steps and not standing.is_final:
             return None
 
+    release_heap(job.device)
     trainer.check_progress(is_last=True)
     job.ranks.wait_for_all()
     if job.spec.training.keep_best:
