@@ -40,18 +40,30 @@ def _layout(*, mask_function: Callable, device: torch.device, **_: Any) -> Layou
     return Layout(_tree.get(), mask_function, device)
 
 
-def _eager(module: Any, *inputs: Any, **settings: Any) -> tuple[torch.Tensor, None]:
+def _attend(
+    kernel: Callable,
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Layout,
+    **settings: Any,
+) -> tuple[torch.Tensor, None]:
+    return kernel(module, query, key, value, attention_mask, **settings), None
+
+
+def _eager(module: Any, *inputs: Any, **settings: Any) -> torch.Tensor:
     """The model's own function, which knows of its soft-capping and its sinks."""
     kernel = sys.modules[type(module).__module__].eager_attention_forward
-    return _in_blocks(partial(kernel, module, **settings), *inputs, needs_masks=True), None
+    return _in_blocks(partial(kernel, module, **settings), *inputs, needs_masks=True)
 
 
-def _sdpa(module: Any, *inputs: Any, **settings: Any) -> tuple[torch.Tensor, None]:
+def _sdpa(module: Any, *inputs: Any, **settings: Any) -> torch.Tensor:
     _refuse_extras(settings)
-    return _in_blocks(partial(_sdpa_block, module, **settings), *inputs, needs_masks=False), None
+    return _in_blocks(partial(_sdpa_block, module, **settings), *inputs, needs_masks=False)
 
 
-def _varlen(module: Any, *inputs: Any, **settings: Any) -> tuple[torch.Tensor, None]:
+def _varlen(module: Any, *inputs: Any, **settings: Any) -> torch.Tensor:
     query, key, value, layout = inputs
     suits = layout.window and layout.copies <= MOST_COPIES and not settings.get("dropout")
     if not (suits and has_varlen_kernel(key, value)):
@@ -60,7 +72,7 @@ def _varlen(module: Any, *inputs: Any, **settings: Any) -> tuple[torch.Tensor, N
     attend = partial(_in_spans, layout=layout, scale=settings.get("scaling"))
     if layout.copies > 2 and torch.is_grad_enabled():  # keep the keys, and not their copies
         attend = partial(checkpoint, attend, use_reentrant=False)
-    return attend(query.to(value.dtype), key.to(value.dtype), value), None
+    return attend(query.to(value.dtype), key.to(value.dtype), value)
 
 
 def has_varlen_kernel(key: torch.Tensor, value: torch.Tensor) -> bool:
@@ -145,5 +157,5 @@ def _refuse_extras(settings: dict[str, Any]) -> None:
 
 
 for _name, _function in ((EAGER, _eager), (SDPA, _sdpa), (VARLEN, _varlen)):
-    AttentionInterface.register(_name, _function)
+    AttentionInterface.register(_name, partial(_attend, _function))
     AttentionMaskInterface.register(_name, _layout)

@@ -1,6 +1,7 @@
 """The fast path gives the loss and the gradients of TRL's own forward pass."""
 
 import random
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,15 +11,17 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     BitsAndBytesConfig,
+    Gemma3Config,
 )
 from trl.trainer.utils import add_fused_lm_head
 
 from core.engine import attention, head, layout
 from core.engine.paths import FastPath
+from core.engine.support import is_causal, why_not_served
 from core.models.dropout import disable_dropout
 from core.models.heads import unwrapped
 from core.models.quantization import keep_trainable_layout
-from tests.tiny import FAMILIES
+from tests.tiny import FAMILIES, SIZES
 
 OUTPUTS = ("log_probs", "entropy", "mean_logits", "is_top1")
 
@@ -90,6 +93,7 @@ def assert_same_gradients(ours, theirs, tolerance=1e-4):
 def assert_exact(model, batch, path=None):
     path, routed = path or path_for(model), hasattr(model.config, "num_experts")
     weights = torch.randn(batch["labels"][:, 1:].shape, generator=torch.Generator().manual_seed(0))
+    weights = weights.to(model.device)
 
     def loss(outputs):
         return (outputs.log_probs * weights).sum() + (10 * outputs.aux_loss if routed else 0)
@@ -150,6 +154,30 @@ def test_any_shape_of_batch_is_exact(tiny, family):
 )
 def test_other_heads_and_adapters_are_exact(tiny, family, options):
     assert_exact(load(tiny(family), **options), random_batch(1))
+
+
+def test_the_text_model_of_a_multimodal_one_is_exact(tmp_path):
+    text = SIZES | {"vocab_size": 256, "head_dim": 16, "sliding_window": 6}
+    text |= {"layer_types": ["sliding_attention", "full_attention"]}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    vision |= {"num_hidden_layers": 1, "image_size": 32, "patch_size": 2}
+    model = AutoModelForCausalLM.from_config(Gemma3Config(text_config=text, vision_config=vision))
+    assert is_causal(model) and why_not_served(model) is None
+    model.save_pretrained(tmp_path)
+    lora = {"target_modules": r".*language_model.*_proj"}
+    assert_exact(load(tmp_path, lora=lora), random_batch(1))
+
+
+def test_a_sampling_step_shares_its_products_among_threads(tiny, monkeypatch):
+    model, ids = load(tiny(), attention_bias=True).eval(), torch.arange(5, 9)[:, None]
+    for name, parameter in model.named_parameters():
+        parameter.data += 0.1 * name.endswith("bias")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    with torch.no_grad():
+        stock = model(ids).logits
+        with path_for(model).sampling(model), patch("torch.bmm", wraps=torch.bmm) as products:
+            torch.testing.assert_close(model(ids).logits, stock, rtol=1e-4, atol=1e-4)
+    assert products.call_count >= 2 * 7
 
 
 @pytest.mark.parametrize("family", ["mistral", "gpt2"])

@@ -29,7 +29,7 @@ def assert_learnt_and_checked(stack, job_id):
     job = stack.succeed(job_id)
     report = stack.get(f"/jobs/{job_id}/report")
     print(job["spec"]["dtype"], report["checks"])
-    assert report["verdict"] == "better"
+    assert report["verdict"] == "better" and not stack.events(job_id, "fast_path")
     assert all(check["conclusive"] and check["device"] == "cuda:0" for check in report["checks"])
     return job
 
@@ -45,6 +45,8 @@ def test_every_family_trains_with_qlora(gpu, tiny, family):
         {"dtype": "bfloat16"},
         {"dtype": "float16"},
         {"dtype": "float32"},
+        {"dtype": "bfloat16", "training": {"activation_offloading": True}},
+        {"dtype": "bfloat16", "training": {"fast_path": False}},
         {"dtype": "bfloat16", "export_dtype": "float32"},
         {"dtype": "bfloat16", "lora": None},
         {"dtype": "float16", "lora": None},
