@@ -12,6 +12,7 @@ from core.export.diffusion import write_denoiser
 from core.folders import publish, seal
 from core.models import sources
 from core.models.heads import PEFT_TASKS, head_of
+from core.models.integrity import check_adapter_files
 from core.models.loading import SPREAD, load_base
 from core.models.lora import adapter_head
 from core.models.merging import merge, set_for_inference
@@ -32,6 +33,7 @@ class Job:
         self.trained_evidence = task.attempt_folder / "trained.pt"
         self.exports = task.exports
         self._merged_start = merged_start(task.job_folder)
+        self._has_checked_adapter = False
         if self.device == "cuda":
             _check_gpu()
         self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
@@ -85,7 +87,11 @@ class Job:
 
     def start_adapter(self) -> Path:
         assert self.plan.start.adapter
-        return sources.with_weights(self.plan.start.adapter)
+        folder = sources.with_weights(self.plan.start.adapter)
+        if not self._has_checked_adapter:  # it may have waited long since the plan did
+            check_adapter_files(folder)
+            self._has_checked_adapter = True
+        return folder
 
     def write_merged_start(self) -> None:
         """The merge of the adapter in `model`, kept as the artifact that this job's base is."""
