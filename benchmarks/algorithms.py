@@ -56,8 +56,8 @@ def describe(stack: Stack, job: dict) -> str:
     peak = max(stage["peak_memory_bytes"] for stage in stages)
     ratio = job["plan"]["memory_bytes"] / peak
     return (
-        f"{', '.join(shown)}; {report['verdict']}; {stages[0]['seconds']:.0f} s to load, train and "
-        f"measure; peak {peak / 2**30:.2f} GiB, estimate / peak {ratio:.2f}"
+        f"{', '.join(shown)}; {report['verdict']}; {stages[0]['seconds']:.0f} s to load and "
+        f"train; peak {peak / 2**30:.2f} GiB, estimate / peak {ratio:.2f}"
     )
 
 

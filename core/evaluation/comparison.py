@@ -134,7 +134,8 @@ def _grade(job: Job, report: Report, old: list[Answer], new: list[Answer], say: 
         )
         with Panel(graders, job.task.access, scorer.score, param) as panel:
             after = panel.grade(new)
-            figures.add_grades(report, total, after if old is new else panel.grade(old), after)
+            before = after if old is new else panel.grade(old)
+        figures.add_grades(report, total, graders, before, after)
 
     objective, planned = job.spec.objective, job.plan.evaluation
     try:

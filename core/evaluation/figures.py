@@ -9,6 +9,7 @@ from core.data.measured import Measured
 from core.evaluation.graders import Answer, Grades
 from core.evaluation.held_out import compare_losses, compare_means, compare_perplexities
 from core.evaluation.scoring import Scored
+from core.spec.graders import Grader
 from core.spec.preferences import Dpo, Kto, Reward
 from core.spec.report import HeldOutLoss, Report, ShownAnswer, SideBySide
 
@@ -99,14 +100,19 @@ def add_answers(report: Report, before: list[Answer], after: list[Answer], shown
     ]
 
 
-def add_grades(report: Report, total: str, before: Grades, after: Grades) -> None:
+def add_grades(
+    report: Report, total: str, graders: list[Grader], before: Grades, after: Grades
+) -> None:
     """`total` names the weighted sum, and each grader's score is `total/NAME`."""
     old, new = (
         {total: side.rewards} | {f"{total}/{label}": s for label, s in side.scores.items()}
         for side in (before, after)
     )
+    penalties = {f"{total}/{grader.label}" for grader in graders if grader.weight < 0}
     for name in new:
-        report.measures[name] = compare_means(np.array(old[name]), np.array(new[name]))
+        report.measures[name] = compare_means(
+            np.array(old[name]), np.array(new[name]), is_penalty=name in penalties
+        )
     for pair, at in zip(
         report.answers, _spread(len(after.rewards), len(report.answers)), strict=True
     ):

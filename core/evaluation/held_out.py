@@ -33,9 +33,13 @@ def compare_perplexities(
 
 
 def compare_means(
-    before: np.ndarray, after: np.ndarray, groups: np.ndarray | None = None
+    before: np.ndarray,
+    after: np.ndarray,
+    groups: np.ndarray | None = None,
+    *,
+    is_penalty: bool = False,
 ) -> HeldOutMeasure:
-    return HeldOutMeasure(**dict(_compare(before, after, None, groups, lower_is_better=False)))
+    return HeldOutMeasure(**dict(_compare(before, after, None, groups, lower_is_better=is_penalty)))
 
 
 def _compare(

@@ -1,6 +1,7 @@
 """What only an `evaluate` job needs of its plan: how to read its file, and its baseline."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 from core.data.example import Example
@@ -58,6 +59,22 @@ def _suited_to_the_rows(spec: JobSpec, head: Head, task: PlanTask) -> Objective 
         return Dpo(name="dpo")
     are_prompts = all(e.text is None and e.messages[-1]["role"] != "assistant" for e in examples)
     return None if examples and are_prompts else Sft(name="sft")
+
+
+def compare_with_training(plan: Plan, task: PlanTask) -> Iterator[str]:
+    """Warnings, where the job in `model` was trained in a way that bears on these rows."""
+    parent, data = task.parent, plan.spec.data
+    trained_on = parent and parent.plan and parent.plan.spec.data
+    if not (plan.spec.evaluates and parent and parent.plan and trained_on and data):
+        return
+    for field in ("system_prompt", "prompt_template"):
+        if (own := getattr(trained_on, field)) != getattr(data, field):
+            yield (
+                f"{parent.id} was trained with another data.{field} ({json.dumps(own)[:200]}), so "
+                "it is asked in a way that it has not seen."
+            )
+    if plan.data_sha256.get("eval") == parent.plan.data_sha256["train"]:
+        yield f"{parent.id} was trained on this very file, so the figures will flatter it."
 
 
 def add_baseline(plan: Plan, task: PlanTask, make_plan: Callable[[PlanTask], Plan]) -> None:

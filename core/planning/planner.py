@@ -24,7 +24,7 @@ from core.planning import placement, precision, schedule
 from core.planning.adapter import check_adapter, check_dropout, outline
 from core.planning.advice import advise
 from core.planning.diffusion import DiffusionPlanner
-from core.planning.evaluate_job import add_baseline, with_objective
+from core.planning.evaluate_job import add_baseline, compare_with_training, with_objective
 from core.planning.evaluation import Setting, plan_evaluation
 from core.planning.grading import find_reward_models
 from core.planning.inheritance import Lineage
@@ -122,6 +122,7 @@ def make_plan(task: PlanTask) -> Plan:
     )
     plan_evaluation(plan, data.held_out, Setting(task, model, tokenizer, shape, load, device, note))
     plan.warnings = [*list(warnings)[:MAX_WARNINGS], *advise(plan)]
+    plan.warnings += compare_with_training(plan, task)
     add_baseline(plan, task, make_plan)
     if task.output:
         tokenizer.save_pretrained(task.output / "tokenizer")

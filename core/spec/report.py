@@ -30,7 +30,8 @@ class HeldOutLoss(Change):
 
 
 class HeldOutMeasure(Change):
-    """The mean of a measure over the held-out examples. Higher is better."""
+    """The mean of a measure over the held-out examples. Higher is better, except for the score of a
+    grader whose weight is negative."""
 
 
 class ShownAnswer(Record):

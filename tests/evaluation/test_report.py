@@ -17,7 +17,8 @@ from tests.tiny import WORDS, echo_rows, make_model, make_tokenizer, pair_rows
 
 ROWS = [row | {"completion": "blue bird", "animal": "bird"} for row in echo_rows(44)]
 TRAIN, HELD_OUT = ROWS[:32], ROWS[32:]
-GRADED = {"graders": ["exact", {"type": "contains", "reference": "{animal}", "weight": 0.5}]}
+ANIMAL = {"type": "contains", "reference": "{animal}"}
+GRADED = {"graders": ["exact", ANIMAL | {"weight": -0.25}]}
 SCORES_ONLY = {"answers": 0, "general_text": False}
 MEMORISE = {"max_steps": 20, "learning_rate": 1e-2, "schedule": "constant", "checkpoint_every": 10}
 
@@ -58,7 +59,8 @@ def test_a_trained_model_is_better_by_its_graders_and_has_learnt_to_stop(trained
     report = trained.report
     assert (report.verdict, report.decided_by) == ("better", "grade")
     means = {name: (change.before, change.after) for name, change in report.measures.items()}
-    assert means["grade/exact"] == (0, 1) and means["grade"][1] == 1.5
+    assert means["grade/exact"] == (0, 1) and means["grade"][1] == 0.75
+    assert report.measures["grade/contains"].verdict == "worse"  # a penalty that rose
     assert means["stopped"][0] < 0.5 and means["stopped"][1] == 1
     assert report.held_out.verdict == "better" and report.held_out.rows == len(HELD_OUT)
     assert report.perplexity.after == pytest.approx(math.exp(report.held_out.after))
@@ -124,6 +126,13 @@ def test_a_checkpoint_is_worse_than_the_end_of_its_job(rig, trained):
     run = rig.evaluate("ckpt-10", HELD_OUT, baseline="job-1", evaluation=SCORES_ONLY, **named)
     assert (run.report.verdict, run.report.decided_by) == ("worse", "loss")
     assert run.report.held_out.before == pytest.approx(trained.report.held_out.after, abs=1e-5)
+
+
+def test_the_plan_warns_of_rows_that_were_trained_on_or_are_asked_another_way(rig, trained):
+    data = {"train": None, "eval": rig.file(TRAIN), "system_prompt": "Be brief."}
+    plan = rig.plan("job-1", algorithm="evaluate", data=data, parent=trained.as_parent())
+    assert "another data.system_prompt (null)" in plan.warnings[-2]
+    assert "trained on this very file" in plan.warnings[-1]
 
 
 def test_a_baseline_reads_the_same_text_in_its_own_tokens(rig, tiny):

@@ -34,6 +34,19 @@ def assert_learnt_and_checked(stack, job_id):
     return job
 
 
+@pytest.mark.parametrize("settings", [{"quantization": "nf4"}, {"lora": None}], ids=str)
+def test_the_report_is_made_on_the_card_and_agrees_with_the_trainer(gpu, tiny, settings):
+    training, evaluation = {"keep_best": {}, "eval_every": 4}, {"graders": ["similarity"]}
+    job_id = submit(gpu, tiny(), training=training, evaluation=evaluation, **settings)
+    best_step = gpu.succeed(job_id)["progress"]["best_step"]
+    report = gpu.get(f"/jobs/{job_id}/report")
+    assert (report["error"], report["compared"]["device"]) == (None, "cuda")
+    in_training = gpu.items(job_id, "metrics")[best_step - 1]["eval_loss"]
+    assert report["held_out"]["after"] == pytest.approx(in_training, rel=0.02)
+    again = gpu.succeed(gpu.post(f"/jobs/{job_id}/evaluate")["id"])
+    assert gpu.get(f"/jobs/{again['id']}/report")["measures"] == report["measures"]
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_trains_with_qlora(gpu, tiny, family):
     assert_learnt_and_checked(gpu, submit(gpu, tiny(family), quantization="nf4"))
