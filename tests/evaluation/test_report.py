@@ -11,6 +11,7 @@ from core.data.general_text import PASSAGES
 from core.errors import TuneryError
 from core.evaluation import measuring
 from core.spec.job import JobSpec
+from core.spec.plan import Plan
 from core.spec.protocol import HeldOutMeasured, Parent
 from tests.rig import Rig, slow
 from tests.tiny import WORDS, echo_rows, make_model, make_tokenizer, pair_rows
@@ -210,6 +211,37 @@ def test_fresh_loads_measure_what_the_trainer_did(rig, trained, tiny, algorithm)
         for name, value in point.metrics.items():
             change = run.report.measures[name.removeprefix("eval_")]
             assert value == pytest.approx(getattr(change, end), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_reward_model_is_evaluated_and_grades_and_rl_is_evaluated_again(rig, tiny):
+    rows, data = pair_rows(20), {"eval_fraction": 0.4}
+    judge = rig.run(tiny(), rows, algorithm="reward", data=data)
+    again = rig.evaluate("job-1", data=data | {"train": rig.file(rows)}, parent=judge.as_parent())
+    assert again.report.measures == judge.report.measures and again.report.general_text is None
+    assert again.report.held_out.before == pytest.approx(judge.report.held_out.before, abs=1e-5)
+
+    graders = [{"type": "reward_model", "model": "job-1"}]
+    spec = {"evaluation": {"graders": graders}, "reward_models": {"job-1": judge.as_parent()}}
+    run = rig.run(tiny(), rows, algorithm=RL, data=data, **spec)
+    assert {"reward/similarity", "grade/reward_model", "stopped"} < run.report.measures.keys()
+    spec |= {"data": data | {"train": rig.file(rows)}, "parent": run.as_parent()}
+    again = rig.evaluate("job-2", objective=RL, **spec)
+    for ours, theirs in zip(again.report.answers, run.report.answers, strict=True):
+        assert (ours.before.text, ours.after.text) == (theirs.before.text, theirs.after.text)
+        assert ours.after.scores == pytest.approx(theirs.after.scores, abs=1e-4)
+
+
+def test_a_job_that_an_earlier_version_planned_and_began_gets_its_report(rig, tiny):
+    run = rig.prepare(tiny(), ROWS).train(stop_after=2)
+    stored = run.plan.model_dump(exclude={"evaluation": True, "spec": {"evaluation"}})
+    run.task.plan = Plan(**stored)
+    (run.task.prepared / "measured.npz").unlink()
+    shutil.rmtree(run.task.prepared / "prompts")
+    evidence = torch.load(run.task.start_evidence) | {"held_out_losses": torch.ones(4)}
+    torch.save(evidence, run.task.start_evidence)
+    report = run.resumed().train().evaluate().report
+    assert (report.held_out.rows, report.answers, report.error) == (4, [], None)
 
 
 def test_no_held_out_pass_is_made_twice_and_a_failing_grader_leaves_the_rest(rig, tiny):
