@@ -6,7 +6,7 @@ from fastapi import Body
 from fastapi.openapi.models import Example
 from pydantic import BeforeValidator
 
-from core.spec.graders import GraderTrial
+from core.spec.grader_trial import GraderTrial
 from core.spec.job import JobSpec
 from core.spec.storable import check_storable
 

@@ -14,7 +14,7 @@ from api.examples import MODEL, SpecBody, TrialBody
 from api.schemas import PendingPlan, PlanView
 from core.errors import TuneryError
 from core.service import Service
-from core.spec.graders import GraderTrialResult
+from core.spec.grader_trial import GraderTrialResult
 from core.spec.plan import ModelModules
 from core.store import plans, workers
 from core.store.accounts import find

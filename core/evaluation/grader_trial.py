@@ -3,7 +3,7 @@
 from core.evaluation.graders import try_graders
 from core.evaluation.reward_model import RewardModels
 from core.planning.grading import find_reward_models
-from core.spec.graders import GraderTrial, GraderTrialResult
+from core.spec.grader_trial import GraderTrial, GraderTrialResult
 from core.spec.protocol import PlanTask
 
 

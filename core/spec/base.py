@@ -33,6 +33,7 @@ class Section(Record):
         return given
 
 
-def invalid(field: str, problem: str) -> PydanticCustomError:
+def invalid(field: str | None, problem: str) -> PydanticCustomError:
     """For a validator to raise. `field` is relative to the section that it validates."""
+    problem = problem.encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
     return PydanticCustomError("invalid_value", "{problem}", {"field": field, "problem": problem})

@@ -1,13 +1,8 @@
 """Graders: the ways to score an answer, told apart by `type`."""
 
-import functools
 import json
-import math
-import re
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self, cast
+from typing import Annotated, Any, Literal, Self
 
-import regex
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -17,37 +12,13 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from pydantic_core import PydanticCustomError
 
 from core.errors import did_you_mean
-from core.spec.base import Record, Section
+from core.spec.base import Section, invalid
+from core.spec.grader_texts import compiles_quickly, fill_reference, pattern_problem, schema_problem
 
 MAX_SCHEMA_CHARACTERS = 200_000
 _QUICK_SCHEMA_CHARACTERS = 5_000
-_QUICK_PATTERN_NODES = 20_000
-_REFERENCE_PART = re.compile(r"\{\{|\}\}|\{(?P<column>[^{}]+)\}|[{}]")
-# Escapes come first, so that \p{L} and \{ are not taken for columns. Nor is a count, as in \d{3}.
-_PATTERN_PART = re.compile(r"\\[pPN]\{[^{}]*\}|\\.|\{(?P<column>[^\W\d][\w .-]*)\}", re.DOTALL)
-
-
-def fill_reference(template: str, column: Callable[[str], str]) -> str:
-    """Put each column's text in its place. A name is only ever a name, unlike in `str.format`."""
-
-    def fill(part: re.Match[str]) -> str:
-        if len(part[0]) == 1:
-            raise _invalid("A brace stands alone. Write {name} for a column, {{ or }} for a brace.")
-        return column(part["column"]) if part["column"] else part[0][0]
-
-    return _REFERENCE_PART.sub(fill, template)
-
-
-def fill_pattern(template: str, column: Callable[[str], str]) -> str:
-    """Put each column's text in its place, to be matched letter for letter."""
-
-    def fill(part: re.Match[str]) -> str:
-        return f"(?:{regex.escape(column(part['column']))})" if part["column"] else part[0]
-
-    return _PATTERN_PART.sub(fill, template)
 
 
 def _checked_reference(template: str) -> str:
@@ -114,8 +85,8 @@ class RegexGrader(_Grader):
     @field_validator("pattern")
     @classmethod
     def _check_pattern(cls, template: str) -> str:
-        if _compiles_quickly(template) and (problem := pattern_problem(template)):
-            raise _invalid(problem)
+        if compiles_quickly(template) and (problem := pattern_problem(template)):
+            raise invalid(None, problem)
         return template
 
 
@@ -153,11 +124,13 @@ class JsonGrader(_Grader):
         try:
             text = json.dumps(schema, allow_nan=False)
         except (ValueError, RecursionError):
-            raise _invalid("Holds a number that is not finite, or is nested too deep.") from None
+            raise invalid(
+                None, "Holds a number that is not finite, or is nested too deep."
+            ) from None
         if len(text) > MAX_SCHEMA_CHARACTERS:
-            raise _invalid(f"Longer than {MAX_SCHEMA_CHARACTERS:,} characters. Shorten it.")
+            raise invalid(None, f"Longer than {MAX_SCHEMA_CHARACTERS:,} characters. Shorten it.")
         if len(text) <= _QUICK_SCHEMA_CHARACTERS and (problem := schema_problem(text)):
-            raise _invalid(problem)
+            raise invalid(None, problem)
         return schema
 
 
@@ -190,9 +163,9 @@ class LengthGrader(_Grader):
     @model_validator(mode="after")
     def _check_bounds(self) -> Self:
         if not self.min and self.max is None:
-            raise _invalid("Every length would score 1. Give `min`, `max` or both.", "max")
+            raise invalid("max", "Every length would score 1. Give `min`, `max` or both.")
         if self.max is not None and self.max < (self.min or 0):
-            raise _invalid("This is below `min`. Raise it, or lower `min`.", "max")
+            raise invalid("max", "This is below `min`. Raise it, or lower `min`.")
         return self
 
 
@@ -233,70 +206,6 @@ class PythonGrader(_Grader):
         return self.name or self.plugin
 
 
-def _invalid(problem: str, field: str | None = None) -> PydanticCustomError:
-    problem = problem.encode(errors="backslashreplace").decode()
-    return PydanticCustomError("invalid_value", "{problem}", {"field": field, "problem": problem})
-
-
-def _compiles_quickly(pattern: str) -> bool:
-    """`regex` unrolls repeats, so a short pattern can fill the memory. This is an upper bound."""
-    if re.search(r"\(\?[\w-]*x", pattern):  # comments may split a count
-        return False
-    counts = [int(count[:9]) + 1 for count in re.findall(r"\{0*([0-9]+)", pattern)]
-    return len(pattern) * math.prod(counts) * 2 ** pattern.count("+") <= _QUICK_PATTERN_NODES
-
-
-def pattern_problem(template: str) -> str | None:
-    try:
-        regex.compile(fill_pattern(template, str), cache_pattern=False)
-    except (MemoryError, RecursionError):
-        return "The pattern is too large to compile. Use smaller counts, and less nesting."
-    except Exception as error:  # flags that clash are not a regex.error
-        return f"Not a regular expression: {error}. Mend the pattern."
-    return None
-
-
-@functools.lru_cache(maxsize=256)  # a spec is validated again whenever its job is read
-def schema_problem(text: str) -> str | None:
-    # Slow to import, and few jobs need it.
-    import jsonschema
-
-    schema = json.loads(text)
-    draft: Any = jsonschema.Draft202012Validator
-    try:
-        if "$schema" in schema:
-            draft = jsonschema.validators.validator_for(schema, default=cast(Any, None))
-        if draft is None:
-            return "`$schema` names no known draft. Leave it out to get draft 2020-12."
-        draft.check_schema(schema)
-        return _reference_problem(schema)
-    except jsonschema.SchemaError as error:
-        return f"Not a JSON Schema: at {error.json_path[:200]}, {error.message[:300]}. Mend it."
-    except Exception as error:  # such as an $id that is no URI, or too much nesting
-        return f"Not a usable JSON Schema: {str(error)[:300]}. Mend it."
-
-
-def _reference_problem(schema: dict[str, Any]) -> str | None:
-    import referencing.exceptions
-    import referencing.jsonschema
-
-    root = referencing.Resource.from_contents(schema, referencing.jsonschema.DRAFT202012)
-    pending = [(root, referencing.Registry().resolver_with_root(root))]
-    while pending:
-        part, resolver = pending.pop()
-        for keyword in ("$ref", "$dynamicRef"):
-            if isinstance(part.contents, dict) and keyword in part.contents:
-                try:
-                    resolver.lookup(part.contents[keyword])
-                except referencing.exceptions.Unresolvable:
-                    return (
-                        f"The {keyword} '{part.contents[keyword][:200]}' is not in this schema, "
-                        "and none is ever fetched. Put what it names under `$defs`."
-                    )
-        pending += [(inner, resolver.in_subresource(inner)) for inner in part.subresources()]
-    return None
-
-
 _TYPES = (
     "exact", "contains", "regex", "numeric", "json", "similarity", "length", "think_format",
     "reward_model", "python",
@@ -308,9 +217,9 @@ def _expand_type(given: Any) -> Any:
     if isinstance(given, dict) and given.get("type") not in _TYPES:
         known = f" Use one of {', '.join(_TYPES)}."
         if not isinstance(asked := given.get("type"), str):
-            raise _invalid(f"A grader needs a type.{known}", "type")
+            raise invalid("type", f"A grader needs a type.{known}")
         asked = asked[:80]
-        raise _invalid(f"'{asked}' is not known.{did_you_mean(asked, _TYPES) or known}", "type")
+        raise invalid("type", f"'{asked}' is not known.{did_you_mean(asked, _TYPES) or known}")
     return given
 
 
@@ -360,49 +269,3 @@ def with_unique_labels(graders: list[Grader]) -> list[Grader]:
 Graders = Annotated[
     list[Grader], Field(min_length=1, max_length=32), AfterValidator(with_unique_labels)
 ]
-
-
-class TrialMessage(Section):
-    """One turn of a prompt."""
-
-    role: Literal["system", "user", "assistant", "tool"]
-    """Who speaks."""
-    content: str = Field(max_length=1_000_000)
-    """What is said."""
-
-
-_Prompt = Annotated[
-    Annotated[str, Field(max_length=1_000_000), Tag("<text>")]
-    | Annotated[list[TrialMessage], Field(max_length=1000), Tag("<messages>")],
-    Discriminator(lambda given: "<messages>" if isinstance(given, list) else "<text>"),
-]
-
-
-class GraderTrial(Section):
-    """Graders, and a sample answer to try them on."""
-
-    graders: Graders
-    """As in a job's `algorithm.graders`."""
-    completion: str = Field(max_length=1_000_000)
-    """What a model might write, thinking included."""
-    prompt: _Prompt | None = None
-    """The user's text, or messages. Reward models and plug-ins read it."""
-    reference: str | None = Field(None, max_length=1_000_000)
-    """The row's own reply."""
-    columns: dict[str, Any] = {}
-    """The row's other columns."""
-    tokens: int | None = Field(None, ge=0, le=10**9)
-    """The completion's length in tokens, for a `length` grader that counts them."""
-    opened_thinking: bool = False
-    """The chat template ends the prompt with `<think>`, so the completion starts inside it."""
-
-
-class GraderTrialResult(Record):
-    """What graders made of a sample answer."""
-
-    reward: float
-    """The weighted sum of the scores."""
-    scores: dict[str, float]
-    """Each grader's score, by name, before its weight."""
-    answer: str
-    """What the graders saw: the completion without its thinking."""

@@ -6,7 +6,7 @@ import pytest
 from core.data.template import RowError
 from core.errors import TuneryError
 from core.evaluation.graders import Answer, try_graders
-from core.spec.graders import GraderTrial
+from core.spec.grader_trial import GraderTrial
 from core.spec.protocol import Access
 from tests.graders.panels import panel, rewards
 

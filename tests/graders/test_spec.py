@@ -2,7 +2,7 @@ import pytest
 from pydantic import ValidationError
 
 from api.errors import _problem
-from core.spec.graders import GraderTrial
+from core.spec.grader_trial import GraderTrial
 from tests.graders.panels import GRADERS
 
 

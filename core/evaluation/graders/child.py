@@ -22,13 +22,8 @@ from core.evaluation.graders.json_text import schema_test, valid_json
 from core.evaluation.graders.plugins import Source, load_plugin
 from core.evaluation.graders.process import STOP_SIGNALS, Isolated
 from core.evaluation.graders.rows import pattern_of
-from core.spec.graders import (
-    JsonGrader,
-    PythonGrader,
-    RegexGrader,
-    pattern_problem,
-    schema_problem,
-)
+from core.spec.grader_texts import pattern_problem, schema_problem
+from core.spec.graders import JsonGrader, PythonGrader, RegexGrader
 
 MAX_BYTES = 2**29  # for a pattern or a schema
 LOAD_SECONDS = 20.0

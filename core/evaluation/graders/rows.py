@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from core.errors import did_you_mean
 from core.evaluation.graders.answer import Answer, GraderFault, without_thinking
-from core.spec.graders import ComparingGrader, RegexGrader, fill_pattern, fill_reference
+from core.spec.grader_texts import fill_pattern, fill_reference
+from core.spec.graders import ComparingGrader, RegexGrader
 
 MAX_ROW_CHARACTERS = 100_000
 

@@ -3,7 +3,7 @@
 from core.data.example import Message
 from core.evaluation.graders.answer import Answer
 from core.evaluation.graders.panel import Panel, ScoreWithModel
-from core.spec.graders import GraderTrial, GraderTrialResult
+from core.spec.grader_trial import GraderTrial, GraderTrialResult
 from core.spec.protocol import Access
 
 

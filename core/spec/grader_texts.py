@@ -1,0 +1,98 @@
+"""The texts in a grader: references and patterns that name columns, and JSON schemas."""
+
+import functools
+import json
+import math
+import re
+from collections.abc import Callable
+from typing import Any, cast
+
+import regex
+
+from core.spec.base import invalid
+
+_QUICK_PATTERN_NODES = 20_000
+_REFERENCE_PART = re.compile(r"\{\{|\}\}|\{(?P<column>[^{}]+)\}|[{}]")
+# Escapes come first, so that \p{L} and \{ are not taken for columns. Nor is a count, as in \d{3}.
+_PATTERN_PART = re.compile(r"\\[pPN]\{[^{}]*\}|\\.|\{(?P<column>[^\W\d][\w .-]*)\}", re.DOTALL)
+
+
+def fill_reference(template: str, column: Callable[[str], str]) -> str:
+    """Put each column's text in its place. A name is only ever a name, unlike in `str.format`."""
+
+    def fill(part: re.Match[str]) -> str:
+        if len(part[0]) == 1:
+            raise invalid(
+                None, "A brace stands alone. Write {name} for a column, {{ or }} for a brace."
+            )
+        return column(part["column"]) if part["column"] else part[0][0]
+
+    return _REFERENCE_PART.sub(fill, template)
+
+
+def fill_pattern(template: str, column: Callable[[str], str]) -> str:
+    """Put each column's text in its place, to be matched letter for letter."""
+
+    def fill(part: re.Match[str]) -> str:
+        return f"(?:{regex.escape(column(part['column']))})" if part["column"] else part[0]
+
+    return _PATTERN_PART.sub(fill, template)
+
+
+def compiles_quickly(pattern: str) -> bool:
+    """`regex` unrolls repeats, so a short pattern can fill the memory. This is an upper bound."""
+    if re.search(r"\(\?[\w-]*x", pattern):  # comments may split a count
+        return False
+    counts = [int(count[:9]) + 1 for count in re.findall(r"\{0*([0-9]+)", pattern)]
+    return len(pattern) * math.prod(counts) * 2 ** pattern.count("+") <= _QUICK_PATTERN_NODES
+
+
+def pattern_problem(template: str) -> str | None:
+    try:
+        regex.compile(fill_pattern(template, str), cache_pattern=False)
+    except (MemoryError, RecursionError):
+        return "The pattern is too large to compile. Use smaller counts, and less nesting."
+    except Exception as error:  # flags that clash are not a regex.error
+        return f"Not a regular expression: {error}. Mend the pattern."
+    return None
+
+
+@functools.lru_cache(maxsize=256)  # a spec is validated again whenever its job is read
+def schema_problem(text: str) -> str | None:
+    # Slow to import, and few jobs need it.
+    import jsonschema
+
+    schema = json.loads(text)
+    draft: Any = jsonschema.Draft202012Validator
+    try:
+        if "$schema" in schema:
+            draft = jsonschema.validators.validator_for(schema, default=cast(Any, None))
+        if draft is None:
+            return "`$schema` names no known draft. Leave it out to get draft 2020-12."
+        draft.check_schema(schema)
+        return _reference_problem(schema)
+    except jsonschema.SchemaError as error:
+        return f"Not a JSON Schema: at {error.json_path[:200]}, {error.message[:300]}. Mend it."
+    except Exception as error:  # such as an $id that is no URI, or too much nesting
+        return f"Not a usable JSON Schema: {str(error)[:300]}. Mend it."
+
+
+def _reference_problem(schema: dict[str, Any]) -> str | None:
+    import referencing.exceptions
+    import referencing.jsonschema
+
+    root = referencing.Resource.from_contents(schema, referencing.jsonschema.DRAFT202012)
+    pending = [(root, referencing.Registry().resolver_with_root(root))]
+    while pending:
+        part, resolver = pending.pop()
+        for keyword in ("$ref", "$dynamicRef"):
+            if isinstance(part.contents, dict) and keyword in part.contents:
+                try:
+                    resolver.lookup(part.contents[keyword])
+                except referencing.exceptions.Unresolvable:
+                    return (
+                        f"The {keyword} '{part.contents[keyword][:200]}' is not in this schema, "
+                        "and none is ever fetched. Put what it names under `$defs`."
+                    )
+        pending += [(inner, resolver.in_subresource(inner)) for inner in part.subresources()]
+    return None
