@@ -8,21 +8,22 @@ Both run over the whole optimizer batch. The EOS fill after a reply is masked an
 reply. The held-out loss leaves the fill out: learning that alone would pass for an improvement.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import cross_entropy
 from transformers import TrainingArguments
 
-from core.algorithms.diffusion_noise import fixed_noise, training_noise
 from core.engine.unmasking import logits_at
 from core.errors import unsupported
+from core.evaluation.denoising import denoising_scores
 from core.evaluation.probe import Probe
 from core.spec.diffusion import Diffusion
 from core.training.arguments import training_arguments
 from core.training.batches import Batch, Examples, trained_mask
 from core.training.job import Job
+from core.training.noise import reply_mask, training_noise
 from core.training.trainer import ManagedTrainer, Measures
 
 
@@ -56,23 +57,23 @@ class DiffusionTrainer(ManagedTrainer):
         return Restored(losses * batch["weight"][:, None], hits)
 
     def mean_loss(self, batch: Batch, outputs: Restored) -> torch.Tensor:
-        reply = self._reply_mask(batch)
+        reply = reply_mask(batch, self.denoiser.stop_ids)
         self.tallies.add("reply_loss", outputs.losses[reply])
         self.tallies.add("accuracy", outputs.hits[reply & batch["masked"]])
         self.tallies.add("masked_share", batch["masked"][trained_mask(batch)])
         return outputs.losses.sum() / self.count_items(batch)
 
     def judge(self, examples: Examples) -> Measures:
-        batch, draws = self.collate(examples), self.algorithm.eval_draws
-        reply, sums = self._reply_mask(batch), torch.zeros(3, len(batch["input_ids"])).double()
-        for number in range(draws):
-            noised = fixed_noise(batch, number, draws)
-            losses, hits = self.passes.measure(noised, self.forward, count=2)
-            sums += (torch.stack([losses, hits, noised["masked"]]) * reply).sum(dim=2)
-        by_sequence = torch.cat([sums, reply.sum(dim=1)[None]])
-        totals = sums.new_zeros(4, len(examples)).index_add(1, batch["example"], by_sequence)
-        loss, right, asked, items = totals
-        return {"loss": loss / draws, "items": items, "accuracy": right / asked.clamp(min=1)}
+        def in_passes(whole: Batch, of_part: Callable[[Any, Batch], torch.Tensor]) -> torch.Tensor:
+            with self.accelerator.autocast():
+                found = self.passes.measure(whole, lambda b: of_part(self.model, b)[..., None], 3)
+            return found[..., 0].double()
+
+        batch = self.collate(examples)
+        scores = denoising_scores(batch, self.job, in_passes)
+        totals = scores.new_zeros(4, len(examples)).index_add(1, batch["example"], scores)
+        log_probs, items, right, asked = totals
+        return {"loss": -log_probs, "items": items, "accuracy": right / asked.clamp(min=1)}
 
     @torch.no_grad()
     def check_against(self, probe: Probe, log_probs: torch.Tensor) -> None:
@@ -96,9 +97,3 @@ class DiffusionTrainer(ManagedTrainer):
         shift = self.denoiser.shift_logits
         with self.accelerator.autocast():
             return logits_at(self.model, ids, batch["attention_mask"], wanted, shift).float()
-
-    def _reply_mask(self, batch: Batch) -> torch.Tensor:
-        """The trained tokens without the fill, which is every stop token that follows another."""
-        labels = batch["labels"]
-        stops = torch.isin(labels, labels.new_tensor(self.denoiser.stop_ids))
-        return trained_mask(batch) & ~(stops & stops.roll(1, dims=1))

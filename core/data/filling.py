@@ -25,6 +25,7 @@ class FillingEncoder:
     ) -> None:
         self.reply_length = reply_length  # if not given, set by the first replies
         self.replies = self.longer_replies = 0
+        self.maskable_share = 0.0  # the largest of any sequence
         self._encoder = Encoder(tokenizer, vocabulary, max_length)
         self._stop_ids, self._max_length = vocabulary.stop_ids, max_length
         self._eos = tokenizer.eos_token_id
@@ -44,6 +45,10 @@ class FillingEncoder:
             self.reply_length = min(-(-int(held) // MULTIPLE) * MULTIPLE, MAX_REPLY_LENGTH)
         for sequence in replies:
             self._fill(sequence)
+        for row in rows:
+            for example in row.examples if isinstance(row, Encoded) else []:
+                shares = (sum(sequence.trained) / len(sequence.ids) for sequence in example)
+                self.maskable_share = max(self.maskable_share, *shares)
         yield from rows
 
     def _apart(self, row: Encoded | LeftOut | BadRow) -> Encoded | LeftOut | BadRow:

@@ -34,6 +34,7 @@ class PreparedData:
     padded_batch_tokens: int
     has_conversations: bool
     reply_length: int | None = None  # what diffusion fills replies to
+    maskable_share: float = 0  # for diffusion, the largest of any sequence
     sharing: Sharing | None = None
     held_out: Origins = field(default_factory=lambda: Origins(np.arange(0), np.zeros(0, bool)))
 

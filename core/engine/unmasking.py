@@ -67,6 +67,8 @@ def unmask_in_steps(
         if settings.guidance:
             unprompted = _predict(model, [draft.unprompted() for draft in live], asked, settings)
             logits += settings.guidance * (logits - unprompted)
+        if logits.isnan().any():
+            raise FloatingPointError("The model's output is NaN: its weights are damaged.")
         logits[:, settings.mask_id] = -torch.inf
         for draft, at, own in zip(live, asked, logits.split([*map(len, asked)]), strict=True):
             draft.fill(at, own)

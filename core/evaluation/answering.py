@@ -4,8 +4,10 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from core.engine.sampler import Sampling, sample
+from core.engine.diffusion import stream_unmasked
+from core.engine.sampler import Sampling, Seed, sample
 from core.evaluation.graders import Answer
+from core.spec.diffusion import SamplerChanges
 from core.spec.reinforcement import Online
 from core.training.batches import Examples
 from core.training.job import Job
@@ -20,13 +22,16 @@ def generate(
     """One answer to each prompt, with its row, as graders read it."""
     sampling, rows = _sampling(job), [Answer(**json.loads(each["about"])) for each in prompts]
     ids = [prompt["input_ids"][0] for prompt in prompts]
-    seeds = [(job.spec.training.seed, _HELD_OUT_DRAWS, row.line or 0) for row in rows]
+    seeds: list[Seed] = [(job.spec.training.seed, _HELD_OUT_DRAWS, row.line or 0) for row in rows]
     longest_first = sorted(range(len(ids)), key=lambda at: -len(ids[at]))
     for first in range(0, len(ids), at_once):
         some = longest_first[first : first + at_once]
-        completions = sample(
-            model, [ids[at] for at in some], [seeds[at] for at in some], sampling, token_budget
-        )
+        asked = model, [ids[at] for at in some], [seeds[at] for at in some], sampling
+        if denoiser := job.plan.diffusion:
+            masks = SamplerChanges(reply_length=sampling.max_new_tokens)
+            *_, completions = stream_unmasked(*asked, denoiser.changed(masks))
+        else:
+            completions = sample(*asked, token_budget)
         for at, completion in zip(some, completions, strict=True):
             rows[at] = replace(
                 rows[at],

@@ -1,15 +1,15 @@
-"""A diffusion model's held-out loss and accuracy: on the fixed maskings that its trainer uses."""
+"""A diffusion model's held-out loss and accuracy: on maskings that never change."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from core.algorithms.diffusion_noise import fixed_noise
-from core.engine.unmasking import drop_causal_flags, logits_at
+from core.engine.unmasking import logits_at
 from core.spec.diffusion import Diffusion
-from core.training.batches import Batch, trained_mask
+from core.training.batches import Batch
 from core.training.job import Job
+from core.training.noise import fixed_noise, reply_mask
 
 InPasses = Callable[[Batch, Callable[[Any, Batch], torch.Tensor]], torch.Tensor]
 
@@ -17,13 +17,11 @@ InPasses = Callable[[Batch, Callable[[Any, Batch], torch.Tensor]], torch.Tensor]
 def denoising_scores(batch: Batch, job: Job, in_passes: InPasses) -> torch.Tensor:
     """For each sequence: a bound on its reply's log-probability, that reply's tokens, the masks in
     it that were filled rightly, and all of them. The EOS fill is left out."""
-    algorithm, denoiser, labels = job.spec.objective, job.plan.diffusion, batch["labels"]
+    algorithm, denoiser = job.spec.objective, job.plan.diffusion
     assert isinstance(algorithm, Diffusion) and denoiser
-    stops = torch.isin(labels, labels.new_tensor(denoiser.stop_ids))
-    reply = trained_mask(batch) & ~(stops & stops.roll(1, dims=1))
+    reply = reply_mask(batch, denoiser.stop_ids)
 
     def restore(model: Any, part: Batch) -> torch.Tensor:
-        drop_causal_flags(model)
         ids, asked = part["input_ids"], part["masked"] & part["reply"]
         noised = ids.masked_fill(part["masked"], denoiser.mask_id)
         logits = logits_at(model, noised, part["attention_mask"], asked, denoiser.shift_logits)

@@ -9,12 +9,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from core.errors import TuneryError, unsupported
 from core.models import sources
-from core.models.config import context_length, load_config
+from core.models.config import context_length, load_config, skeleton
 from core.models.families import FAMILIES, Family, family_of, stored_denoiser
-from core.spec.diffusion import Denoiser, Diffusion
+from core.spec.algorithms import Evaluate
+from core.spec.diffusion import Denoiser, Diffusion, Sampler
 from core.spec.job import JobSpec
 from core.spec.plan import Start, Vocabulary
-from core.spec.protocol import PendingParent, PlanTask
+from core.spec.protocol import Parent, PendingParent
 
 DOCUMENT_REPLY_LENGTH = 128  # for the sampler, where the data holds no replies
 _MASK = "algorithm.mask_token"
@@ -27,25 +28,29 @@ class DiffusionPlanner:
         self,
         spec: JobSpec,
         start: Start,
-        model: PreTrainedModel,
+        embedding_rows: int,
         tokenizer: PreTrainedTokenizerBase,
-        task: PlanTask,
+        parent: Parent | PendingParent | None = None,
     ) -> None:
         config = load_config(start.base, start.config_overrides)
-        asked = spec.algorithm
+        asked = spec.objective
         self._asked = asked if isinstance(asked, Diffusion) else Diffusion(name="diffusion")
-        self._trains, self._context = spec.trains, context_length(config)
-        self._tokenizer, self._earlier = tokenizer, _earlier(start, task)
-        self._rows = model.get_input_embeddings().weight.shape[0]
+        self._context = context_length(config)
+        self._tokenizer, self.earlier = tokenizer, _earlier(start, parent)
+        self._rows = embedding_rows
         family = family_of(config)
-        self._is_new = family.name == "causal" and not self._earlier
-        if family.name == "causal":
-            _check_can_read_both_ways(model)
-        if earlier := self._earlier:  # its tokenizer has the template and the tokens already
+        self._is_new = family.name == "causal" and not self.earlier
+        if self._is_new:
+            _check_can_read_both_ways(skeleton(start.base, config, "masks"))
+        if earlier := self.earlier:  # its tokenizer has the template and the tokens already
             family = Family(earlier.family, None, None, None, earlier.shift_logits)
             family = replace(family, mask_id=earlier.mask_id)
         elif not self._is_new and (stated := getattr(config, "mask_token_id", None)) is not None:
             family = replace(family, mask_id=stated)
+        if earlier and not spec.trains:  # it is measured as it was trained
+            own = {"reply_length": earlier.reply_length, "sampler": earlier.sampler}
+            left = {n: v for n, v in own.items() if getattr(self._asked, n) in (None, Sampler())}
+            self._asked = self._asked.model_copy(update=left)
         if self._asked.shift_logits is not None:
             family = replace(family, shift_logits=self._asked.shift_logits)
         if family.shift_logits is None:
@@ -84,6 +89,10 @@ class DiffusionPlanner:
             raise _missing(f"has no token with the id {mask_id}")
         return str(token)
 
+    @property
+    def reply_length(self) -> int | None:
+        return self._asked.reply_length
+
     def check(self, vocabulary: Vocabulary) -> None:
         tokenizer = self._tokenizer
         if tokenizer.mask_token_id in (*vocabulary.stop_ids, tokenizer.bos_token_id):
@@ -113,34 +122,31 @@ class DiffusionPlanner:
                 "This is a causal model, turned bidirectional. It has never filled a mask, so it "
                 "needs far more training than SFT would."
             )
-        reply_length = reply_length or DOCUMENT_REPLY_LENGTH
+        reply_length = reply_length or asked.reply_length or DOCUMENT_REPLY_LENGTH
         sampler = asked.sampler.model_copy(
             update={"reply_length": asked.sampler.reply_length or reply_length}
         )
-        if self._trains:
-            resolved = {
-                "reply_length": reply_length,
-                "mask_token": tokenizer.mask_token,
-                "end_of_turn": vocabulary.terminator,
-                "shift_logits": self.family.shift_logits,
-                "sampler": sampler,
-            }
-            spec.algorithm = asked.model_copy(update=resolved)
-        elif self._earlier:
-            sampler = self._earlier.sampler
+        asked = asked.model_copy(update={"reply_length": reply_length, "sampler": sampler})
+        if isinstance(spec.algorithm, Evaluate):  # without the tokens: a baseline has its own
+            spec.algorithm = spec.algorithm.model_copy(update={"objective": asked})
+        elif spec.trains:
+            tokens = {"mask_token": tokenizer.mask_token, "end_of_turn": vocabulary.terminator}
+            shift = {"shift_logits": self.family.shift_logits}
+            spec.algorithm = asked.model_copy(update=tokens | shift)
         return Denoiser(
             family=self.family.name,
             mask_id=mask_id,
             shift_logits=bool(self.family.shift_logits),
             stop_ids=vocabulary.stop_ids,
             context=self._context,
+            reply_length=reply_length,
             sampler=sampler,
         )
 
 
-def _earlier(start: Start, task: PlanTask) -> Denoiser | None:
-    if isinstance(task.parent, PendingParent):
-        return task.parent.plan.diffusion
+def _earlier(start: Start, parent: Parent | PendingParent | None) -> Denoiser | None:
+    if isinstance(parent, PendingParent):
+        return parent.plan.diffusion
     folders = (sources.small_files(source) for source in (start.adapter, start.base) if source)
     return next(filter(None, map(stored_denoiser, folders)), None)
 
@@ -150,13 +156,17 @@ def _known() -> list[str]:
 
 
 def _check_can_read_both_ways(model: PreTrainedModel) -> None:
-    """transformers' shared masks heed `is_causal`. A recurrence or a convolution cannot."""
-    parts = list(model.get_decoder().modules())
+    """Only transformers' shared masks for full and sliding attention heed `is_causal`."""
+    decoder = model.get_decoder()
+    parts = list((decoder if isinstance(decoder, PreTrainedModel) else model).modules())
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or [])
     files = {sys.modules[type(part).__module__] for part in parts}
     builders = ("create_causal_mask", "create_sliding_window_causal_mask")
     has_shared_mask = any(hasattr(file, name) for file in files for name in builders)
-    is_recurrent = any(isinstance(part, torch.nn.Conv1d) for part in parts)
-    if is_recurrent or not has_shared_mask:
+    has_own_mask = any(held.dtype == torch.bool and held.dim() == 4 for held in model.buffers())
+    convolves = any(isinstance(part, torch.nn.Conv1d) for part in parts)
+    has_other_layers = convolves or kinds - {"full_attention", "sliding_attention"}
+    if has_own_mask or has_other_layers or not has_shared_mask:
         raise TuneryError(
             f"{type(model).__name__} has layers that can only read from left to right. Choose a "
             "model such as a Llama, Qwen, Gemma or ModernBERT.",

@@ -16,6 +16,8 @@ from core.planning.memory import Adapter, Load, frozen_bytes, peak_memory
 from core.planning.prompts import HeldOutPrompts
 from core.planning.shape import Shape
 from core.planning.sizing import ENOUGH_ANSWERS
+from core.spec.diffusion import MAX_REPLY_LENGTH, Sampler
+from core.spec.evaluation import EvaluationSpec
 from core.spec.hardware import Device
 from core.spec.plan import EvaluationPlan, Plan
 from core.spec.protocol import PlanTask
@@ -98,6 +100,8 @@ def _plan_prompts(plan: Plan, rows: np.ndarray, setting: Setting) -> list[int]:
         )
     if not _can_answer(plan, setting.model):
         return []
+    if plan.diffusion:
+        _follow_sampler(asked, plan.diffusion.sampler, context)
     if asked.answers is None:
         asked.answers = _default_answers(plan, len(rows))
     if not (asked.answers and len(rows)):
@@ -129,9 +133,8 @@ def _can_answer(plan: Plan, model: PreTrainedModel) -> bool:
     try:
         if plan.start.head == "score":
             raise unsupported("model", "A reward model writes no answers.")
-        if plan.start.head == "masks":
-            raise unsupported("model", "The report generates no answers with a diffusion model.")
-        check_can_sample(model)
+        if plan.start.head == "tokens":
+            check_can_sample(model)
     except TuneryError as error:
         if asked.graders or asked.answers or plan.spec.objective is None:
             param = "evaluation.graders" if asked.graders else "evaluation.answers"
@@ -140,13 +143,27 @@ def _can_answer(plan: Plan, model: PreTrainedModel) -> bool:
     return True
 
 
+def _follow_sampler(asked: EvaluationSpec, sampler: Sampler, context: int) -> None:
+    """For a diffusion model, `max_new_tokens` is the number of masks."""
+    assert sampler.reply_length
+    asked.max_new_tokens = asked.max_new_tokens or min(sampler.reply_length, context // 2)
+    if asked.max_new_tokens > MAX_REPLY_LENGTH:
+        raise unsupported("evaluation.max_new_tokens", f"The most is {MAX_REPLY_LENGTH} masks.")
+    if "temperature" not in asked.model_fields_set:
+        asked.temperature = sampler.temperature
+
+
 def _default_answers(plan: Plan, rows: int) -> int:
     spec = plan.spec
     if spec.evaluation.graders:
         return GRADED_ANSWERS if spec.trains else rows
     if not spec.trains:
         return MOST_ANSWERS
-    return min(max(plan.steps * spec.training.batch_size // 50, FEWEST_ANSWERS), MOST_ANSWERS)
+    rows_each = 50
+    if plan.diffusion:  # each step of each model reads the whole row, at a third of training's cost
+        rows_each = max(rows_each, 7 * (plan.diffusion.sampler.steps or spec.max_new_tokens))
+    affordable = plan.steps * spec.training.batch_size // rows_each
+    return min(max(affordable, FEWEST_ANSWERS), MOST_ANSWERS)
 
 
 def _default_new_tokens(plan: Plan, longest_reply: int, context: int) -> int:
@@ -172,6 +189,7 @@ def _fit_answering(plan: Plan, longest: int, setting: Setting) -> None:
         reward_model_bytes=0,
         longest=longest,
         sampled_at_once=1,
+        block=min(plan.diffusion.sampler.block_size, longest) if plan.diffusion else 0,
     )
     needed = peak_memory(shape, lone)
     if planned.reward_models:

@@ -6,7 +6,7 @@ from pathlib import Path
 from core.errors import TuneryError, unsupported
 from core.models import integrity, sources
 from core.models.config import load_config
-from core.models.families import DENOISER_FILE
+from core.models.families import DENOISER_FILE, is_encoder, reads_both_ways
 from core.models.heads import has_score_head
 from core.models.lora import adapter_head, adapter_settings, stored_lora
 from core.models.provenance import Provenance
@@ -80,9 +80,6 @@ def _from_model(
         raise unsupported("quantization", "A checkpoint is exported as it is. Leave this out.")
     trained_whole = bool(task.parent and provenance and provenance.full_weights)
     lora = inheritance.lora_after_whole_model(spec, trained_whole=trained_whole)
-    own_head: Head = "score" if has_score_head(load_config(model, {})) else "tokens"
-    if (sources.small_files(model) / DENOISER_FILE).is_file():
-        own_head = "masks"
     start = Start(
         base=model,
         tokenizer=model,
@@ -90,7 +87,7 @@ def _from_model(
         holds_qlora_update=bool(provenance and provenance.holds_qlora_update),
         parent=task.parent.id if task.parent else None,
         remote_code_of=_code_of(model, provenance),
-        head=inheritance.head_after(spec, own_head),
+        head=inheritance.head_after(spec, _own_head(spec, model)),
         ancestors=provenance.lineage if provenance else [],
         origin=_origin(model, task, provenance),
     )
@@ -98,6 +95,15 @@ def _from_model(
     if not spec.trains:
         return Lineage(start, None, quantization)
     return inheritance.settled(start, lora, quantization)
+
+
+def _own_head(spec: JobSpec, model: ModelSource) -> Head:
+    """A bare encoder may yet become a reward model, but can only be measured under masks."""
+    config = load_config(model, {})
+    if has_score_head(config):
+        return "score"
+    is_diffusion = reads_both_ways(config) or (sources.small_files(model) / DENOISER_FILE).is_file()
+    return "masks" if is_diffusion or (spec.evaluates and is_encoder(config)) else "tokens"
 
 
 def _from_adapter(

@@ -75,9 +75,11 @@ class Load:
     offloading: bool = False
     is_fast: bool = False  # then tokens are distinct ones
     shared_prefix: int = 0
+    maskable_share: float = 0  # for diffusion, the largest of any sequence
     reference: Literal["adapter", "model"] | None = None  # what is held twice for the reference
     reward_model_bytes: int = 0
     sampled_at_once: int = 0
+    block: int = 0  # for diffusion, the positions of each answer that one pass predicts
     devices: int = 1
     strategy: Strategy = "data_parallel"
 
@@ -102,6 +104,12 @@ def frozen_bytes(shape: Shape, dtype: Dtype, quantization: FourBit | EightBit | 
         linear = 1
     others = shape.parameters - shape.linear_parameters
     return int(others * size + shape.linear_parameters * linear)
+
+
+def unmasking_bytes(shape: Shape, attention: Attention, tokens: int, block: int) -> int:
+    """For one row of diffusion's sampler: a layer's work, and a block's logits, copied."""
+    scores = 12 * shape.heads * tokens if attention == "eager" else 4 * tokens  # or just the mask
+    return tokens * (16 * (shape.mlp + shape.hidden) + scores) + 48 * block * shape.outputs
 
 
 def disk_bytes(shape: Shape, load: Load, checkpoints: int, merges: int, export: Dtype) -> int:
@@ -179,6 +187,9 @@ def _layer_share(shape: Shape, load: Load) -> float:
 
 def _sampling_bytes(shape: Shape, load: Load) -> float:
     """Keys and values of every answer at its longest, and the copies that a draw makes."""
+    if load.block:
+        each = unmasking_bytes(shape, load.attention, load.longest, load.block)
+        return load.sampled_at_once * each
     cached = 2 * (shape.layers + 1) * shape.keys * DTYPE_BYTES[load.dtype] * load.longest
     working = load.tokens * _working_bytes(shape, load) * bool(load.sampled_at_once)
     return load.sampled_at_once * (cached + 32 * shape.outputs) + working
@@ -229,11 +240,20 @@ def _holds_scores(shape: Shape, load: Load) -> bool:
 
 
 def _head_bytes(shape: Shape, load: Load) -> float:
+    if load.maskable_share:  # log-probabilities and two gradients, of each masked position
+        return 12 * _most_masked(load) * shape.outputs + _head_gradient_bytes(shape, load)
     calibration = CALIBRATIONS[load.kind]
     if load.is_fast and load.kind == "cpu" and not _head_gradient_bytes(shape, load):
         return 16 * TILE_LOGITS + 24 * load.tokens * shape.hidden
     tile = min(load.tokens, TILE_TOKENS) * min(shape.outputs, calibration.tile_vocabulary)
     return tile * calibration.tile_bytes + _head_gradient_bytes(shape, load)
+
+
+def _most_masked(load: Load) -> float:
+    """A sequence masks 64% on average at most, give or take 31%. This allows for 4.5 times that
+    spread, which shrinks as more sequences share a pass."""
+    share = 0.64 + 1.4 / math.sqrt(max(load.tokens // load.longest, 1))
+    return load.tokens * load.maskable_share * min(share, 1.0)
 
 
 def _head_gradient_bytes(shape: Shape, load: Load) -> int:

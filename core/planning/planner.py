@@ -71,13 +71,13 @@ def make_plan(task: PlanTask) -> Plan:
     tokenizer = load_tokenizer(lineage.start.tokenizer)
     masks = None
     if lineage.start.head == "masks":
-        masks = DiffusionPlanner(spec, lineage.start, model, tokenizer, task)
+        masks = DiffusionPlanner(spec, lineage.start, embedding_rows(model), tokenizer, task.parent)
     family = masks.family if masks else None
     vocabulary = _fit_vocabulary(spec, lineage.start, model, tokenizer, family, task, note)
     if masks:
         masks.check(vocabulary)
     shape = Shape.of(model)
-    data = read_data(spec, tokenizer, vocabulary, task, note)
+    data = read_data(spec, tokenizer, vocabulary, task, note, masks.reply_length if masks else None)
     if not data.has_conversations:
         vocabulary.trained_token_ids = tokenizer.convert_tokens_to_ids(vocabulary.added_tokens)
     denoiser = masks.finish(spec, vocabulary, data.reply_length, note) if masks else None
@@ -270,6 +270,7 @@ def _load(
         batch_tokens=data.padded_batch_tokens,
         longest=data.longest_sequence,
         rows_together=spec.objective.rows_together if spec.objective else 1,
+        maskable_share=data.maskable_share,
         reference="model" if loads_second_model(spec, start) else spec.reference and "adapter",
         reward_model_bytes=sum(
             frozen_bytes(

@@ -27,6 +27,7 @@ def read_data(
     vocabulary: Vocabulary,
     task: PlanTask,
     note: Callable[[str], None],
+    reply_length: int | None = None,
 ) -> PreparedData:
     algorithm, data, training = spec.objective, spec.data, spec.training
     if data is None:
@@ -34,7 +35,7 @@ def read_data(
     if spec.evaluates:  # with no step to fit, a pass takes as many rows as memory allows
         training = training.model_copy(update={"batch_size": EXAMPLES_AT_ONCE})
     if isinstance(algorithm, Diffusion):
-        filling = FillingEncoder(tokenizer, vocabulary, training.max_length, algorithm.reply_length)
+        filling = FillingEncoder(tokenizer, vocabulary, training.max_length, reply_length)
         read = DataPass(data, training, tokenizer, filling, task, note).run()
         if filling.longer_replies > filling.replies / 10:
             note(
@@ -42,7 +43,9 @@ def read_data(
                 f"algorithm.reply_length ({filling.reply_length}). They train whole, but the "
                 "sampler writes no more than that unless it is told to."
             )
-        return replace(read, reply_length=filling.reply_length)
+        return replace(
+            read, reply_length=filling.reply_length, maskable_share=filling.maskable_share
+        )
 
     replies = Encoder(tokenizer, vocabulary, training.max_length)
     if algorithm is None:

@@ -7,6 +7,8 @@ from transformers import PreTrainedModel
 
 from core.models.modules import weighted_modules
 
+_ATTENTION_DROPOUTS = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -46,7 +48,7 @@ class Shape:
         norms = [
             n.rpartition(".")[2] for n in kinds if "Norm" in type(model.get_submodule(n)).__name__
         ]
-        is_gated = any("gate" in name or "experts" in name for name in kinds)
+        is_gated = any(part in name for part in ("gate", "experts", "mlp.Wi") for name in kinds)
         # gelu_new is written out in several steps, each of which keeps a tensor.
         activation = _setting(config, "activation_function", _setting(config, "hidden_act", ""))
         return cls(
@@ -66,9 +68,7 @@ class Shape:
             mlp_tensors=3 if is_gated else 4 if activation == "gelu_new" else 1,
             normalized=sum(widths.get(name, hidden) for name in norms) // layers,
             soft_capped=bool(_setting(config, "attn_logit_softcapping", None)),
-            attention_dropout=bool(
-                _setting(config, "attention_dropout", _setting(config, "attn_pdrop", 0))
-            ),
+            attention_dropout=any(_setting(config, name, 0) for name in _ATTENTION_DROPOUTS),
         )
 
 

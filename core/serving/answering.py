@@ -7,7 +7,7 @@ from typing import Any
 
 from core.data.inference import count_scored, read_prompt
 from core.engine.sampler import Completion
-from core.errors import TuneryError
+from core.errors import TuneryError, unsupported
 from core.models import sources
 from core.serving.bounds import bounded_memory
 from core.serving.finding import Finder, Model
@@ -28,6 +28,7 @@ class _Work:
     tokens: int  # of the longest sequence
     rows: int
     run: Callable[[Any, Send, IsWanted], Done]
+    block: int = 0  # of a diffusion model: the positions of a row that one pass predicts
 
 
 class Answerer:
@@ -45,7 +46,10 @@ class Answerer:
                 work = _scoring(model, request, trained.system_prompt if trained else None)
             else:
                 work = _chatting(model, request)
-        sizes = {d.id: peak_bytes(d, model, work.tokens, work.rows) for d in self._devices.values()}
+        sizes = {
+            d.id: peak_bytes(d, model, work.tokens, work.rows, work.block)
+            for d in self._devices.values()
+        }
         fitting = {id: size for id, size in sizes.items() if size <= self._devices[id].memory_bytes}
         if not fitting:
             raise TuneryError(
@@ -71,6 +75,7 @@ class Answerer:
 def _chatting(model: Model, request: ChatRequest) -> _Work:
     conversations = model.conversations
     assert conversations
+    _check_settings(model, request)
     prompt = conversations.prompt_ids(_turns(request), request.tools)
     left = (model.context or 2**31) - len(prompt)
     max_tokens = request.most_tokens or max(min(DEFAULT_MAX_TOKENS, left), 1)
@@ -96,7 +101,21 @@ def _chatting(model: Model, request: ChatRequest) -> _Work:
         written = sum(len(completion.ids) for completion in completions)
         return Done(prompt_tokens=len(prompt), completion_tokens=written)
 
+    if model.denoiser:
+        sampler = model.denoiser.changed(request.diffusion).sampler
+        masks = min(sampler.reply_length or left, left)
+        return _Work(model, len(prompt) + masks, request.n, run, min(sampler.block_size, masks))
     return _Work(model, len(prompt) + max_tokens, request.n, run)
+
+
+def _check_settings(model: Model, request: ChatRequest) -> None:
+    if request.diffusion and not model.denoiser:
+        raise unsupported("diffusion", "This is not a diffusion model. Leave `diffusion` out.")
+    if request.logprobs and model.denoiser:
+        raise unsupported(
+            "logprobs",
+            "A diffusion model has no next-token probabilities. Leave `logprobs` out.",
+        )
 
 
 def _scoring(model: Model, request: ScoreRequest, system_prompt: str | None) -> _Work:

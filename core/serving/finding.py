@@ -13,6 +13,7 @@ from core.errors import TuneryError
 from core.folders import MANIFEST, inside_roots, read_manifest, sha256_of
 from core.models import sources
 from core.models.config import (
+    IS_DIFFUSION,
     context_length,
     load_config,
     load_tokenizer,
@@ -20,17 +21,20 @@ from core.models.config import (
     sdpa_is_exact,
     skeleton,
 )
+from core.models.families import stored_denoiser
 from core.models.loading import embedding_rows
 from core.models.lora import outline_adapter
 from core.models.provenance import Provenance
 from core.models.quantization import stored_quantization
+from core.planning.diffusion import DiffusionPlanner
 from core.planning.grading import find_reward_model
 from core.planning.lineage import resolve_lineage
 from core.planning.shape import Shape
 from core.serving.bounds import bounded_memory
+from core.spec.diffusion import Denoiser
 from core.spec.graders import RewardModelGrader
 from core.spec.job import JobSpec
-from core.spec.plan import Head, ModelSource, Start
+from core.spec.plan import Head, ModelSource, Start, Vocabulary
 from core.spec.protocol import PlanTask
 from core.spec.serving import ServingTask, Trained
 from core.spec.weights import Attention, Dtype, EightBit, FourBit
@@ -53,6 +57,7 @@ class Model:
     embedding_rows: int
     stop_ids: list[int]
     conversations: Conversations | None  # None for a reward model
+    denoiser: Denoiser | None  # for a diffusion model
 
     @property
     def base_key(self) -> str:
@@ -86,6 +91,7 @@ class Finder:
         start = self._start(name, trained, head)
         self._check_base(name, start)
         config = load_config(start.base, start.config_overrides)
+        head = start.head
         outline, tokenizer = skeleton(start.base, config, head), load_tokenizer(start.tokenizer)
         shape, rows, adapter_bytes = Shape.of(outline), embedding_rows(outline), 0
         attention: Attention = "sdpa" if sdpa_is_exact(outline) else "eager"
@@ -95,14 +101,15 @@ class Finder:
             wrapped = outline_adapter(outline, sources.with_weights(start.adapter))
             rows = wrapped.config.get_text_config().vocab_size
             adapter_bytes = 4 * (sum(p.numel() for p in wrapped.parameters()) - shape.parameters)
-        conversations, stop_ids = None, []
-        if head == "tokens":
+        conversations, stop_ids, denoiser = None, [], None
+        if head != "score":
             stops = own_stop_ids([s for s in (start.adapter, start.base) if s], config)
             if trained:
                 vocabulary, system_prompt = trained.vocabulary, trained.system_prompt
+                denoiser = stored_denoiser(trained.parent.weights)
             else:
                 with bounded_memory():  # it runs the template
-                    vocabulary = fit_vocabulary(tokenizer, _spec_of(name), rows, stops, _ignore)
+                    vocabulary, denoiser = _fit(name, start, tokenizer, rows, stops)
                 system_prompt = None
             conversations = Conversations(tokenizer, vocabulary, system_prompt)
             rows, stop_ids = max(rows, vocabulary.embedding_rows), vocabulary.stop_ids
@@ -118,6 +125,7 @@ class Finder:
             embedding_rows=rows,
             stop_ids=stop_ids,
             conversations=conversations,
+            denoiser=denoiser,
         )
 
     def _start(self, name: str, trained: Trained | None, head: Head) -> Start:
@@ -134,7 +142,7 @@ class Finder:
         try:
             if head == "score":
                 return find_reward_model(RewardModelGrader(type="reward_model", model=name), task)
-            return resolve_lineage(_spec_of(name), task, _ignore).start
+            return _writer(name, task)
         except TuneryError as error:
             error.param = "model"
             if "is a reward model" in error.message:
@@ -175,8 +183,31 @@ def _ignore(warning: str) -> None:
     """A plan's warnings are about training."""
 
 
-def _spec_of(name: str) -> JobSpec:
-    return JobSpec.model_validate({"model": name, "data": {"train": {"sample": "tickets"}}})
+def _spec_of(name: str, algorithm: str = "sft") -> JobSpec:
+    data = {"train": {"sample": "tickets"}}
+    return JobSpec.model_validate({"model": name, "algorithm": algorithm, "data": data})
+
+
+def _writer(name: str, task: PlanTask) -> Start:
+    """A causal model stays causal, and a diffusion model is taken as one."""
+    try:
+        return resolve_lineage(_spec_of(name), task, _ignore).start
+    except TuneryError as error:
+        if IS_DIFFUSION not in error.message:
+            raise
+    return resolve_lineage(_spec_of(name, "diffusion"), task, _ignore).start
+
+
+def _fit(
+    name: str, start: Start, tokenizer: PreTrainedTokenizerBase, rows: int, stops: list[int]
+) -> tuple[Vocabulary, Denoiser | None]:
+    """As a plan would, for a model that no job of this service has made."""
+    if start.head == "tokens":
+        return fit_vocabulary(tokenizer, _spec_of(name), rows, stops, _ignore), None
+    spec = _spec_of(name, "diffusion")
+    masks = DiffusionPlanner(spec, start, rows, tokenizer)
+    vocabulary = fit_vocabulary(tokenizer, spec, rows, stops, _ignore, "masks", masks.family)
+    return vocabulary, masks.earlier or masks.finish(spec, vocabulary, None, _ignore)
 
 
 def _check_made_for(name: str, recorded: ModelSource | None, base: ModelSource) -> None:

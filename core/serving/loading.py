@@ -35,6 +35,7 @@ def load_weights(model: Model, dtype: Dtype, device: str) -> Any:
         attention=model.attention,
         quantization=start.adapter_quantization,
         config_overrides=start.config_overrides,
+        head=start.head,
     )
 
 

@@ -1,6 +1,6 @@
 """The precision and the memory in which a device answers a request."""
 
-from core.planning.memory import CALIBRATIONS, frozen_bytes
+from core.planning.memory import CALIBRATIONS, frozen_bytes, unmasking_bytes
 from core.planning.precision import AMPERE, VOLTA
 from core.serving.finding import Model
 from core.spec.hardware import Device
@@ -18,8 +18,8 @@ def dtype_on(device: Device, model: Model) -> Dtype:
     return model.trained_dtype if is_fast.get(model.trained_dtype) else "float32"
 
 
-def peak_bytes(device: Device, model: Model, tokens: int, rows: int) -> int:
-    """With `rows` sequences of `tokens` each."""
+def peak_bytes(device: Device, model: Model, tokens: int, rows: int, block: int = 0) -> int:
+    """With `rows` sequences of `tokens` each. Diffusion predicts `block` of each at once."""
     shape, dtype = model.shape, dtype_on(device, model)
     size, calibration = DTYPE_BYTES[dtype], CALIBRATIONS[device.kind]
     held = frozen_bytes(shape, dtype, model.quantization) + own_bytes(model, dtype)
@@ -35,6 +35,9 @@ def peak_bytes(device: Device, model: Model, tokens: int, rows: int) -> int:
     # Keys and values, with one layer's copied as they grow and spread over all the heads.
     cached = 2 * size * tokens * ((shape.layers + 1) * shape.keys + shape.attention)
     answering = working + rows * (cached + 32 * shape.outputs) + size * shape.largest_linear
+    if block:  # no cache: each pass reads every row whole
+        answering = rows * unmasking_bytes(shape, model.attention, tokens, block)
+        answering += size * shape.largest_linear
     if model.start.adapter:  # trained token rows are written into a copy of the head
         answering += size * shape.outputs * shape.hidden
     return int(calibration.process_bytes + calibration.margin * (held + max(loading, answering)))

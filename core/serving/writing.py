@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from core.data.inference import CALL_OPENING, Conversations, split_calls
+from core.engine.diffusion import stream_unmasked
 from core.engine.sampler import Completion, Sampling, stream
 from core.errors import TuneryError
 from core.serving.finding import Model
@@ -34,6 +35,9 @@ def write(
     )
     seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
     seeds: list[tuple[int, ...]] = [(seed, index) for index in range(request.n)]
+    if model.denoiser:
+        denoiser = model.denoiser.changed(request.diffusion)
+        return stream_unmasked(loaded, [prompt] * request.n, seeds, sampling, denoiser)
     return stream(loaded, [prompt] * request.n, seeds, sampling, PREFILL_TOKENS * request.n)
 
 

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from core.errors import unsupported
 from core.spec.base import Section, invalid
+from core.spec.diffusion import SamplerChanges
 from core.spec.storable import check_storable
 
 DEFAULT_MAX_TOKENS = 1024
@@ -129,6 +130,8 @@ class ChatRequest(_OpenAiSection):
     """Up to 16 texts that end an answer, and are left out of it."""
     logprobs: bool = False
     """Give the log-probability of each token that is written."""
+    diffusion: SamplerChanges | None = None
+    """For a diffusion model, changes to its sampler. Not part of OpenAI's API."""
     stream: bool = False
     """Send the answer as server-sent events, as it is written."""
     stream_options: StreamOptions | None = None

@@ -1,6 +1,6 @@
 """The config of masked diffusion, and what a diffusion model carries with it."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
@@ -22,13 +22,28 @@ class Sampler(Section):
     steps: int | None = Field(None, ge=1, le=MAX_REPLY_LENGTH)
     """Forward passes for the whole reply: at least one a block, at most one a mask. Null fills one
     mask a pass."""
-    temperature: float = Field(0.0, ge=0, le=100)
-    """0 takes each position's likeliest token."""
+    temperature: float = Field(0.0, ge=0, le=10)
+    """0 takes each position's likeliest token. In chat, the request's own holds."""
     order: Literal["confidence", "random"] = "confidence"
     """Which of a block's masks a step fills: those whose token is likeliest, or any."""
     guidance: float = Field(0.0, ge=0, le=100)
     """Classifier-free guidance: how far to move the logits away from those of a masked prompt.
     Above 0 it doubles the work."""
+
+
+class SamplerChanges(Section):
+    """For one request. Null keeps the model's own `sampler` setting of that name."""
+
+    reply_length: int | None = Field(None, ge=1, le=MAX_REPLY_LENGTH)
+    """How many masks to append, and so the longest answer."""
+    block_size: int | None = Field(None, ge=1, le=MAX_REPLY_LENGTH)
+    """Masks in a block."""
+    steps: int | None = Field(None, ge=1, le=MAX_REPLY_LENGTH)
+    """Forward passes for the whole answer."""
+    order: Literal["confidence", "random"] | None = None
+    """Which of a block's masks a step fills."""
+    guidance: float | None = Field(None, ge=0, le=100)
+    """The strength of classifier-free guidance."""
 
 
 class Diffusion(Objective):
@@ -72,5 +87,11 @@ class Denoiser(Record):
     """The ids that end a reply."""
     context: int | None
     """How many tokens the model reads at most."""
+    reply_length: int | None = None
+    """What its replies were filled to in training."""
     sampler: Sampler
     """The sampler's defaults."""
+
+    def changed(self, changes: SamplerChanges | None) -> Self:
+        given = changes.model_dump(exclude_none=True) if changes else {}
+        return self.model_copy(update={"sampler": self.sampler.model_copy(update=given)})

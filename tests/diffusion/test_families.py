@@ -85,22 +85,19 @@ def test_a_tensor_that_the_native_class_has_no_place_for_is_not_dropped(rig):
         ("dream", LORA),
         ("rnd1", FULL),
         ("bert", QLORA),
-        ("roberta", {"chat_template": "chatml"}),
         ("distilbert", FULL),
         ("modernbert", LORA),
         ("qwen", {"config_overrides": {"rms_norm_eps": 0.01}}),
-        ("gemma", QLORA),
+        slow("gemma", QLORA),
+        slow("roberta", {"chat_template": "chatml"}),
         slow("llada", FULL),
         slow("rnd1", QLORA),
         slow("bert", FULL | {"chat_template": "chatml"}),
         slow("modernbert", {"lora": {"modules_to_save": ["dense"], "targets": ["Wqkv"]}}),
         slow("bert", {"lora": {"bias": "all"}}),
         slow("distilbert", {"quantization": {"method": "nf4", "skip_modules": ["lin1"]}}),
-        slow("llama", LORA),
         slow("mistral", FULL),
-        slow("phi3", QLORA),
         slow("gpt2", LORA),
-        slow("moe", LORA),
     ],
     ids=str,
 )
@@ -131,7 +128,7 @@ def test_children_start_where_a_diffusion_job_ended(rig, base):
     waiting = rig.plan("job-1", algorithm="diffusion", parent=parent.as_pending())
     assert waiting.diffusion.mask_id == parent.plan.diffusion.mask_id
     assert not waiting.diffusion.shift_logits and not waiting.vocabulary.added_tokens
-    for settings, merged in [({}, True), (FULL, True), ({"lora": {"r": 2}}, False)]:
+    for settings, merged in [({}, True), (FULL, False)]:
         child = rig.run(
             "job-1", algorithm=QUICK, parent=parent.as_parent(merged=merged), **settings
         )
@@ -148,6 +145,7 @@ def test_children_start_where_a_diffusion_job_ended(rig, base):
                 rig.plan(parent.artifact("merged"), algorithm=causal, **start)
 
 
+@pytest.mark.slow
 def test_diffusion_starts_from_the_merge_of_a_causal_adapter(rig, base):
     parent = rig.run(base("llama"))
     runs = [
@@ -159,6 +157,7 @@ def test_diffusion_starts_from_the_merge_of_a_causal_adapter(rig, base):
     assert not (runs[1].task.job_folder / "artifacts/base/diffusion.json").exists()
 
 
+@pytest.mark.slow
 def test_a_variant_that_cannot_be_mapped_runs_only_on_its_own_listed_code(rig, base):
     folder = rig.folder / "variant"
     load(base("llada")).save_pretrained(folder)

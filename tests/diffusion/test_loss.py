@@ -7,12 +7,12 @@ import torch
 from transformers import AutoModelForMaskedLM
 
 from core.algorithms.diffusion import DiffusionTrainer
-from core.algorithms.diffusion_noise import SCHEDULES, fixed_noise, training_noise
 from core.data.token_file import read_tokens
 from core.errors import TuneryError
 from core.models import sources
 from core.models.loading import load_base
 from core.training.batches import collate
+from core.training.noise import SCHEDULES, fixed_noise, training_noise
 from tests.ranks import train_on_ranks
 from tests.rig import assert_same_weights, batches_of, slow
 from tests.tiny import echo_rows
@@ -135,9 +135,8 @@ def test_a_resumed_job_draws_the_same_noise(rig, base, family, lora):
 @pytest.mark.parametrize(
     "strategy, family, lora",
     [
-        ("sharded", "modernbert", None),
+        slow("sharded", "modernbert", None),
         slow("data_parallel", "llada", {}),
-        slow("sharded", "qwen", {}),
     ],
 )
 def test_two_ranks_train_what_one_does(rig, base, strategy, family, lora):

@@ -158,9 +158,10 @@ def test_a_model_that_cannot_fill_masks_is_refused(rig, base):
         with pytest.raises(TuneryError, match="no masked-LM head"):
             rig.plan(folder, algorithm="diffusion")
     folder = changed(rig.folder / "mamba", base("llama"))
-    transformers.MambaConfig(hidden_size=16, num_hidden_layers=1).save_pretrained(folder)
-    with pytest.raises(TuneryError, match="only read from left to right"):
-        rig.plan(folder, algorithm="diffusion")
+    for kind in ("mamba", "gpt_neo", "llama4_text"):  # recurrent; its own mask; chunked attention
+        transformers.AutoConfig.for_model(kind).save_pretrained(folder)
+        with pytest.raises(TuneryError, match="only read from left to right"):
+            rig.plan(folder, algorithm="diffusion")
 
 
 @pytest.mark.parametrize(
@@ -169,3 +170,11 @@ def test_a_model_that_cannot_fill_masks_is_refused(rig, base):
 def test_an_adapter_may_not_untie_an_encoders_head(rig, base, lora):
     with pytest.raises(TuneryError, match='also its output head.*"lora": null'):
         rig.plan(base("roberta"), algorithm="diffusion", lora=lora)
+
+
+def test_the_memory_estimate_holds_the_logits_of_a_reply_that_is_masked_whole(rig, base):
+    folder = changed(rig.folder / "wide", base("llama"), vocab_size=200_000)  # no weights are read
+    rows = [ROW | {"prompt": "red " * 500}]
+    short, long = (rig.plan(folder, rows, algorithm=diffusion(reply_length=n)) for n in (200, 400))
+    logits = 200 * 200_000 * 4
+    assert 3 * logits < long.memory_bytes - short.memory_bytes < 4 * logits

@@ -49,6 +49,12 @@ def fixed_noise(batch: Batch, number: int, draws: int) -> Batch:
     return _noised(batch, draw)
 
 
+def reply_mask(batch: Batch, stop_ids: list[int]) -> torch.Tensor:
+    """The trained tokens without the fill, which is every stop token that follows another."""
+    stops = torch.isin(batch["labels"], batch["labels"].new_tensor(stop_ids))
+    return trained_mask(batch) & ~(stops & stops.roll(1, dims=1))
+
+
 def _noised(batch: Batch, draw: Callable[[int, int], tuple[np.ndarray, float]]) -> Batch:
     maskable = trained_mask(batch)
     masked, weights = torch.zeros_like(maskable), torch.zeros(len(maskable))

@@ -1,0 +1,50 @@
+"""Masked diffusion on a real encoder, through the service: held-out loss, and a few samples.
+
+python -m benchmarks.diffusion INSTRUCTIONS.json [--model NAME] [--steps 120]
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks.algorithms import describe
+from tests.stack import Stack
+
+PROMPTS = [
+    "What is the capital of Portugal?",
+    "What is the opposite of 'generous'?",
+    "Rewrite the sentence in the passive voice.\n\nThe farmer sold the horse.",
+    "Convert 7 kilometers to meters.",
+    "Explain why the sky is blue.",
+]
+
+
+def spec(model: str, file_id: str, steps: int) -> dict:
+    return {
+        "model": model,
+        "algorithm": {"name": "diffusion", "eval_draws": 2},
+        "data": {"train": file_id, "max_eval_rows": 50},
+        "training": {"max_steps": steps, "eval_every": steps},
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("instructions", type=Path)
+    parser.add_argument("--model", default="answerdotai/ModernBERT-base")
+    parser.add_argument("--steps", type=int, default=120)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, Stack(Path(folder)) as stack:
+        file_id = stack.start("serve", devices=None).upload(arguments.instructions.read_bytes())
+        job = stack.succeed(stack.submit(spec(arguments.model, file_id, arguments.steps)), 7200)
+        print(describe(stack, job))
+        for prompt in PROMPTS:
+            messages = [{"role": "user", "content": prompt}]
+            answer = stack.post(
+                "/chat/completions", json={"model": job["id"], "messages": messages}
+            )
+            print(f"{prompt!r}: {answer['choices'][0]['message']['content']!r}")
+
+
+if __name__ == "__main__":
+    main()
