@@ -178,7 +178,7 @@ def test_a_request_waits_for_any_worker_that_may_have_room_and_not_for_ever():
 
 def test_a_damaged_adapter_is_an_error_and_never_the_base(embedded, spec):
     given = spec(embedded, exports=["adapter"], training={"max_steps": 1})
-    given["data"]["system_prompt"] = "Be brief."
+    given["data"] |= {"system_prompt": "Be brief.", "eval_fraction": 0}
     job_id = embedded.succeed(embedded.submit(given))["id"]
     briefed = [{"role": "system", "content": "Be brief."}, *ASKED]
     assert said(chat(embedded, job_id)) == said(chat(embedded, job_id, messages=briefed))
@@ -191,6 +191,7 @@ def test_a_damaged_adapter_is_an_error_and_never_the_base(embedded, spec):
 
 def test_a_reward_job_scores_replies(embedded, spec):
     given = spec(embedded, jsonl(pair_rows()), algorithm="reward", training={"max_steps": 1})
+    given["data"]["eval_fraction"] = 0
     job_id = embedded.succeed(embedded.submit(given))["id"]
     scored = embedded.post(
         "/scores", json={"model": job_id, "messages": ASKED, "completions": ["red", "cat"]}

@@ -66,6 +66,14 @@ def as_trained(run, weights=None):
     return Trained(job_id="job-1", parent=parent, system_prompt=system_prompt, **settled)
 
 
+def exported(rig, model, rows=None, **spec):
+    """Without the check and the report, which take longer than the training."""
+    run = rig.prepare(model, rows, data={"eval_fraction": 0}, **spec).train().export()
+    for name in run.plan.spec.exports:
+        seal(run.artifact(name))
+    return run
+
+
 def by_transformers(folder, messages=ASKED):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
@@ -92,7 +100,7 @@ def shop(tmp_path_factory, model_root):
 
 @pytest.fixture(scope="module")
 def plain(shop, tiny):
-    return shop.run(tiny())
+    return exported(shop, tiny())
 
 
 @pytest.fixture
@@ -112,9 +120,9 @@ def test_each_adapter_answers_as_its_merge_and_leaves_nothing_on_the_base(shop, 
     base = make_model(shop.folder / f"biased-{family}", family, attention_bias=True)
     head = {"modules_to_save": ["lm_head"], "dora": True}
     runs = [
-        shop.run(base, lora={"bias": "all"}),
-        shop.run(base, chat_template="chatml"),  # a grown embedding, and trained rows
-        shop.run(base, lora=head),
+        exported(shop, base, lora={"bias": "all"}),
+        exported(shop, base, chat_template="chatml"),  # a grown embedding, and trained rows
+        exported(shop, base, lora=head),
     ]
     desk, bare = Desk(shop), by_transformers(base)
     for run in runs:
@@ -142,7 +150,7 @@ def test_an_adapter_that_brings_its_own_embedding_does_not_leave_it_behind(shop,
 def test_qlora_full_weights_and_a_merged_start_answer_as_their_merge(shop, tiny, plain, spec):
     spec = dict(spec)
     parent = plain.as_parent(merged=False) if spec.pop("child", False) else None
-    run, desk = shop.run("job-1" if parent else tiny(), parent=parent, **spec), Desk(shop)
+    run, desk = exported(shop, "job-1" if parent else tiny(), parent=parent, **spec), Desk(shop)
     for each in (run, plain, run):
         assert desk.chat(each) == by_transformers(each.artifact("merged"))
 
@@ -301,7 +309,7 @@ def test_pieces_hold_whole_characters_and_no_stop_text_or_tool_call(
 
 
 def test_scores_are_those_of_the_reward_models_merge(shop, tiny, plain):
-    run, desk = shop.run(tiny(), pair_rows(), algorithm="reward"), Desk(shop)
+    run, desk = exported(shop, tiny(), pair_rows(), algorithm="reward"), Desk(shop)
     request = ScoreRequest(model="x", messages=ASKED, completions=["red", "dog today today"])
     tokenizer = AutoTokenizer.from_pretrained(run.artifact("merged"))
     model = AutoModelForSequenceClassification.from_pretrained(run.artifact("merged"))
