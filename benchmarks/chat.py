@@ -47,6 +47,7 @@ def main() -> None:
             "data": {"train": {"sample": "tickets"}, "max_rows": 4, "eval_fraction": 0},
             "training": {"max_steps": 2, "batch_size": 1, "checkpoint_every": 1},
             "exports": ["adapter"],
+            "evaluation": {"answers": 0},
         }
         job_id = stack.start("serve").succeed(stack.submit(spec), seconds=600)["id"]
         adapters = [job_id, stack.items(job_id, "checkpoints")[0]["id"]]
