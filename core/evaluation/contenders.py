@@ -16,6 +16,7 @@ from core.models.lora import load_adapter
 from core.models.provenance import Provenance
 from core.spec.plan import Contender
 from core.training.job import Job
+from core.training.peak import release_heap
 
 Found = TypeVar("Found")
 
@@ -54,6 +55,7 @@ def with_model(contender: Contender, job: Job, device: str, use: Callable[[Any],
 def free_memory() -> None:
     gc.collect()  # a model is full of cycles
     torch.cuda.empty_cache()
+    release_heap("cpu")  # or the next model would load beside what the answers' cache has left
 
 
 def load(contender: Contender, job: Job, device: str) -> Any:

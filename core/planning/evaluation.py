@@ -23,7 +23,8 @@ from core.spec.plan import EvaluationPlan, Plan
 from core.spec.protocol import PlanTask
 from core.spec.reinforcement import Online
 
-MEASURED_ROWS, GRADED_ANSWERS = 500, 200
+FEWEST_MEASURED_ROWS = 200
+FEWEST_GRADED, MOST_GRADED = 100, 500
 FEWEST_ANSWERS, MOST_ANSWERS = 4, 32
 # The data is read again as far as the last prompt. Without graders that is not worth a long wait.
 NEAR_ROWS = 20_000
@@ -54,7 +55,7 @@ def plan_evaluation(plan: Plan, held_out: Origins, setting: Setting) -> None:
         return
     _check_has_rows(plan)
     trained_rows = plan.steps * spec.training.batch_size
-    enough = max(MEASURED_ROWS, trained_rows // 5) if spec.trains else max(plan.rows.eval, 1)
+    enough = max(FEWEST_MEASURED_ROWS, trained_rows // 5) if spec.trains else max(plan.rows.eval, 1)
     asked.max_rows = asked.max_rows or enough
     chosen = draw_lots(held_out.rows, asked.max_rows, spec.training.seed)
     planned.rows = len(chosen)
@@ -156,7 +157,8 @@ def _follow_sampler(asked: EvaluationSpec, sampler: Sampler, context: int) -> No
 def _default_answers(plan: Plan, rows: int) -> int:
     spec = plan.spec
     if spec.evaluation.graders:
-        return GRADED_ANSWERS if spec.trains else rows
+        affordable = plan.steps * spec.training.batch_size // 10
+        return min(max(affordable, FEWEST_GRADED), MOST_GRADED) if spec.trains else rows
     if not spec.trains:
         return MOST_ANSWERS
     rows_each = 50
@@ -219,9 +221,14 @@ def _fit_answering(plan: Plan, longest: int, setting: Setting) -> None:
     at_once = min(planned.prompts, ENOUGH_ANSWERS[lone.kind])
     if not plan.spec.trains:  # it has no training's memory to use, and asks for its own
         room = max(room, int(0.9 * setting.device.memory_bytes))
-    while at_once > 1 and peak_memory(shape, replace(lone, sampled_at_once=at_once)) > room:
+
+    def peak_with(answers: int) -> int:
+        # A cache that grows by a token at a time leaves as much again in gaps in the heap.
+        copies = 2 if lone.kind == "cpu" else 1
+        return peak_memory(shape, replace(lone, sampled_at_once=copies * answers))
+
+    while at_once > 1 and peak_with(at_once) > room:
         at_once //= 2
     planned.answered_at_once = at_once
     if not plan.spec.trains:
-        needed = peak_memory(shape, replace(lone, sampled_at_once=at_once))
-        plan.memory_bytes = plan.device.memory_bytes = max(plan.memory_bytes, needed)
+        plan.memory_bytes = plan.device.memory_bytes = max(plan.memory_bytes, peak_with(at_once))

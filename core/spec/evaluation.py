@@ -15,11 +15,11 @@ class EvaluationSpec(Section):
     graders: Annotated[list[Grader], Field(max_length=32), AfterValidator(with_unique_labels)] = []
     """They score the answers that both models generate, and then decide the verdict."""
     max_rows: int | None = Field(None, ge=1, le=10**12)
-    """The most held-out examples to measure, drawn by `training.seed`. Null is 500, or a fifth of
+    """The most held-out examples to measure, drawn by `training.seed`. Null is 200, or a fifth of
     the rows that are trained if that is more; in an `evaluate` job, all."""
     answers: int | None = Field(None, ge=0, le=10**6)
-    """How many held-out prompts each model answers. Null is 200 with graders (in an `evaluate` job,
-    all), and without them 4 to 32, by the length of training. RL answers all of `max_rows`."""
+    """How many held-out prompts each model answers. Null goes by the length of training: 100 to
+    500 with graders (in an `evaluate` job, all), else 4 to 32. RL answers all of `max_rows`."""
     max_new_tokens: int | None = Field(None, ge=1, le=2**20)
     """The longest answer. Null leaves room for the rows' own replies."""
     temperature: float = Field(0.0, ge=0, le=10)
