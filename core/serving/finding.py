@@ -24,7 +24,6 @@ from core.models.config import (
 from core.models.families import stored_denoiser
 from core.models.loading import embedding_rows
 from core.models.lora import outline_adapter
-from core.models.provenance import Provenance
 from core.models.quantization import stored_quantization
 from core.planning.diffusion import DiffusionPlanner
 from core.planning.grading import find_reward_model
@@ -34,7 +33,7 @@ from core.serving.bounds import bounded_memory
 from core.spec.diffusion import Denoiser
 from core.spec.graders import RewardModelGrader
 from core.spec.job import JobSpec
-from core.spec.plan import Head, ModelSource, Start, Vocabulary
+from core.spec.plan import Head, Start, Vocabulary
 from core.spec.protocol import PlanTask
 from core.spec.serving import ServingTask, Trained
 from core.spec.weights import Attention, Dtype, EightBit, FourBit
@@ -151,8 +150,6 @@ class Finder:
 
     def _check_base(self, name: str, start: Start) -> None:
         base = start.base
-        if start.adapter and (record := Provenance.read(sources.small_files(start.adapter))):
-            _check_made_for(name, record.base, base)
         if not base.is_local:
             return
         if Path(base.name).is_relative_to(self._task.jobs_folder):
@@ -208,19 +205,6 @@ def _fit(
     masks = DiffusionPlanner(spec, start, rows, tokenizer)
     vocabulary = fit_vocabulary(tokenizer, spec, rows, stops, _ignore, "masks", masks.family)
     return vocabulary, masks.earlier or masks.finish(spec, vocabulary, None, _ignore)
-
-
-def _check_made_for(name: str, recorded: ModelSource | None, base: ModelSource) -> None:
-    """Another model of the same shape would load, and answer nonsense. A folder's fingerprint and
-    a hub's commit cannot be compared."""
-    if recorded and recorded.is_local == base.is_local and recorded.revision != base.revision:
-        raise TuneryError(
-            f"The adapter '{name}' was made for another base: {recorded.name} at "
-            f"{recorded.revision[:12]}, and its config leads to {base.name} at "
-            f"{base.revision[:12]}. Mend {sources.ADAPTER_CONFIG}, or use its merge.",
-            code="adapter_mismatch",
-            param="model",
-        )
 
 
 def _damage(folder: Path) -> str | None:
