@@ -144,7 +144,7 @@ def _training_bytes(shape: Shape, load: Load) -> float:
     kept -= offloaded_bytes(shape, load)
     if size == 2 and not load.checkpointing:  # autocast's 16-bit copies of the trained weights
         kept += 2 * (load.adapter.parameters if load.adapter else shape.linear_parameters)
-    keeps_heap = load.kind == "cpu" and load.is_fast and load.adapter
+    keeps_heap = load.kind == "cpu" and load.is_fast and load.adapter and not load.checkpointing
     kept *= 1 + (GAPS_IN_A_KEPT_HEAP if keeps_heap else CALIBRATIONS[load.kind].gaps)
     if load.strategy == "layers":
         kept *= _layer_share(shape, load)

@@ -28,8 +28,9 @@ class Passes:
         shares = self.path.deal(numbered, self._ranks.count, budget, self._together)
         own, most = shares[self._ranks.rank], max(shares, key=len)
         idle = [most[-1]] * (len(most) - len(own)) if self._job.is_sharded else []
-        # Whole weights' gradients come and go in blocks too large for the heap.
-        is_steady = self.path.is_fast and self._job.spec.lora is not None
+        # Whole weights' gradients and recomputed layers would leave a kept heap full of gaps.
+        spec = self._job.spec
+        is_steady = self.path.is_fast and spec.lora and not spec.training.activation_checkpointing
         for number, micro_batch in enumerate(own + idle):
             (keep_heap if is_steady else release_heap)(self._job.device)
             yield {name: t.to(self._device) for name, t in micro_batch.items()}, number < len(own)
