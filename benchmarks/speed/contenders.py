@@ -17,6 +17,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from rapidfuzz import fuzz
 from transformers import AutoTokenizer, TrainerCallback, set_seed
+from transformers.utils import is_flash_attn_2_available
 
 from benchmarks.speed.arithmetic import needed_operations
 from core.data.token_file import read_tokens
@@ -86,7 +87,11 @@ def run_trl(task: JobTask, turns: Turns, micro_batch: int | None) -> None:
     }
     if micro_batch:
         settings |= {"activation_checkpointing": False, "model_init_kwargs": {"dtype": plan.dtype}}
-        settings |= {"padding_free": micro_batch > 1} if name == "sft" else {}
+        has_flash = is_flash_attn_2_available()
+        if has_flash:
+            settings["model_init_kwargs"]["attn_implementation"] = "flash_attention_2"
+        if name == "sft":  # on a GPU, SDPA's mask for packed rows costs more than their padding
+            settings["padding_free"] = micro_batch > 1 and (has_flash or settings["use_cpu"])
     more = {}
     if name == "sft":
         settings["completion_only_loss"] = True

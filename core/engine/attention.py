@@ -21,8 +21,8 @@ from core.engine.layout import Layout
 from core.engine.tree import PrefixTree
 
 EAGER, SDPA, VARLEN = "prefix_tree_eager", "prefix_tree_sdpa", "prefix_tree_varlen"
-# Past this, a variable-length kernel's copies of the keys would outweigh a layer's activations.
-MOST_COPIES = 16
+# Past this, a variable-length kernel's copies of keys and their gradients grow too large.
+MOST_COPIES = 4
 _tree: ContextVar[PrefixTree] = ContextVar("tree")
 
 

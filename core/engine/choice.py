@@ -9,7 +9,8 @@ import torch
 
 from core.engine import attention
 from core.engine.paths import FastPath, StockPath
-from core.engine.support import stock_path_notice
+from core.engine.support import is_causal, stock_path_notice, why_not_served
+from core.models.heads import unwrapped
 from core.spec.plan import Plan
 from core.spec.protocol import Note, Reporter
 from core.spec.weights import EightBit
@@ -28,21 +29,26 @@ class Gap:
 
 
 # Attending to a wrong token gives gaps near 1. int8 picks its outliers from the whole batch.
-EXACT, ROUNDED = Gap(1e-3, 1e-2), Gap(0.15, 0.5)
+IN_32_BITS, IN_16_BITS, IN_8_BITS = Gap(1e-3, 1e-2), Gap(0.08, 0.2), Gap(0.15, 0.5)
 
 
 def choose_path(
     plan: Plan, model: Any, ids: list[int], run: Run, report: Reporter, any_rank: Callable
 ) -> StockPath:
     """`ids` are some of the job's own tokens."""
-    if not plan.spec.training.fast_path:
+    # A plan that was stored without the setting has not looked at the model.
+    if not plan.spec.training.fast_path or not is_causal(unwrapped(model)):
         return StockPath()
-    is_exact = plan.dtype == "float32" and not isinstance(plan.spec.quantization, EightBit)
+    if reason := why_not_served(unwrapped(model), plan.spec.training.max_length):
+        report(Note(type="fast_path", level="warn", message=stock_path_notice(reason)))
+        return StockPath()
+    most = IN_32_BITS if plan.dtype == "float32" else IN_16_BITS
+    most = IN_8_BITS if isinstance(plan.spec.quantization, EightBit) else most
     examples = _probe(ids, min(plan.spec.training.max_length, 12))
     stock = _observe(model, StockPath(), run, examples)
     candidates = _candidates(plan)
     for path in candidates:
-        fault = _fault(stock, model, path, run, examples, EXACT if is_exact else ROUNDED)
+        fault = _fault(stock, model, path, run, examples, most)
         if not any_rank(fault is not None):
             return path
         fault = fault or "it failed the probe on another device"

@@ -14,6 +14,7 @@ from core.engine.tree import Branch, PrefixTree
 
 # Short branches share a kernel call, up to this many queries.
 SMALL_BLOCK = {"cpu": 96, "cuda": 1024}
+SMALL_EAGER_BLOCK = 256  # its scores are kept, those of other branches too
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,8 @@ class Layout:
         key = (like.device, like.dtype, needs_masks)
         if key not in self._blocks:
             blocks, keys = [], []
-            for group in _grouped(self._tree.branches, SMALL_BLOCK[like.device.type]):
+            small = small_block(like.device.type, is_eager=needs_masks)
+            for group in _grouped(self._tree.branches, small):
                 first = group[0]
                 own = np.arange(first.path[first.shared], group[-1].path[-1] + 1)
                 keys.append(np.concatenate([first.path[: first.shared], own]))
@@ -111,6 +113,10 @@ class Layout:
     def _index(self, keys: list[np.ndarray], device: torch.device) -> torch.Tensor | None:
         index = np.concatenate(keys)
         return None if len(index) == len(self._tree) else torch.from_numpy(index).to(device)
+
+
+def small_block(device: str, *, is_eager: bool) -> int:
+    return min(SMALL_BLOCK[device], SMALL_EAGER_BLOCK) if is_eager else SMALL_BLOCK[device]
 
 
 def _grouped(branches: list[Branch], small: int) -> list[list[Branch]]:

@@ -89,6 +89,9 @@ class FastPath(StockPath):
         targets = _Targets(tree, batch)
         with self._backbone_on(model, tree, targets.parents), own_output_head():
             inputs = {"input_ids": targets.ids, "shift_labels": targets.ids}
+            # The backbone never sees this mask. The router's loss weighs each node by it.
+            rows = np.bincount(np.concatenate(tree.paths))
+            inputs["attention_mask"] = torch.from_numpy(rows[None])
             found = _predict(model, inputs, routed, value_head)
         spread = {name: targets.spread(found[name]) for name in _OF_EACH_TOKEN if name in found}
         return Predictions(**spread, aux_loss=found.aux_loss)
@@ -114,9 +117,6 @@ class FastPath(StockPath):
 
         def hand_back(_: Any, args: tuple, outputs: Any) -> None:
             outputs.last_hidden_state = _at(outputs.last_hidden_state.squeeze(0), read)
-            if getattr(outputs, "router_logits", None):
-                tokens = np.concatenate(tree.paths)
-                outputs.router_logits = tuple(_at(of, tokens) for of in outputs.router_logits)
 
         with (
             self.training(model),

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from core.engine.head import TILE_LOGITS
+from core.engine.layout import small_block
 from core.evaluation.probe import PROBE_TOKENS
 from core.planning.shape import Shape
 from core.spec.job import Optimizer
@@ -43,7 +44,7 @@ CALIBRATIONS = {
     "cpu": Calibration(580 * MIB, 2048, tile_bytes=33, margin=1.04, gaps=0.2, is_measured=True),
     "cuda": Calibration(1300 * MIB, 32_768, tile_bytes=4, margin=1.04, gaps=0, is_measured=False),
 }
-GAPS_IN_A_KEPT_HEAP = 0.45
+GAPS_IN_A_KEPT_HEAP = 0.35
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,11 @@ def _training_bytes(shape: Shape, load: Load) -> float:
     if size == 2 and not load.checkpointing:  # autocast's 16-bit copies of the trained weights
         kept += 2 * (load.adapter.parameters if load.adapter else shape.linear_parameters)
     keeps_heap = load.kind == "cpu" and load.is_fast and load.adapter and not load.checkpointing
-    kept *= 1 + (GAPS_IN_A_KEPT_HEAP if keeps_heap else CALIBRATIONS[load.kind].gaps)
+    if keeps_heap:  # scores are few blocks, and large
+        scores = shape.layers * load.tokens * _score_bytes(shape, load)
+        kept += GAPS_IN_A_KEPT_HEAP * (kept - scores)
+    else:
+        kept *= 1 + CALIBRATIONS[load.kind].gaps
     if load.strategy == "layers":
         kept *= _layer_share(shape, load)
     in_layer = layer * load.checkpointing + load.tokens * _working_bytes(shape, load)
@@ -200,11 +205,9 @@ def _layer_bytes(shape: Shape, load: Load) -> float:
     size, adapter = DTYPE_BYTES[load.dtype], load.adapter
     kept: float = 4 * shape.normalized * (1 if adapter else 2)  # norms work in float32
     kept += size * (_attention_width(shape, load) + shape.mlp_tensors * shape.mlp)
-    if load.is_fast and adapter and adapter.remakes_mlp:
+    if load.is_fast and adapter and adapter.remakes_mlp and load.strategy != "layers":
         kept -= 2 * size * shape.mlp
-    if _holds_scores(shape, load):
-        copies = (size == 2) + shape.soft_capped + 2 * shape.attention_dropout
-        kept += shape.heads * load.longest * (4 + size * copies)
+    kept += _score_bytes(shape, load)
 
     # A trained layer keeps its input. In float32 those with one input share it; autocast copies.
     inputs: float = 2 * shape.hidden + shape.mlp
@@ -220,17 +223,34 @@ def _layer_bytes(shape: Shape, load: Load) -> float:
     return kept
 
 
+def _score_bytes(shape: Shape, load: Load) -> float:
+    size = DTYPE_BYTES[load.dtype]
+    copies = (size == 2) + shape.soft_capped + 2 * shape.attention_dropout
+    return _scores(shape, load) * (4 + size * copies)
+
+
+def _scores(shape: Shape, load: Load) -> int:
+    """How many attention scores a token has in memory at once."""
+    keys = load.longest
+    if load.is_fast:  # short branches share a block
+        small = small_block(load.kind, is_eager=True)
+        keys = max(keys, min(load.shared_prefix + max(small, load.shared_prefix), load.tokens))
+    return shape.heads * keys * _holds_scores(shape, load)
+
+
 def _attention_width(shape: Shape, load: Load) -> float:
     """Queries, keys, values and outputs. The fast path joins its blocks' outputs in a copy."""
     if not load.is_fast:
         return 4 * shape.attention
-    keys = shape.attention if _holds_scores(shape, load) else shape.keys
+    is_much_shared = 2 * load.shared_prefix > load.longest
+    has_masks = load.kind == "cuda" and (load.dtype != "bfloat16" or is_much_shared)
+    keys = shape.attention if _holds_scores(shape, load) or has_masks else shape.keys  # per head
     return 3 * shape.attention + 2 * keys * KEY_COPIES
 
 
 def _working_bytes(shape: Shape, load: Load) -> float:
     """What one token needs for a moment, inside one layer."""
-    scores = shape.heads * load.longest * 12 * _holds_scores(shape, load)
+    scores = 12 * _scores(shape, load)
     return max(scores, shape.mlp * (3 * DTYPE_BYTES[load.dtype] + 4 * bool(load.adapter)))
 
 

@@ -196,7 +196,7 @@ def _resolve_settings(
     length = schedule.max_length(spec, model.config)
     training = {"max_length": length}
     if spec.trains:
-        training["fast_path"] = precision.choose_fast_path(spec, model, note)
+        training["fast_path"] = precision.choose_fast_path(spec, model, length, note)
     resolved = {
         "lora": lineage.lora,
         "quantization": lineage.quantization,

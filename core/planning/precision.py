@@ -50,11 +50,13 @@ def choose_attention(
     return spec.attention
 
 
-def choose_fast_path(spec: JobSpec, model: PreTrainedModel, note: Callable[[str], None]) -> bool:
+def choose_fast_path(
+    spec: JobSpec, model: PreTrainedModel, max_length: int, note: Callable[[str], None]
+) -> bool:
     is_diffusion = isinstance(spec.algorithm, Diffusion)
     if not spec.training.fast_path or is_diffusion or not is_causal(model):
         return False
-    if reason := why_not_served(model):
+    if reason := why_not_served(model, max_length):
         note(stock_path_notice(reason))
     return reason is None
 

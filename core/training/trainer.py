@@ -143,6 +143,8 @@ class ManagedTrainer(OwnBatches, SavingTrainer):
             return outputs.log_probs if "log_probs" in outputs else outputs.logits
 
         job = self.job
+        # A reward model takes a last pad token for padding.
+        ids = [token for token in ids if token != job.tokenizer.pad_token_id] or ids
         self.passes.path = choose_path(job.plan, self.model, ids, run, self.report, job.ranks.any)
 
     def trl_loss(self, inputs: dict[str, Any], outputs: Any) -> torch.Tensor:

@@ -162,7 +162,7 @@ def test_the_text_model_of_a_multimodal_one_is_exact(tmp_path):
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     vision |= {"num_hidden_layers": 1, "image_size": 32, "patch_size": 2}
     model = AutoModelForCausalLM.from_config(Gemma3Config(text_config=text, vision_config=vision))
-    assert is_causal(model) and why_not_served(model) is None
+    assert is_causal(model) and why_not_served(model, 100) is None
     model.save_pretrained(tmp_path)
     lora = {"target_modules": r".*language_model.*_proj"}
     assert_exact(load(tmp_path, lora=lora), random_batch(1))
@@ -226,6 +226,7 @@ def test_the_spans_for_a_variable_length_kernel_are_exact(tiny, family, monkeypa
     assert len(calls) == 2 * 2
     batch = random_batch(0, rows=16)
     batch["input_ids"][:, :28] = 7
+    monkeypatch.setattr(attention, "MOST_COPIES", 16)
     assert_exact(model, batch, FastPath(attention.VARLEN))
     assert len(calls) == 2 * 2 + 2 * 3  # once more for each layer, to keep no copies of the keys
 

@@ -5,7 +5,8 @@ import torch
 import transformers
 
 from core.data.token_file import read_tokens
-from core.engine import attention
+from core.engine import attention, choice
+from core.engine.support import why_not_served
 from core.errors import TuneryError
 from core.spec.hardware import Device
 from core.spec.protocol import Note
@@ -105,12 +106,48 @@ def test_a_convolutional_model_takes_the_stock_path_and_its_plan_says_so(rig, mo
     assert any("convolutional layers" in warning for warning in run.plan.warnings)
     assert not notices(run.train())
 
-    run.plan.spec.training.fast_path = True  # as if the plan had missed it
+    run.plan.spec.training.fast_path = True
+    monkeypatch.setattr(choice, "why_not_served", lambda *_: None)  # as if it had been missed
     again = run.resumed()
     again.task.checkpoints.clear()
     [notice] = notices(again.train())
     assert "probe" in notice and "runs the stock path" in notice
     assert_same_weights(run.weights, again.weights)
+
+
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+
+
+@pytest.mark.parametrize(
+    "family, settings, reason",
+    [
+        ("xlstm", {}, "place in the row"),
+        ("bart", {}, "place in the row"),
+        ("roberta", {"is_decoder": True}, "place in the row"),
+        ("llama4_text", {}, "place in the row"),
+        ("mamba", {}, "recurrent"),
+        ("bloom", {}, "attention interface"),
+        (
+            "phi3",
+            SIZES | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 32},
+            "past 32",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_a_probe_might_miss_is_found_in_the_skeleton(family, settings, reason):
+    config = transformers.AutoConfig.for_model(family, **settings | {"pad_token_id": 1})
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    assert reason in why_not_served(model, 33)
+    assert (why_not_served(model, 32) is None) == (family == "phi3")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_reward_model_passes_the_probe_though_its_rows_hold_the_pad_token(rig, tiny, dtype):
+    spec = {"algorithm": "reward", "special_tokens": {"pad": "<|user|>"}, "dtype": dtype}
+    rows = [row | {"prompt": "<|user|>" * 30 + row["prompt"]} for row in pair_rows(8)]
+    assert not notices(rig.prepare(tiny(), rows, **spec).train())
 
 
 @pytest.mark.parametrize("fault", ["outputs", "gradients"])

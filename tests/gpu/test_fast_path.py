@@ -24,7 +24,7 @@ def test_blocks_are_exact_in_float32(tiny, family):
     assert_exact(load(tiny(family), checkpointing=True).cuda(), on_gpu(random_batch(1)))
 
 
-@pytest.mark.parametrize("rows", [3, 24])
+@pytest.mark.parametrize("rows", [3, 8])
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt2"])
 def test_the_variable_length_kernel_rounds_no_worse_than_the_stock_path(tiny, family, rows):
     if torch.cuda.get_device_capability()[0] < 8:
