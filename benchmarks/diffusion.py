@@ -10,14 +10,6 @@ from pathlib import Path
 from benchmarks.algorithms import describe
 from tests.stack import Stack
 
-PROMPTS = [
-    "What is the capital of Portugal?",
-    "What is the opposite of 'generous'?",
-    "Rewrite the sentence in the passive voice.\n\nThe farmer sold the horse.",
-    "Convert 7 kilometers to meters.",
-    "Explain why the sky is blue.",
-]
-
 
 def spec(model: str, file_id: str, steps: int) -> dict:
     return {
@@ -25,6 +17,7 @@ def spec(model: str, file_id: str, steps: int) -> dict:
         "algorithm": {"name": "diffusion", "eval_draws": 2},
         "data": {"train": file_id, "max_eval_rows": 50},
         "training": {"max_steps": steps, "eval_every": steps},
+        "evaluation": {"answers": 4},
     }
 
 
@@ -38,12 +31,8 @@ def main() -> None:
         file_id = stack.start("serve", devices=None).upload(arguments.instructions.read_bytes())
         job = stack.succeed(stack.submit(spec(arguments.model, file_id, arguments.steps)), 7200)
         print(describe(stack, job))
-        for prompt in PROMPTS:
-            messages = [{"role": "user", "content": prompt}]
-            answer = stack.post(
-                "/chat/completions", json={"model": job["id"], "messages": messages}
-            )
-            print(f"{prompt!r}: {answer['choices'][0]['message']['content']!r}")
+        for pair in stack.get(f"/jobs/{job['id']}/report")["answers"]:
+            print(f"{pair['prompt']!r}: {pair['before']['text']!r} -> {pair['after']['text']!r}")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ the most confident predictions. This file needs only torch, because each export 
 """
 
 import json
+import math
 import random
 from collections import deque
 from collections.abc import Iterator
@@ -30,6 +31,7 @@ class Unmasking:
     top_p: float = 1.0
     top_k: int = 0
     order: str = "confidence"  # or "random"
+    stops_last: bool = True
     guidance: float = 0.0
 
     def __post_init__(self) -> None:
@@ -162,8 +164,13 @@ class _Draft:
             scores = [self._random.random() for _ in positions]
         else:
             scores = logits.log_softmax(dim=-1).gather(1, tokens)[:, 0].tolist()
+        chosen = tokens[:, 0].tolist()
+        if self._settings.stops_last:
+            # The fill is the surest of all, and would grow leftwards until it left no reply.
+            stops = self._settings.stop_ids
+            scores = [-math.inf if t in stops else s for t, s in zip(chosen, scores, strict=True)]
         for best in sorted(range(len(positions)), key=lambda at: -scores[at])[:count]:
-            self.ids[positions[best]] = int(tokens[best])
+            self.ids[positions[best]] = chosen[best]
 
     def _choose(self, logits: torch.Tensor) -> torch.Tensor:
         settings = self._settings

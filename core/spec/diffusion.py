@@ -26,6 +26,9 @@ class Sampler(Section):
     """0 takes each position's likeliest token. In chat, the request's own holds."""
     order: Literal["confidence", "random"] = "confidence"
     """Which of a block's masks a step fills: those whose token is likeliest, or any."""
+    stops_last: bool = True
+    """Fill a block's stop tokens only once nothing else is predicted in it. Otherwise the EOS fill,
+    which is the surest of all, goes in first and cuts replies short."""
     guidance: float = Field(0.0, ge=0, le=100)
     """Classifier-free guidance: how far to move the logits away from those of a masked prompt.
     Above 0 it doubles the work."""
@@ -42,6 +45,8 @@ class SamplerChanges(Section):
     """Forward passes for the whole answer."""
     order: Literal["confidence", "random"] | None = None
     """Which of a block's masks a step fills."""
+    stops_last: bool | None = None
+    """Whether stop tokens are filled last."""
     guidance: float | None = Field(None, ge=0, le=100)
     """The strength of classifier-free guidance."""
 

@@ -87,6 +87,20 @@ def test_steps_are_shared_among_the_blocks(model, steps, masks_left):
     assert len(reply) == 10 and MASK_ID not in reply
 
 
+def test_a_stop_token_waits_however_sure_it_is(model):
+    def first_fixed(**changes):
+        shown, _ = passes_of(model, PROMPTS[1], replace(SETTINGS, block_size=10, **changes))
+        [token] = set(shown[1][6:]) - {MASK_ID}
+        return token
+
+    surest = first_fixed()
+    assert first_fixed(stop_ids=[surest]) != surest
+    shown, reply = passes_of(
+        model, PROMPTS[1], replace(SETTINGS, block_size=10, stop_ids=[surest], stops_last=False)
+    )
+    assert reply == [surest] or surest in shown[1][6:]
+
+
 def test_a_row_depends_on_its_seed_and_not_on_its_neighbours(model):
     for changes in ({"temperature": 1.0}, {"order": "random"}):
         settings = replace(SETTINGS, **changes)
