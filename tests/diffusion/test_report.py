@@ -29,7 +29,7 @@ def run(shop, base):
 
 def test_the_report_grades_and_shows_what_the_exports_sampler_writes(run):
     report, folder = run.report, run.artifact("merged")
-    assert (report.verdict, report.decided_by, report.error) == ("better", "grade", None)
+    assert (report.held_out.verdict, report.decided_by, report.error) == ("better", "grade", None)
     assert run.plan.spec.evaluation.max_new_tokens == 6 and len(report.answers) == 12
     model = AutoModelForMaskedLM.from_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -39,6 +39,7 @@ def test_the_report_grades_and_shows_what_the_exports_sampler_writes(run):
         [reply] = unmask(model, [prompt], Unmasking.load(folder))
         assert pair.after.text == tokenizer.decode(reply, skip_special_tokens=True)
         assert pair.after.text != pair.before.text
+        assert pair.after.scores["grade"] == ("blue bird" in pair.after.text)
 
 
 def test_an_evaluate_job_repeats_the_held_out_loss_of_training(shop, run, base):
