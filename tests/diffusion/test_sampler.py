@@ -88,17 +88,14 @@ def test_steps_are_shared_among_the_blocks(model, steps, masks_left):
 
 
 def test_a_stop_token_waits_however_sure_it_is(model):
-    def first_fixed(**changes):
-        shown, _ = passes_of(model, PROMPTS[1], replace(SETTINGS, block_size=10, **changes))
-        [token] = set(shown[1][6:]) - {MASK_ID}
-        return token
+    def sure_of_the_end(_head, _inputs, logits):
+        logits[0, -1, 1] = 100
 
-    surest = first_fixed()
-    assert first_fixed(stop_ids=[surest]) != surest
-    shown, reply = passes_of(
-        model, PROMPTS[1], replace(SETTINGS, block_size=10, stop_ids=[surest], stops_last=False)
-    )
-    assert reply == [surest] or surest in shown[1][6:]
+    with model.lm_head.register_forward_hook(sure_of_the_end):
+        for stops_last in (True, False):
+            settings = replace(SETTINGS, block_size=10, stops_last=stops_last)
+            shown, _ = passes_of(model, PROMPTS[0], settings)
+            assert (shown[1][-1] == 1) != stops_last
 
 
 def test_a_row_depends_on_its_seed_and_not_on_its_neighbours(model):
