@@ -5,12 +5,14 @@ Every rank gets the same held-out measures, and so makes the same decisions.
 """
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
 from pydantic import BaseModel
 
 from core.spec.evaluation import KeepBest
+from core.spec.graders import Grader
 from core.spec.protocol import HeldOutMeasured
 
 EVIDENCE = "evidence.pt"  # in a checkpoint that was the best: what its exports are checked against
@@ -32,9 +34,12 @@ class Standing(BaseModel):
     def write(self, checkpoint: Path) -> None:
         (checkpoint / _FILE).write_text(self.model_dump_json())
 
-    def consider(self, measured: HeldOutMeasured, metric: str, rule: KeepBest) -> bool:
-        """Whether this measure is the new best."""
-        sign = -1 if metric == "loss" else 1
+    def consider(
+        self, measured: HeldOutMeasured, metric: str, rule: KeepBest, graders: Iterable[Grader] = ()
+    ) -> bool:
+        """Whether this measure is the new best. A penalty's score is better when lower."""
+        penalties = [f"reward/{grader.label}" for grader in graders if grader.weight < 0]
+        sign = -1 if metric in ("loss", *penalties) else 1
         value = measured.loss if metric == "loss" else measured.metrics[f"eval_{metric}"]
         gain = -math.inf
         if value is not None:

@@ -14,6 +14,7 @@ from core.evaluation.evidence import observe_trained
 from core.evaluation.probe import Probe
 from core.folders import publish, seal
 from core.spec.protocol import CheckpointSaved, HeldOutMeasured, Note, Reporter, StepDone
+from core.spec.reinforcement import Online
 from core.training.best import EVIDENCE, Standing
 from core.training.peak import peak_memory_bytes
 from core.training.trainer import ManagedTrainer, Measures
@@ -89,7 +90,9 @@ class Monitor(TrainerCallback):
         self._report(measure)
         if spec.training.keep_best is None:
             return
-        control.should_save |= standing.consider(measure, spec.best_metric, spec.training.keep_best)
+        graders = spec.objective.graders if isinstance(spec.objective, Online) else []
+        is_best = standing.consider(measure, spec.best_metric, spec.training.keep_best, graders)
+        control.should_save |= is_best
         if standing.is_final and step < self._job.plan.steps:
             control.should_save = control.should_training_stop = True
             message = (

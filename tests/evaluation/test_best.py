@@ -51,6 +51,21 @@ def test_the_best_is_followed_until_patience_runs_out(metric, rule, values, best
     assert (standing.step, step) == (best, last)
 
 
+def test_the_best_score_of_a_penalty_is_its_lowest(rig, tiny, monkeypatch):
+    scores = iter([0.5, 0.5, 0.1, 0.9])
+
+    def measured(step, _measures):
+        return HeldOutMeasured(step=step, loss=None, metrics={"eval_reward/regex": next(scores)})
+
+    for module in ("run", "monitor"):
+        monkeypatch.setattr(f"core.training.{module}.measured", measured)
+    graders = ["similarity", {"type": "regex", "pattern": "z", "weight": -1}]
+    algorithm = {"name": "grpo", "graders": graders, "group_size": 4, "max_new_tokens": 4}
+    training = {"max_steps": 3, "eval_every": 1, "keep_best": {"metric": "reward/regex"}}
+    run = rig.prepare(tiny(), algorithm=algorithm, training=training).train()
+    assert run.weights.name == "checkpoint-2"
+
+
 def test_training_stops_early_and_the_best_checkpoint_is_the_result(whole):
     assert saved(whole) == [(2, 2, False), (5, 2, False), (8, 2, True)]
     assert_same_weights(whole.artifact("adapter"), whole.checkpoints[0])
