@@ -18,7 +18,7 @@ class Origins:
     """For each of some examples."""
 
     rows: np.ndarray  # the number of its row in its source, from 0
-    is_cut: np.ndarray  # whether max_length cut that row short
+    is_cut: np.ndarray  # whether max_length, or the draw, cut that row short
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,9 @@ def draw_lots(rows: np.ndarray, most: int, seed: int) -> np.ndarray:
 
 
 def write_measured(folder: Path, held_out: Origins, chosen: np.ndarray) -> None:
-    np.savez(folder / _FILE, chosen=chosen, rows=held_out.rows, is_cut=held_out.is_cut)
+    is_drawn_in_part = np.isin(held_out.rows, np.delete(held_out.rows, chosen))
+    is_cut = held_out.is_cut | is_drawn_in_part
+    np.savez(folder / _FILE, chosen=chosen, rows=held_out.rows, is_cut=is_cut)
 
 
 def read_measured(folder: Path) -> Measured:

@@ -13,7 +13,7 @@ from core.data.measured import Origins
 from core.data.prompts import PromptEncoder
 from core.data.shapes import to_examples
 from core.data.sources import OpenSource
-from core.data.split import hold_out
+from core.data.split import hold_out, split_to_repeat
 from core.data.tally import Sharing, Tally
 from core.data.token_file import TokenWriter
 from core.data.tokens import Encoded, LeftOut, RowEncoder
@@ -62,7 +62,10 @@ class DataPass:
         training_examples = self._read("train", data.train) if data.train else 0
         if data.eval is None:
             wanted = min(int(training_examples * data.eval_fraction), data.max_eval_rows)
-            held_out = hold_out(np.asarray(tally.prompt_hashes), wanted, self._training.seed)
+            sha256 = tally.summary.data_sha256["train"]
+            held_out = split_to_repeat(self._task, sha256, training_examples)
+            if held_out is None:
+                held_out = hold_out(np.asarray(tally.prompt_hashes), wanted, self._training.seed)
         else:
             held_out = np.repeat([False, True], [training_examples, self._read("eval", data.eval)])
         if self._writer:

@@ -2,6 +2,11 @@
 
 import numpy as np
 
+from core.spec.job import JobSpec
+from core.spec.protocol import Parent, PlanTask
+
+HELD_OUT = "held_out.npy"  # the mask: beside a plan's tokens, and kept in a job's own folder
+
 
 def hold_out(prompt_hashes: np.ndarray, wanted: int, seed: int) -> np.ndarray:
     """A seeded mask of at most `wanted` examples. Equal prompts stay on one side."""
@@ -14,3 +19,21 @@ def hold_out(prompt_hashes: np.ndarray, wanted: int, seed: int) -> np.ndarray:
             chosen[group] = True
             wanted -= sizes[group]
     return chosen[group_of]
+
+
+def split_to_repeat(task: PlanTask, sha256: str, examples: int) -> np.ndarray | None:
+    """For an evaluation of a job on the file that it trained on, the mask that the job had.
+
+    The seed would not give it again: it goes by tokens, and many templates write today's date.
+    """
+    parent = task.parent
+    if not (isinstance(parent, Parent) and parent.plan and parent.job_folder):
+        return None
+    is_same_file, kept = (
+        parent.plan.data_sha256.get("train") == sha256,
+        parent.job_folder / HELD_OUT,
+    )
+    if not (is_same_file and kept.is_file() and JobSpec.model_validate(task.spec).evaluates):
+        return None
+    mask = np.load(kept)
+    return mask if len(mask) == examples else None

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
+from core.data.split import HELD_OUT
 from core.data.tokens import Sequence
 from core.spec.plan import Source
 
@@ -36,7 +37,7 @@ class TokenWriter:
 
     def finish(self, held_out: np.ndarray) -> None:
         self._writer.close()
-        np.save(self._folder / "held_out.npy", held_out)
+        np.save(self._folder / HELD_OUT, held_out)
 
 
 def read_tokens(folder: Path) -> dict[Source, "Dataset"]:
@@ -44,7 +45,7 @@ def read_tokens(folder: Path) -> dict[Source, "Dataset"]:
     from datasets import Dataset
 
     examples = Dataset.from_file(str(folder / _TOKENS))
-    held_out = np.load(folder / "held_out.npy")
+    held_out = np.load(folder / HELD_OUT)
     return {
         "train": examples.select(np.flatnonzero(~held_out), keep_in_memory=True),
         "eval": examples.select(np.flatnonzero(held_out), keep_in_memory=True),

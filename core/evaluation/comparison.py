@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from core.data.measured import in_common
 from core.errors import TuneryError
 from core.evaluation import figures
@@ -31,6 +33,8 @@ FORGETTING_NATS = 0.5
 
 def evaluate(job: Job, weights: Path | None, say: Reporter) -> Report:
     """`weights` is the checkpoint that training chose. An `evaluate` job has none."""
+    # cuDNN's attention compiles anew for each shape, and so for each token of an answer.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     report, device = Report.empty(), placement(job)
     before, after = _sides(job, weights, report)
     if not (len(after.scored) or len(after.prompts) or after.reads_general_text):

@@ -39,7 +39,7 @@ class Side:
         held_out, objective = read_measured(job.task.prepared), job.spec.objective
         nothing = held_out.only(np.arange(0))
         are_prompts = objective is None or objective.data_kind == "prompts"
-        prompts = held_out if are_prompts else nothing
+        prompts = held_out if objective and are_prompts else nothing  # RL answers them all
         if (job.task.prepared / PROMPTS).is_dir():
             prompts = read_measured(job.task.prepared / PROMPTS)
         return cls(contender, job, nothing if are_prompts else held_out, prompts)

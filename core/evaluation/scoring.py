@@ -70,7 +70,7 @@ def _log_probs(model: Any, batch: Batch) -> torch.Tensor:
     it does to its logits. Those are made for a few trained positions at a time, to save memory."""
     inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
     sums = torch.zeros(len(batch["input_ids"]), dtype=torch.float64)
-    with _computed_once(unwrapped(model).base_model):
+    with _computed_once(_backbone(unwrapped(model))):
         for places in trained_mask(batch)[:, 1:].nonzero().split(PROBE_TOKENS):
             rows, positions = places.T
             logits = _logits_at(model, inputs, rows, positions).float()
@@ -78,6 +78,14 @@ def _log_probs(model: Any, batch: Batch) -> torch.Tensor:
             losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
             sums.index_add_(0, rows.cpu(), -losses.double().cpu())
     return sums
+
+
+def _backbone(model: Any) -> torch.nn.Module:
+    """Some, such as Llama 4, give themselves as their `base_model`. If none is found, a module that
+    is never called stands in, and each call computes everything."""
+    if model.base_model is not model:
+        return model.base_model
+    return getattr(model, "model", torch.nn.Identity())
 
 
 def _logits_at(

@@ -7,6 +7,7 @@ from itertools import islice
 from core.data.example import Example
 from core.data.shapes import SAMPLE_ROWS, to_examples
 from core.data.sources import OpenSource
+from core.data.split import split_to_repeat
 from core.errors import TuneryError, unsupported
 from core.spec.algorithms import Evaluate, Sft
 from core.spec.diffusion import Diffusion
@@ -14,7 +15,7 @@ from core.spec.job import JobSpec
 from core.spec.objective import Objective
 from core.spec.plan import BASELINE_FOLDER, Head, Plan
 from core.spec.preferences import Dpo, Kto, Reward
-from core.spec.protocol import PlanTask
+from core.spec.protocol import Parent, PlanTask
 
 # These say how to load `model`. The baseline is loaded as its own files say.
 _OF_THE_MODEL = {"revision", "base_model", "quantization", "config_overrides", "special_tokens"}
@@ -75,6 +76,13 @@ def compare_with_training(plan: Plan, task: PlanTask) -> Iterator[str]:
             )
     if plan.data_sha256.get("eval") == parent.plan.data_sha256["train"]:
         yield f"{parent.id} was trained on this very file, so the figures will flatter it."
+    if data.eval is None and isinstance(parent, Parent):
+        examples = plan.rows.train + plan.rows.eval
+        if split_to_repeat(task, plan.data_sha256["train"], examples) is None:
+            yield (
+                f"These are not known to be the rows that {parent.id} held out, so it may have "
+                "trained on them. Give rows that it has not seen as data.eval."
+            )
 
 
 def add_baseline(plan: Plan, task: PlanTask, make_plan: Callable[[PlanTask], Plan]) -> None:

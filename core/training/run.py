@@ -1,6 +1,7 @@
 """The training stage of a job, top to bottom."""
 
 import logging
+import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,12 +12,13 @@ from transformers import PrinterCallback, set_seed
 
 from core.algorithms import TRAINERS
 from core.data.measured import read_measured
+from core.data.split import HELD_OUT
 from core.data.token_file import read_tokens
 from core.errors import TuneryError
 from core.evaluation.contenders import with_model
 from core.evaluation.evidence import Evidence, observe, observe_trained
 from core.evaluation.probe import Probe, mean_kl
-from core.folders import find_damage
+from core.folders import find_damage, flush
 from core.models.dropout import disable_dropout
 from core.models.loading import grow_embedding
 from core.models.lora import add_adapter, load_adapter
@@ -71,6 +73,7 @@ def train(job: Job, report: Reporter, stop: Callable[[], bool]) -> Path | None:
         start.weights = kept
         if job.ranks.is_first:
             start.save(job.start_evidence)
+            _keep_split(job)
     else:
         trainer.resume(checkpoint)
     if step < job.plan.steps and not standing.is_final:
@@ -126,6 +129,13 @@ def _observe_whole_checkpoint(job: Job, probe: Probe) -> Path:
         look = partial(observe, probe=probe, plan=job.plan, with_rounding=True)
         with_model(contender, job, job.device, look).save(path)
     return Path(job.base.name)
+
+
+def _keep_split(job: Job) -> None:
+    """For a later evaluation, since the plan's own folder goes when the job succeeds."""
+    kept = job.task.job_folder / HELD_OUT
+    shutil.copyfile(job.task.prepared / HELD_OUT, kept)
+    flush(kept)
 
 
 def _resume_point(job: Job, report: Reporter) -> tuple[Path | None, int]:

@@ -1,20 +1,24 @@
 import json
 import math
 import shutil
+from datetime import datetime
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Llama4TextConfig
 
 from core.data.general_text import PASSAGES
+from core.data.measured import Origins, read_measured, write_measured
 from core.errors import TuneryError
-from core.evaluation import measuring
+from core.evaluation import measuring, scoring
 from core.spec.job import JobSpec
 from core.spec.plan import Plan
 from core.spec.protocol import HeldOutMeasured, Parent
 from tests.rig import Rig, slow
-from tests.tiny import WORDS, echo_rows, make_model, make_tokenizer, pair_rows
+from tests.tiny import SIZES, TEMPLATE, WORDS, echo_rows, make_model, make_tokenizer, pair_rows
 
 ROWS = [row | {"completion": "blue bird", "animal": "bird"} for row in echo_rows(44)]
 TRAIN, HELD_OUT = ROWS[:32], ROWS[32:]
@@ -134,6 +138,53 @@ def test_the_plan_warns_of_rows_that_were_trained_on_or_are_asked_another_way(ri
     plan = rig.plan("job-1", algorithm="evaluate", data=data, parent=trained.as_parent())
     assert "another data.system_prompt (null)" in plan.warnings[-2]
     assert "trained on this very file" in plan.warnings[-1]
+
+
+def test_a_job_is_evaluated_again_on_its_own_rows_though_its_template_writes_the_date(
+    rig, tiny, monkeypatch
+):
+    def on(day):
+        clock = SimpleNamespace(now=lambda: datetime(2026, 3, day))
+        monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
+
+    def again(rows):
+        data = {"train": rig.file(rows)}
+        return rig.prepare("job-1", algorithm="evaluate", data=data, parent=job.checkpoint(1))
+
+    on(1)
+    template = "{{ strftime_now('%d %b') }}" + TEMPLATE
+    job = rig.prepare(tiny(), ROWS, chat_template=template, training={"max_steps": 1}).train()
+    on(2)
+    later = again(ROWS)
+    own, repeated = (read_measured(run.task.prepared) for run in (job, later))
+    assert repeated.rows.tolist() == own.rows.tolist()
+    assert "may have trained on them" not in str(later.plan.warnings)
+    assert repeated.examples[0]["input_ids"] != own.examples[0]["input_ids"]
+    assert "may have trained on them" in again(ROWS[::-1]).plan.warnings[-1]
+
+
+def test_a_row_that_is_drawn_in_part_counts_as_cut(tmp_path):
+    """Or another tokenizer's whole row would be compared with a part of its text."""
+    write_measured(tmp_path, Origins(np.array([0, 1, 1, 1]), np.zeros(4, bool)), np.arange(3))
+    assert np.load(tmp_path / "measured.npz")["is_cut"].tolist() == [False, True, True, True]
+
+
+def test_a_model_that_is_its_own_base_model_is_scored_as_by_plain_transformers():
+    sizes = {"vocab_size": 50, "head_dim": 16, "intermediate_size_mlp": 64, "num_local_experts": 2}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(Llama4TextConfig(**SIZES | sizes)).eval()
+    ids = torch.randint(50, (2, 100))  # more positions than get their logits at once
+    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
+    with torch.no_grad():
+        found = scoring._log_probs(model, batch).tolist()
+    assert found == pytest.approx([-summed_loss(model, row) for row in ids.tolist()], rel=1e-4)
+
+
+def test_no_answers_means_none_for_prompts_alone_and_cudnn_attention_is_off(rig, tiny):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    run = rig.evaluate(tiny(), [{"prompt": "Say it."}], evaluation=SCORES_ONLY)
+    assert (run.report.measures, run.report.answers) == ({}, [])
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_a_baseline_reads_the_same_text_in_its_own_tokens(rig, tiny):
