@@ -169,7 +169,7 @@ def _check_claimed(chat: OpenChat, live: set[str], taken: float, most: float) ->
 
 
 def _dropped() -> TuneryError:
-    message = "The API or the database stood still for so long that the request was dropped."
+    message = "The request was dropped: the API or the database stood still, or the disk failed."
     return TryLater(f"{message} Try again.", code="unavailable", seconds=1)
 
 

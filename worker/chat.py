@@ -60,6 +60,7 @@ class Chat:
         )
         self._process: ChatProcess | None = None
         self._loaded: str | None = None  # the base that the seat was taken for
+        self._untold: str | None = None  # a claimed request whose caller has not heard its end
         self._served_at: dict[str, float] = {}
         self._idle_until = 0.0
         self._woken = threading.Event()
@@ -90,6 +91,10 @@ class Chat:
 
     def _take_turn(self) -> None:
         self._woken.clear()
+        if self._untold:  # the disk or the database failed, and the caller would wait on
+            with self._database.write() as tx:
+                chats.close(tx, self._storage, self._untold)
+            self._untold = None
         with self._database.read() as tx:
             is_asked = chats.next_for(tx, self._id, self._served_at) is not None
             must_leave = self.seat is None or chats.must_leave(tx, self._id)
@@ -122,6 +127,7 @@ class Chat:
 
     def _handle(self, chat: OpenChat) -> None:
         """Whatever happens, the caller is told."""
+        self._untold = chat.id
         try:
             self._answer(chat)
         except _Unwanted:
@@ -137,7 +143,9 @@ class Chat:
             self._end_process()  # in whatever state it is
             self._relay(chat, Failed.of(error))
             if not isinstance(error, TuneryError):
+                self._untold = None
                 raise
+        self._untold = None
 
     def _answer(self, chat: OpenChat) -> None:
         prepared = self._prepare(chat, self._process.device if self._process else HOST)

@@ -35,11 +35,11 @@ class Conversations:
     def prompt_ids(self, turns: list[dict[str, Any]], tools: Tools) -> list[int]:
         messages = read_prompt(turns, self._system_prompt)
         if tools:
-            with _blaming("tools"):
+            with blaming("tools"):
                 tools = parse_tools(tools)
                 self._check_calls_can_be_read(tools)
             drop_padded_arguments(messages, tools)
-        with _blaming("messages"):
+        with blaming("messages"):
             [ids] = tokenize(self._tokenizer, [self._chat.text(messages, tools, prompt=True)])
             if not ids:
                 raise RowError("The prompt has no tokens. Fill it in.")
@@ -80,7 +80,7 @@ class Conversations:
 
 def read_prompt(turns: list[dict[str, Any]], system_prompt: str | None) -> list[Message]:
     """As a row of training data is read, with the job's system prompt if it has none."""
-    with _blaming("messages"):
+    with blaming("messages"):
         messages = parse_turns(turns, "messages")
         if not messages or messages[-1]["role"] not in ("user", "tool"):
             raise RowError("The last message must be the user's, or a tool's.")
@@ -89,14 +89,16 @@ def read_prompt(turns: list[dict[str, Any]], system_prompt: str | None) -> list[
     return messages
 
 
-def count_scored(tokenizer: PreTrainedTokenizerBase, prompt: list[Message], reply: str) -> int:
-    """The tokens that a reward model reads. One with no template takes a pair of texts."""
+def scored_inputs(
+    tokenizer: PreTrainedTokenizerBase, prompt: list[Message], reply: str
+) -> dict[str, list[int]]:
+    """What a reward model reads. One with no template takes the prompt and the reply as a pair."""
     if not tokenizer.chat_template:
         asked = "\n\n".join(message["content"] for message in prompt)
-        return len(tokenizer(asked, reply, verbose=False)["input_ids"])
+        return dict(tokenizer(asked, reply, return_attention_mask=True, verbose=False))
     whole: list[Message] = [*prompt, {"role": "assistant", "content": reply}]
-    with _blaming("messages"):
-        return len(tokenize(tokenizer, [render(tokenizer, whole, [], prompt=False)])[0])
+    [ids] = tokenize(tokenizer, [render(tokenizer, whole, [], prompt=False)])
+    return {"input_ids": ids, "attention_mask": [1] * len(ids)}
 
 
 def split_calls(reply: str) -> tuple[str, list[FunctionCall]]:
@@ -120,7 +122,7 @@ def split_calls(reply: str) -> tuple[str, list[FunctionCall]]:
 
 
 @contextmanager
-def _blaming(param: str) -> Iterator[None]:
+def blaming(param: str) -> Iterator[None]:
     """The messages of rows and templates are written for a job's spec, whose mends are no use."""
     try:
         yield

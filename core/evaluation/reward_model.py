@@ -6,8 +6,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from core.data.example import Message
-from core.data.template import RowError, render
-from core.data.tokens import tokenize
+from core.data.inference import scored_inputs
+from core.data.template import RowError
 from core.errors import TuneryError
 from core.evaluation.graders import Answer
 from core.models import sources
@@ -88,20 +88,14 @@ class RewardModel:
         return scores.tolist()
 
     def _inputs(self, messages: list[Message], reply: str) -> dict[str, list[int]]:
-        """By its chat template. One that has none takes the prompt and the reply as a pair."""
-        if not self._tokenizer.chat_template:
-            prompt = "\n\n".join(message["content"] for message in messages)
-            return dict(self._tokenizer(prompt, reply, return_attention_mask=True, verbose=False))
-        whole: list[Message] = [*messages, {"role": "assistant", "content": reply}]
         try:
-            [ids] = tokenize(self._tokenizer, [render(self._tokenizer, whole, [], prompt=False)])
+            return scored_inputs(self._tokenizer, messages, reply)
         except RowError as error:
             raise TuneryError(
                 f"A reward model's chat template refuses a conversation: {error.__cause__}. Mend "
                 "the prompts, or choose another reward model.",
                 code="grader_failed",
             ) from error
-        return {"input_ids": ids, "attention_mask": [1] * len(ids)}
 
     def _fitted(self, inputs: dict[str, list[int]]) -> dict[str, list[int]]:
         if self.context is None or len(inputs["input_ids"]) <= self.context:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from core.data.inference import count_scored, read_prompt
+from core.data.inference import blaming, read_prompt, scored_inputs
 from core.engine.sampler import Completion
 from core.errors import TuneryError, unsupported
 from core.models import sources
@@ -83,9 +83,10 @@ def _chatting(model: Model, request: ChatRequest) -> _Work:
         mend = "Shorten the messages" + (", or ask for fewer tokens." if left > 0 else ".")
         what = f"The prompt has {len(prompt)} tokens, and the answer up to {max_tokens}"
         raise _too_long(what, model, mend, "messages")
+    # Here, where memory is bounded, since an answer runs the template.
+    answers = [Answer(n, conversations, model.stop_ids, request) for n in range(request.n)]
 
     def run(loaded: Any, send: Send, is_wanted: IsWanted) -> Done:
-        answers = [Answer(n, conversations, model.stop_ids, request) for n in range(request.n)]
         completions: list[Completion] = []
 
         def send_pieces(*, is_last: bool) -> None:
@@ -120,7 +121,9 @@ def _check_settings(model: Model, request: ChatRequest) -> None:
 
 def _scoring(model: Model, request: ScoreRequest, system_prompt: str | None) -> _Work:
     prompt = read_prompt(_turns(request), system_prompt)
-    lengths = [count_scored(model.tokenizer, prompt, reply) for reply in request.completions]
+    with blaming("messages"):
+        rows = (scored_inputs(model.tokenizer, prompt, reply) for reply in request.completions)
+        lengths = [len(row["input_ids"]) for row in rows]
     if model.context and (longest := max(lengths)) > model.context:
         param = f"completions.{lengths.index(longest)}"
         raise _too_long(f"With the prompt, this has {longest} tokens", model, "Shorten it.", param)

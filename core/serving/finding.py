@@ -33,7 +33,7 @@ from core.serving.bounds import bounded_memory
 from core.spec.diffusion import Denoiser
 from core.spec.graders import RewardModelGrader
 from core.spec.job import JobSpec
-from core.spec.plan import Head, Start, Vocabulary
+from core.spec.plan import Head, ModelSource, Start, Vocabulary
 from core.spec.protocol import PlanTask
 from core.spec.serving import ServingTask, Trained
 from core.spec.weights import Attention, Dtype, EightBit, FourBit
@@ -57,13 +57,7 @@ class Model:
     stop_ids: list[int]
     conversations: Conversations | None  # None for a reward model
     denoiser: Denoiser | None  # for a diffusion model
-
-    @property
-    def base_key(self) -> str:
-        """Equal for models that one loaded base serves. A reward model's head is part of it."""
-        fields = {"base", "adapter_quantization", "config_overrides", "head"}
-        fields |= {"adapter"} if self.start.head == "score" else set()
-        return self.start.model_dump_json(include=fields)
+    base_key: str  # equal for models that one loaded base serves
 
 
 class Finder:
@@ -77,9 +71,9 @@ class Finder:
     def find(self, name: str, trained: Trained | None, head: Head) -> Model:
         key = (name, trained and trained.model_dump_json(), head)
         model, stamp = self._known.pop(key, (None, None))
-        if model is None or stamp != _stamp(_folders(model.start)):
+        if model is None or stamp != _stamp(_folders(model.start.base, model.start.adapter)):
             model = self._read(name, trained, head)
-        self._known[key] = model, _stamp(_folders(model.start))
+        self._known[key] = model, _stamp(_folders(model.start.base, model.start.adapter))
         if len(self._known) > REMEMBERED:
             self._known.popitem(last=False)
         return model
@@ -125,6 +119,7 @@ class Finder:
             stop_ids=stop_ids,
             conversations=conversations,
             denoiser=denoiser,
+            base_key=_base_key(start),
         )
 
     def _start(self, name: str, trained: Trained | None, head: Head) -> Start:
@@ -223,8 +218,15 @@ def _damage(folder: Path) -> str | None:
     return None
 
 
-def _folders(start: Start) -> list[Path]:
-    return [Path(s.name) for s in (start.base, start.adapter) if s and s.is_local]
+def _base_key(start: Start) -> str:
+    """With the files' times, since a folder's fingerprint reads only the ends of its weights."""
+    head = start.adapter if start.head == "score" else None  # a reward model stays loaded whole
+    fields = {"base", "adapter_quantization", "config_overrides", "head"}
+    return f"{start.model_dump_json(include=fields)} {head} {_stamp(_folders(start.base, head))}"
+
+
+def _folders(*among: ModelSource | None) -> list[Path]:
+    return [Path(source.name) for source in among if source and source.is_local]
 
 
 def _stamp(folders: list[Path]) -> _Stamp:

@@ -15,12 +15,13 @@ from transformers import PreTrainedModel
 from core.evaluation.reward_model import RewardModel
 from core.models import sources
 from core.models.loading import grow_embedding, load_base
-from core.models.lora import load_adapter
+from core.models.lora import adapter_settings, load_adapter
 from core.serving.finding import Model
 from core.serving.sizing import own_bytes, spare_bytes
 from core.spec.weights import Dtype
 
 SPARE_ADAPTERS = 3
+_PLAIN_STARTS = (True, False, "gaussian")
 
 
 def load_weights(model: Model, dtype: Dtype, device: str) -> Any:
@@ -73,14 +74,16 @@ def _worth_keeping(
 
 def _adapted(base: PreTrainedModel, model: Model) -> tuple[Any, bool]:
     """And whether the base is as it was. An adapter that brings its own embedding writes it over
-    the shared one."""
+    the shared one, and OLoRA takes its first value out of the base's matrices."""
     adapted = _sharing_weights(base)
     grow_embedding(adapted, model.embedding_rows)  # into new memory
-    writes = [weight._version for weight in base.parameters()]
+    writes, is_plain = [weight._version for weight in base.parameters()], True
     if model.start.adapter:
         folder = sources.with_weights(model.start.adapter)
+        # peft runs the first initialisation again, through `.data`, whose writes are not counted.
+        is_plain = adapter_settings(folder).get("init_lora_weights", True) in _PLAIN_STARTS
         adapted = load_adapter(adapted, folder, trainable=False)
-    return adapted.eval(), writes == [weight._version for weight in base.parameters()]
+    return adapted.eval(), is_plain and writes == [weight._version for weight in base.parameters()]
 
 
 def _sharing_weights(base: PreTrainedModel) -> PreTrainedModel:

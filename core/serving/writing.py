@@ -49,6 +49,7 @@ class Answer:
     ) -> None:
         self._index, self._conversations = index, conversations
         self._stop_ids, self._request = stop_ids, request
+        self._opening = conversations.reply_opening
         self._sent, self._tokens_sent, self._has_ended = "", 0, False
 
     def piece(self, completion: Completion, *, is_last: bool = False) -> Piece | None:
@@ -79,12 +80,12 @@ class Answer:
     def _text(self, ids: list[int]) -> str:
         text = self._conversations.decode(ids[:-1] if ids and ids[-1] in self._stop_ids else ids)
         stops = [text.index(stop) for stop in self._request.stop if stop in text]
-        return text[: min(stops, default=None)].removeprefix(self._conversations.reply_opening)
+        return text[: min(stops, default=None)].removeprefix(self._opening)
 
     def _settled(self, text: str) -> str:
         """Without an end that may yet become a character, a stop text or a tool call."""
         text, marks = text.rstrip(_PART_OF_A_CHARACTER), self._request.stop
-        if self._conversations.reply_opening.startswith(text):
+        if self._opening.startswith(text):
             return ""
         if self._request.tools:
             text, marks = text.partition(CALL_OPENING)[0], [*marks, CALL_OPENING]

@@ -1,6 +1,7 @@
 """The chat process's work, in the test's process."""
 
 import json
+import resource
 import shutil
 
 import pytest
@@ -9,10 +10,12 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+from core.data import chat
 from core.data.token_file import read_tokens
 from core.engine.sampler import Completion
 from core.errors import TuneryError
 from core.folders import seal
+from core.models import sources
 from core.serving import loading
 from core.serving.answering import Answerer
 from core.serving.writing import Answer
@@ -131,17 +134,33 @@ def test_each_adapter_answers_as_its_merge_and_leaves_nothing_on_the_base(shop, 
     assert loads == [str(base)]
 
 
-def test_an_adapter_that_brings_its_own_embedding_does_not_leave_it_behind(shop, tiny):
+@pytest.mark.parametrize("way", ["embedding", "olora"])
+def test_an_adapter_that_writes_into_its_base_leaves_nothing_behind(shop, tiny, way):
+    adapter, merged = shop.folder / way, shop.folder / f"{way}-merged"
     model = AutoModelForCausalLM.from_pretrained(tiny())
-    model.get_input_embeddings().weight.data *= 2
-    model = get_peft_model(model, LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
-    model.save_pretrained(shop.folder / "foreign", save_embedding_layers=True)
-    model.merge_and_unload().save_pretrained(shop.folder / "foreign-merged")
-    make_tokenizer().save_pretrained(shop.folder / "foreign-merged")
+    if way == "embedding":
+        model.get_input_embeddings().weight.data *= 2
+    config = LoraConfig(target_modules=["v_proj"], init_lora_weights=way == "olora" and way)
+    model = get_peft_model(model, config)
+    model.save_pretrained(adapter, save_embedding_layers=way == "embedding")
+    model.merge_and_unload().save_pretrained(merged)
+    make_tokenizer().save_pretrained(merged)
     desk = Desk(shop)
     desk.chat(tiny())
-    assert desk.chat(shop.folder / "foreign") == by_transformers(shop.folder / "foreign-merged")
+    assert desk.chat(adapter) == by_transformers(merged)
     assert desk.chat(tiny()) == by_transformers(tiny())
+
+
+def test_a_folder_that_was_written_anew_is_loaded_anew(shop):
+    """Also if only the middle of its weights differs, which its fingerprint does not read."""
+    folder, desk = make_model(shop.folder / "rewritten", intermediate_size=4096), Desk(shop)
+    before, fingerprint = desk.chat(folder), sources.local(folder).revision
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.layers.0.self_attn.o_proj.weight"] *= -5
+    save_file(tensors, folder / "new", {"format": "pt"})
+    (folder / "new").replace(folder / "model.safetensors")
+    assert sources.local(folder).revision == fingerprint
+    assert desk.chat(folder) == by_transformers(folder) != before
 
 
 @pytest.mark.parametrize(
@@ -183,6 +202,18 @@ def test_the_prompt_is_the_one_that_training_made(shop):
         [trained_ids], [is_trained] = row["input_ids"], row["trained"]
         assert trained_ids[: len(ids)] == ids and is_trained[len(ids) - 1 :][:2] == [False, True]
     assert model.conversations.decode(ids).startswith("<s>today<|system|>\nBe long.")
+
+
+def test_a_template_runs_only_while_memory_is_bounded(shop, tiny, monkeypatch):
+    limits, render = [], chat.render
+
+    def spy(*arguments, **options):
+        limits.append(resource.getrlimit(resource.RLIMIT_DATA)[0])
+        return render(*arguments, **options)
+
+    monkeypatch.setattr(chat, "render", spy)
+    Desk(shop).chat(tiny())
+    assert limits and resource.RLIM_INFINITY not in limits
 
 
 def _flip_a_bit(folder):
