@@ -285,7 +285,8 @@ def test_nothing_frozen_or_dead_hangs_a_caller_or_keeps_memory(tmp_path, model_r
         fails(stream, "did nothing for")
 
         stream = begun(stack, endless)
-        worker.suspend()
+        with sql(stack):  # or it might freeze with SQLite's lock, and hold up the API too
+            worker.suspend()
         fails(stream, "died or froze")
         wait_for(lambda: not stack.chat_processes(), "the keeper to end it")
         worker.resume()
