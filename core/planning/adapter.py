@@ -14,7 +14,7 @@ from core.planning.memory import Adapter
 from core.spec.hardware import Device
 from core.spec.job import JobSpec
 from core.spec.plan import LoraPlan, Start
-from core.spec.weights import LoraSpec
+from core.spec.weights import EightBit, LoraSpec
 
 
 def check_adapter(spec: JobSpec, start: Start, model: PreTrainedModel, device: Device) -> None:
@@ -24,6 +24,8 @@ def check_adapter(spec: JobSpec, start: Start, model: PreTrainedModel, device: D
         check_names(model, skipped, {"linear", "head"}, "quantization.skip_modules")
     if spec.lora is None:
         return
+    if spec.lora.dora and isinstance(spec.quantization, EightBit) and device.kind == "cpu":
+        raise unsupported("lora.dora", 'On a CPU, peft cannot run DoRA on int8 layers. Use "nf4".')
     if start.adapter_use != "train":
         check_lora(model, spec.lora)
     for name, kind in weighted_modules(model).items():

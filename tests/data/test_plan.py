@@ -208,6 +208,7 @@ def test_the_plan_lists_matched_modules_and_counts_parameters(rig, tiny):
             "skip_modules",
         ),
         ("gpt2", {"dtype": "bfloat16", "lora": {"bias": "all"}}, "lora.bias", "16-bit norm"),
+        ("llama", {"quantization": "int8", "lora": {"dora": True}}, "lora.dora", 'Use "nf4'),
         (
             "gpt2",
             {"dtype": "bfloat16", "quantization": "nf4", "lora": {"bias": "lora_only"}},
