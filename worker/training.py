@@ -13,6 +13,7 @@ from core.spec.report import EvaluationError, Report
 from core.store import artifacts, checkpoints, progress, recovery, states
 from core.store.database import Transaction
 from core.store.leases import Lease
+from core.store.policy import current_policy
 from core.store.tables import Job, Json
 from worker.supervisor import Context, Lost, Supervisor
 
@@ -20,7 +21,6 @@ _NOTHING_LEFT = (
     "The job ran out of memory while {stage}, and no smaller micro-batch or recomputation is left "
     'to try. Lower training.max_length, set "quantization": "nf4", or use more devices.'
 )
-EVALUATION_TRIES = 2
 
 
 class Training(Supervisor[Job]):
@@ -46,9 +46,10 @@ class Training(Supervisor[Job]):
 
     def _evaluate(self, trained: Json) -> Json:
         """However the evaluation fails, the job goes on to publish what it has trained."""
+        tries = self.write(lambda tx, _: current_policy(tx).max_failures)
         self._holds_exports = True
         try:
-            for _ in range(EVALUATION_TRIES):
+            for _ in range(tries):
                 try:
                     return self._run("evaluate", "evaluating", **trained)
                 except Lost as lost:

@@ -61,7 +61,7 @@ def check_export(
 
 def fits_one_card(plan: Plan, device: str) -> bool:
     """A model that trained in 4 bits, or on several cards, may be too large for one."""
-    needed = plan.parameters * DTYPE_BYTES[plan.export_dtype]
+    needed = plan.parameters * max(DTYPE_BYTES[plan.export_dtype], DTYPE_BYTES[plan.dtype])
     return device == "cpu" or 1.2 * needed < torch.cuda.mem_get_info()[0]
 
 

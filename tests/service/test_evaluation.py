@@ -62,7 +62,7 @@ def test_an_evaluation_that_crashes_costs_no_weights_and_is_run_again(embedded, 
         begun = embedded.events(job_id, "evaluating")
         return sum(f"{job_id}, step 4" in event["message"] for event in begun)
 
-    for count in (1, 2):
+    for count in (1, 2, 3):
         wait_for(lambda count=count: tries() == count, "the evaluation to start")
         max(embedded.stage_processes(), key=lambda process: process.create_time()).kill()
     report = report_of(embedded, job_id)
