@@ -28,7 +28,7 @@ from core.planning.planner import download_weights
 from core.spec.protocol import JobTask
 from worker.environment import stage_environment
 
-BEST_ON_A_CPU = {"sft": [2], "dpo": [1], "grpo": [2]}
+BEST_ON_A_CPU = {"sft": [1, 2], "dpo": [1, 2], "grpo": [2]}
 Steps = list[dict[str, float]]
 
 
@@ -92,7 +92,7 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, help="a random model in place of --model")
     parser.add_argument("--data", type=Path, help="JSON lines of a prompt and its reply")
     parser.add_argument("--only", nargs="+", choices=ALGORITHMS, default=list(ALGORITHMS))
-    parser.add_argument("--steps", type=int, default=5, help="that are timed")
+    parser.add_argument("--steps", type=int, default=3, help="that are timed")
     parser.add_argument("--scale", type=int, default=1, help="times the usual rows a step")
     parser.add_argument("--micro-batches", type=int, nargs="*")
     parser.add_argument("--no-defaults", action="store_true", help="leave out TRL at its defaults")
