@@ -122,7 +122,8 @@ def test_what_is_shared_can_be_read_and_built_on_and_not_changed(api):
     assert [each["id"] for each in first["data"] + rest["data"]] == [child, older, ids["job_id"]]
     assert first["has_more"] and owner.get(job)["lineage"]["children"] == []
     for verb, path in routes(api):
-        if verb != "get" and ("{job_id}" in path or "{file_id}" in path):
+        changes = verb != "get" and not path.endswith("/evaluate")  # that makes a job of one's own
+        if changes and ("{job_id}" in path or "{file_id}" in path):
             assert error_in(request(other, verb, path, **ids), 403)["code"] == "forbidden"
 
     with other.http.stream("GET", f"{job}/events?stream=true") as stream:

@@ -181,7 +181,8 @@ def test_a_plan_on_an_unfinished_parent_foresees_the_real_one(
     assert early.start.is_provisional and not real.start.is_provisional
     for field in ("preview", "rows", "tokens", "steps"):
         assert getattr(early, field) == getattr(real, field)
-    assert early.memory_bytes == pytest.approx(real.memory_bytes, rel=0.01)
+    # It cannot yet see the rows of the head that the parent's adapter trains.
+    assert early.memory_bytes == pytest.approx(real.memory_bytes, rel=0.02)
     assert (early.spec.lora, early.spec.quantization) == (real.spec.lora, real.spec.quantization)
 
 
