@@ -7,10 +7,12 @@ Nothing may run a torch operation or start CUDA before that.
 import ctypes
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
@@ -31,6 +33,7 @@ from core.training.run import train
 
 # One rank may merge or save a large model while the others wait. The worker notices real stalls.
 _PATIENCE = timedelta(hours=6)
+_PEER_GONE = re.compile("Connection (reset|closed) by|Broken pipe|remote process exited")
 
 
 def train_on_ranks(task: JobTask, report: Reporter, stop: Callable[[], bool]) -> Path | None:
@@ -86,6 +89,9 @@ def _run_rank(
             traceback.print_exc()
         with (folder / "failures").open("a") as failures:
             failures.write(Failed.of(error).model_dump_json() + "\n")
+        if _PEER_GONE.search(str(error)):
+            # A killed rank's sockets close before it has ended, and its end is the true cause.
+            time.sleep(10)
         os._exit(1)  # a clean end would wait for the other ranks
     return weights, peak_memory_bytes()
 
