@@ -17,7 +17,7 @@ from core.spec.preferences import SORTING_LOSSES, Dpo
 from core.training.arguments import training_arguments
 from core.training.batches import Batch, Examples, take, trained_mask
 from core.training.job import Job
-from core.training.judged import RatioTrainer, reply_sums, wins
+from core.training.judged import ROUNDING, RatioTrainer, reply_sums, wins
 from core.training.trainer import Measures
 from core.training.trl_seams import OwnReference
 
@@ -70,7 +70,7 @@ class DpoTrainer(RatioTrainer, OwnReference, DPOTrainer):
         return batch | {"reference": matched.flatten()}
 
     def _tally(self, chosen: torch.Tensor, rejected: torch.Tensor) -> None:
-        self.tallies.add("accuracy", wins(chosen - rejected))
+        self.tallies.add("accuracy", wins(chosen - rejected, ROUNDING))
         self.tallies.add("margin", self.beta * (chosen - rejected))
         self.tallies.add("chosen_reward", self.beta * chosen)
         self.tallies.add("rejected_reward", self.beta * rejected)

@@ -19,7 +19,7 @@ from core.spec.preferences import Kto
 from core.training.arguments import training_arguments
 from core.training.batches import Batch, Examples, trained_mask
 from core.training.job import Job
-from core.training.judged import RatioTrainer, reply_sums, wins
+from core.training.judged import ROUNDING, RatioTrainer, reply_sums, wins
 from core.training.trainer import Measures
 from core.training.trl_seams import OwnReference
 
@@ -44,7 +44,9 @@ class KtoTrainer(RatioTrainer, OwnReference, KTOTrainer):
     def mean_loss(self, batch: Batch, outputs: Any) -> torch.Tensor:
         is_good = batch["is_good"]
         rewards = self.beta * (reply_sums(outputs.log_probs) - batch["reference"])
-        self.tallies.add("accuracy", wins(torch.where(is_good, rewards, -rewards)))
+        self.tallies.add(
+            "accuracy", wins(torch.where(is_good, rewards, -rewards), self.beta * ROUNDING)
+        )
         self.tallies.add("good_reward", rewards[is_good])
         self.tallies.add("bad_reward", rewards[~is_good])
         inputs = {name: batch[name] for name in ("input_ids", "attention_mask", "kl")}

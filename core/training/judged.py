@@ -10,6 +10,8 @@ from core.training.batches import Batch, Examples
 from core.training.job import Job
 from core.training.trainer import ManagedTrainer
 
+ROUNDING = 1e-4  # of a reply's log-probability, between a pass with gradients and one without
+
 
 class RatioTrainer(ManagedTrainer):
     def __init__(self, job: Job, model: Any, examples: Any, args: Any) -> None:
@@ -59,6 +61,6 @@ def reply_sums(log_probs: torch.Tensor) -> torch.Tensor:
     return log_probs.sum(dim=1, dtype=torch.float64).float()
 
 
-def wins(margins: torch.Tensor) -> torch.Tensor:
+def wins(margins: torch.Tensor, tie: float = 0.0) -> torch.Tensor:
     """A tie is half a win, so a model that equals its reference scores 0.5."""
-    return (margins.sign() + 1) / 2
+    return (margins.sign() * (margins.abs() > tie) + 1) / 2
