@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo serve test test-slow test-gpu bench lint pins
+.PHONY: install demo serve test test-slow test-further test-gpu bench lint pins
 
 install: $(READY)
 
@@ -24,7 +24,10 @@ test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -m 'slow and not further' --numprocesses 2 --dist loadgroup $(ARGS)
+
+test-further: $(READY)
+	$(BIN)/pytest -m further --numprocesses 2 --dist loadgroup $(ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu $(ARGS)

@@ -183,9 +183,9 @@ class Rig:
         return self.prepare(model, algorithm=algorithm, data=data, **spec).evaluate()
 
 
-def slow(*values, **options):
-    """A further case of a test, which `make test-slow` runs."""
-    return pytest.param(*values, marks=pytest.mark.slow, **options)
+def further(*values, **options):
+    """A further case of a test, which `make test-further` runs."""
+    return pytest.param(*values, marks=pytest.mark.further, **options)
 
 
 def batches_of(trainer_class, monkeypatch):

@@ -15,7 +15,7 @@ from core.models import sources
 from core.models.config import load_tokenizer
 from core.models.loading import load_base
 from tests.published import make_published
-from tests.rig import slow
+from tests.rig import further
 
 # The logit of token 5 at each position, by each family's own code under transformers 4.57.6.
 IDS = [0, 17, 45, 2, 301, 2, 88, 1]
@@ -88,16 +88,16 @@ def test_a_tensor_that_the_native_class_has_no_place_for_is_not_dropped(rig):
         ("distilbert", FULL),
         ("modernbert", LORA),
         ("qwen", {"config_overrides": {"rms_norm_eps": 0.01}}),
-        slow("gemma", QLORA),
-        slow("roberta", {"chat_template": "chatml"}),
-        slow("llada", FULL),
-        slow("rnd1", QLORA),
-        slow("bert", FULL | {"chat_template": "chatml"}),
-        slow("modernbert", {"lora": {"modules_to_save": ["dense"], "targets": ["Wqkv"]}}),
-        slow("bert", {"lora": {"bias": "all"}}),
-        slow("distilbert", {"quantization": {"method": "nf4", "skip_modules": ["lin1"]}}),
-        slow("mistral", FULL),
-        slow("gpt2", LORA),
+        further("gemma", QLORA),
+        further("roberta", {"chat_template": "chatml"}),
+        further("llada", FULL),
+        further("rnd1", QLORA),
+        further("bert", FULL | {"chat_template": "chatml"}),
+        further("modernbert", {"lora": {"modules_to_save": ["dense"], "targets": ["Wqkv"]}}),
+        further("bert", {"lora": {"bias": "all"}}),
+        further("distilbert", {"quantization": {"method": "nf4", "skip_modules": ["lin1"]}}),
+        further("mistral", FULL),
+        further("gpt2", LORA),
     ],
     ids=str,
 )
@@ -145,7 +145,7 @@ def test_children_start_where_a_diffusion_job_ended(rig, base):
                 rig.plan(parent.artifact("merged"), algorithm=causal, **start)
 
 
-@pytest.mark.slow
+@pytest.mark.further
 def test_diffusion_starts_from_the_merge_of_a_causal_adapter(rig, base):
     parent = rig.run(base("llama"))
     runs = [
@@ -157,7 +157,7 @@ def test_diffusion_starts_from_the_merge_of_a_causal_adapter(rig, base):
     assert not (runs[1].task.job_folder / "artifacts/base/diffusion.json").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.further
 def test_a_variant_that_cannot_be_mapped_runs_only_on_its_own_listed_code(rig, base):
     folder = rig.folder / "variant"
     load(base("llada")).save_pretrained(folder)

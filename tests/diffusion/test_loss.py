@@ -14,7 +14,7 @@ from core.models.loading import load_base
 from core.training.batches import collate
 from core.training.noise import SCHEDULES, fixed_noise, training_noise
 from tests.ranks import train_on_ranks
-from tests.rig import assert_same_weights, batches_of, slow
+from tests.rig import assert_same_weights, batches_of, further
 from tests.tiny import echo_rows
 
 ALPHAS = {"linear": lambda t: 1 - t, "cosine": lambda t: 1 - math.cos(math.pi / 2 * (1 - t))}
@@ -135,8 +135,8 @@ def test_a_resumed_job_draws_the_same_noise(rig, base, family, lora):
 @pytest.mark.parametrize(
     "strategy, family, lora",
     [
-        slow("sharded", "modernbert", None),
-        slow("data_parallel", "llada", {}),
+        further("sharded", "modernbert", None),
+        further("data_parallel", "llada", {}),
     ],
 )
 def test_two_ranks_train_what_one_does(rig, base, strategy, family, lora):

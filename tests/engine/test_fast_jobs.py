@@ -11,7 +11,7 @@ from core.errors import TuneryError
 from core.spec.hardware import Device
 from core.spec.protocol import Note
 from core.training.trainer import ManagedTrainer
-from tests.rig import assert_same_weights, slow
+from tests.rig import assert_same_weights, further
 from tests.tiny import FAMILIES, SIZES, echo_rows, make_model, pair_rows
 
 SGD = {"optimizer": "sgd", "learning_rate": 0.05, "max_steps": 2}
@@ -41,10 +41,10 @@ def passes(monkeypatch):
     [
         ("moe", "sft"),
         ("gemma", "dpo"),
-        slow("llama", "kto"),
-        slow("qwen", "reward"),
+        further("llama", "kto"),
+        further("qwen", "reward"),
         ("llama", RL | {"name": "grpo", "graders": [{"type": "regex", "pattern": "[aeo]"}]}),
-        slow("phi3", RL | {"name": "rloo", "beta": 0.1}),
+        further("phi3", RL | {"name": "rloo", "beta": 0.1}),
         ("mistral", RL | {"name": "ppo", "beta": 0.1}),
     ],
     ids=lambda value: value["name"] if isinstance(value, dict) else value,

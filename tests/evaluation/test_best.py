@@ -6,7 +6,7 @@ from core.spec.evaluation import KeepBest
 from core.spec.protocol import CheckpointSaved, HeldOutMeasured
 from core.training.best import Standing
 from tests.ranks import train_on_ranks
-from tests.rig import Rig, assert_same_weights, slow, tensors
+from tests.rig import Rig, assert_same_weights, further, tensors
 from tests.tiny import echo_rows
 
 TRAIN = [row | {"completion": "blue bird"} for row in echo_rows(16)]
@@ -77,7 +77,7 @@ def test_training_stops_early_and_the_best_checkpoint_is_the_result(whole):
     assert not {"best.json", "evidence.pt"} & {p.name for p in whole.artifact("adapter").iterdir()}
 
 
-@pytest.mark.parametrize("stop_after", [4, slow(2), slow(7)])
+@pytest.mark.parametrize("stop_after", [4, further(2), further(7)])
 def test_a_resumed_job_stops_at_the_same_step_with_the_same_best(rig, tiny, whole, stop_after):
     stopped = prepare(rig, tiny()).train(stop_after)
     resumed = stopped.resumed().train()
@@ -97,7 +97,9 @@ def test_after_its_early_stop_a_job_trains_no_further_unless_its_best_is_lost(ri
     assert_same_weights(third.weights, whole.weights)
 
 
-@pytest.mark.parametrize(("strategy", "lora"), [slow("data_parallel", {}), slow("sharded", None)])
+@pytest.mark.parametrize(
+    ("strategy", "lora"), [further("data_parallel", {}), further("sharded", None)]
+)
 def test_two_ranks_agree_on_the_best_and_stop_together(rig, tiny, whole, strategy, lora):
     rig.count = 2
     run = prepare(rig, tiny(), lora=lora, resources={"devices": 2, "strategy": strategy})

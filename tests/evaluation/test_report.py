@@ -17,7 +17,7 @@ from core.evaluation import measuring, scoring
 from core.spec.job import JobSpec
 from core.spec.plan import Plan
 from core.spec.protocol import HeldOutMeasured, Parent
-from tests.rig import Rig, slow
+from tests.rig import Rig, further
 from tests.tiny import SIZES, TEMPLATE, WORDS, echo_rows, make_model, make_tokenizer, pair_rows
 
 ROWS = [row | {"completion": "blue bird", "animal": "bird"} for row in echo_rows(44)]
@@ -243,9 +243,9 @@ RL = {"name": "grpo", "graders": ["similarity"], "group_size": 4, "max_new_token
     [
         "dpo",
         RL,
-        slow("reward"),
-        slow({"name": "kto", "undesirable_weight": 2.0}),
-        slow({"name": "dpo", "reference": "base"}),
+        further("reward"),
+        further({"name": "kto", "undesirable_weight": 2.0}),
+        further({"name": "dpo", "reference": "base"}),
     ],
     ids=str,
 )
@@ -264,7 +264,7 @@ def test_fresh_loads_measure_what_the_trainer_did(rig, trained, tiny, algorithm)
             assert value == pytest.approx(getattr(change, end), abs=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.further
 def test_a_reward_model_is_evaluated_and_grades_and_rl_is_evaluated_again(rig, tiny):
     rows, data = pair_rows(20), {"eval_fraction": 0.4}
     judge = rig.run(tiny(), rows, algorithm="reward", data=data)

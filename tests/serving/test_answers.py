@@ -22,7 +22,7 @@ from core.serving.writing import Answer
 from core.spec.chat import ChatRequest, ScoreRequest
 from core.spec.protocol import Parent
 from core.spec.serving import Piece, Question, ServingTask, Trained
-from tests.rig import CPU, Rig, slow
+from tests.rig import CPU, Rig, further
 from tests.tiny import TEMPLATE, make_model, make_tokenizer, pair_rows
 
 pytestmark = pytest.mark.xdist_group("answers")
@@ -118,7 +118,7 @@ def loads(monkeypatch):
     return names
 
 
-@pytest.mark.parametrize("family", ["qwen", slow("llama")])
+@pytest.mark.parametrize("family", ["qwen", further("llama")])
 def test_each_adapter_answers_as_its_merge_and_leaves_nothing_on_the_base(shop, family, loads):
     base = make_model(shop.folder / f"biased-{family}", family, attention_bias=True)
     head = {"modules_to_save": ["lm_head"], "dora": True}
@@ -164,7 +164,8 @@ def test_a_folder_that_was_written_anew_is_loaded_anew(shop):
 
 
 @pytest.mark.parametrize(
-    "spec", [{"quantization": "nf4"}, slow({"lora": None}), slow({"lora": {"r": 4}, "child": True})]
+    "spec",
+    [{"quantization": "nf4"}, further({"lora": None}), further({"lora": {"r": 4}, "child": True})],
 )
 def test_qlora_full_weights_and_a_merged_start_answer_as_their_merge(shop, tiny, plain, spec):
     spec = dict(spec)
@@ -174,7 +175,7 @@ def test_qlora_full_weights_and_a_merged_start_answer_as_their_merge(shop, tiny,
         assert desk.chat(each) == by_transformers(each.artifact("merged"))
 
 
-@pytest.mark.parametrize("method", ["nf4", slow("int8")])
+@pytest.mark.parametrize("method", ["nf4", further("int8")])
 def test_adapters_swap_on_a_quantised_base(shop, tiny, method, loads):
     run = shop.prepare(tiny(), quantization=method, training={"checkpoint_every": 2}).train()
     early, late = (as_trained(run, folder) for folder in run.checkpoints)

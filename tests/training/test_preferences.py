@@ -12,7 +12,7 @@ from core.algorithms.kto import KtoTrainer
 from core.errors import TuneryError
 from core.models.dropout import disable_dropout
 from core.spec.preferences import DpoLoss
-from tests.rig import assert_same_weights, batches_of, slow, tensors
+from tests.rig import assert_same_weights, batches_of, further, tensors
 from tests.tiny import make_model, make_tokenizer, pair_rows
 
 NO_SPLIT = {"eval_fraction": 0.0}
@@ -43,7 +43,7 @@ def dpo_loss(policy, reference, rows, beta=0.1):
 @pytest.mark.parametrize("algorithm", ["dpo", "kto"])
 @pytest.mark.parametrize(
     "family, settings",
-    [("gpt2", {}), slow("gemma", {"quantization": "nf4"}), slow("qwen", {"lora": None})],
+    [("gpt2", {}), further("gemma", {"quantization": "nf4"}), further("qwen", {"lora": None})],
     ids=["lora", "qlora", "full"],
 )
 def test_it_learns_the_preference_and_resumes_exactly(rig, tiny, algorithm, family, settings):

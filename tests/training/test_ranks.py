@@ -9,7 +9,7 @@ from core.spec.hardware import Device
 from core.spec.protocol import Note
 from core.training.batches import collate, deal
 from tests.ranks import train_on_ranks
-from tests.rig import assert_same_weights, slow
+from tests.rig import assert_same_weights, further
 from tests.tiny import make_model, pair_rows
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -29,12 +29,12 @@ def rig(rig):
     "strategy, family, settings",
     [
         ("data_parallel", "llama", {"quantization": "nf4"}),
-        slow("data_parallel", "qwen", {"algorithm": "kto", "lora": None}),
-        slow("data_parallel", "gpt2", {"algorithm": RL | {"name": "grpo"}}),
+        further("data_parallel", "qwen", {"algorithm": "kto", "lora": None}),
+        further("data_parallel", "gpt2", {"algorithm": RL | {"name": "grpo"}}),
         ("sharded", "qwen", {"lora": None}),
-        slow("sharded", "llama", {"algorithm": "dpo", "chat_template": "chatml"}),
-        slow("sharded", "llama", {"algorithm": "reward"}),
-        slow("sharded", "mistral", {"algorithm": RL | {"name": "ppo"}, "lora": None}),
+        further("sharded", "llama", {"algorithm": "dpo", "chat_template": "chatml"}),
+        further("sharded", "llama", {"algorithm": "reward"}),
+        further("sharded", "mistral", {"algorithm": RL | {"name": "ppo"}, "lora": None}),
     ],
     ids=str,
 )
@@ -57,7 +57,7 @@ def test_two_ranks_train_and_export_what_one_does(rig, tiny, strategy, family, s
 
 
 @pytest.mark.parametrize(
-    "strategy, lora", [slow("data_parallel", {"dropout": 0.1}), ("sharded", None)]
+    "strategy, lora", [further("data_parallel", {"dropout": 0.1}), ("sharded", None)]
 )
 def test_two_ranks_stop_together_and_resume_to_the_same_weights(rig, tiny, strategy, lora):
     spec = {

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from core.algorithms import TRAINERS
 from core.errors import TuneryError
 from core.training import online
-from tests.rig import Rig, assert_same_weights, batches_of, slow, tensors
+from tests.rig import Rig, assert_same_weights, batches_of, further, tensors
 from tests.tiny import WORDS, echo_rows, make_model
 
 NO_SPLIT = {"eval_fraction": 0.0}
@@ -40,7 +40,7 @@ def undecided(tiny, model_root):
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 @pytest.mark.parametrize(
-    "settings", [{}, slow({"quantization": "nf4"}), slow({"lora": None})], ids=str
+    "settings", [{}, further({"quantization": "nf4"}), further({"lora": None})], ids=str
 )
 def test_it_learns_what_the_grader_rewards(rig, undecided, name, settings):
     algorithm = rl(name, [{"type": "regex", "pattern": "^(red|cat)$"}], group_size=8)
@@ -63,7 +63,7 @@ def test_it_learns_what_the_grader_rewards(rig, undecided, name, settings):
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 @pytest.mark.parametrize(
-    "stop_after, lora", [slow(3, None), (4, {"r": 4})], ids=["edge", "epoch 2"]
+    "stop_after, lora", [further(3, None), (4, {"r": 4})], ids=["edge", "epoch 2"]
 )
 def test_a_resumed_run_ends_with_the_uninterrupted_weights(rig, tiny, name, stop_after, lora):
     parent = rig.run(tiny(), lora=lora)

@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from core.errors import TuneryError
 from core.evaluation.grader_trial import run_trial
 from core.spec.protocol import PlanTask
-from tests.rig import CPU, assert_same_weights, slow, tensors
+from tests.rig import CPU, assert_same_weights, further, tensors
 from tests.tiny import make_encoder, make_model, make_tokenizer, pair_rows
 
 SPEC = {
@@ -49,11 +49,11 @@ def model_of(rig, tiny, family):
     [
         ("ends on pad", {}),
         ("gpt2", {"quantization": "nf4"}),
-        slow("qwen", {"lora": None}),
+        further("qwen", {"lora": None}),
         ("distilbert", {}),
-        slow("bert", {"quantization": "nf4"}),
-        slow("modernbert", {}),
-        slow("roberta", {"lora": None}),
+        further("bert", {"quantization": "nf4"}),
+        further("modernbert", {}),
+        further("roberta", {"lora": None}),
     ],
 )
 def test_the_head_learns_and_survives_save_merge_and_quantisation(
