@@ -9,11 +9,11 @@ from core.data.measured import Measured
 from core.evaluation.graders import Answer, Grades
 from core.evaluation.held_out import compare_losses, compare_means, compare_perplexities
 from core.evaluation.scoring import Scored
+from core.evaluation.shown import shortened
 from core.spec.graders import Grader
 from core.spec.preferences import Dpo, Kto, Reward
 from core.spec.report import HeldOutLoss, Report, ShownAnswer, SideBySide
 
-SHOWN_CHARACTERS = 4000
 Measures = dict[str, np.ndarray]
 
 
@@ -91,8 +91,8 @@ def add_answers(report: Report, before: list[Answer], after: list[Answer], shown
     report.answers = [
         SideBySide(
             line=after[at].line or 0,
-            prompt=_shortened(after[at].messages[-1]["content"]),
-            reference=after[at].reference and _shortened(after[at].reference or ""),
+            prompt=shortened(after[at].messages[-1]["content"]),
+            reference=after[at].reference and shortened(after[at].reference or ""),
             before=_as_shown(before[at]),
             after=_as_shown(after[at]),
         )
@@ -127,11 +127,4 @@ def _spread(count: int, most: int) -> list[int]:
 
 
 def _as_shown(answer: Answer) -> ShownAnswer:
-    return ShownAnswer(text=_shortened(answer.completion), stopped=answer.finished, scores={})
-
-
-def _shortened(text: str) -> str:
-    """Also without NUL, which SQL refuses."""
-    half = SHOWN_CHARACTERS // 2
-    text = text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]}\n[…]\n{text[-half:]}"
-    return text.replace("\0", "\\0")
+    return ShownAnswer(text=shortened(answer.completion), stopped=answer.finished, scores={})

@@ -16,13 +16,14 @@ from core.engine.sampler import Completion, Sampling, Seed, sample
 from core.errors import TuneryError, unsupported
 from core.evaluation.graders import Answer, Panel
 from core.evaluation.reward_model import RewardModels
+from core.evaluation.shown import shortened
 from core.spec.protocol import Note, Rollout
 from core.spec.reinforcement import Online
 from core.training.batches import Batch, Examples, take, trained_mask
 from core.training.job import Job
 from core.training.trainer import ManagedTrainer, Measures
 
-SHOWN_SAMPLES, SHOWN_CHARACTERS = 4, 4000
+SHOWN_SAMPLES = 4
 MAX_STEPS_WITHOUT_SIGNAL = 50
 # Rounding in 16 or 8 bits stays far below this; a cache or a position that is wrong does not.
 MAX_SAMPLER_GAP = 0.5
@@ -146,8 +147,8 @@ class OnlineTrainer(ManagedTrainer):
         graded = []
         for at, (row, answer) in enumerate(zip(own, answers, strict=True)):
             shown = Rollout(
-                prompt=_shortened(answer.messages[-1]["content"]),
-                completion=_shortened(answer.completion),
+                prompt=shortened(answer.messages[-1]["content"]),
+                completion=shortened(answer.completion),
                 reward=grades.rewards[at],
                 scores={label: scores[at] for label, scores in grades.scores.items()},
             )
@@ -228,10 +229,3 @@ def _scores(graded: list[Graded]) -> Measures:
     return {
         name: torch.tensor([row[name] for row in rows], dtype=torch.float64) for name in rows[0]
     }
-
-
-def _shortened(text: str) -> str:
-    """Also without NUL, which SQL refuses."""
-    half = SHOWN_CHARACTERS // 2
-    text = text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]}\n[…]\n{text[-half:]}"
-    return text.replace("\0", "\\0")
