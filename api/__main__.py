@@ -6,8 +6,8 @@ import signal
 import socket
 import sys
 
-from api.address import record_address, url_of
-from api.processes import STOP_SIGNALS, serve
+from api.http.address import record_address, url_of
+from api.http.processes import STOP_SIGNALS, serve
 from core.errors import TuneryError
 from core.service import Service, open_or_exit
 from core.store import accounts

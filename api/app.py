@@ -6,20 +6,19 @@ from fastapi import APIRouter, FastAPI, Request
 from fastapi.responses import PlainTextResponse
 from fastapi_offline import FastAPIOffline
 
-from api.board import Board
-from api.dependencies import TheService
-from api.errors import DOCUMENTED, handle_errors
-from api.gate import Gate
-from api.monitoring import Monitoring, Timing
-from api.polls import QuickPolls
+from api.background.sweeper import Sweeper
+from api.http.authentication import AuthMiddleware
+from api.http.dependencies import TheService
+from api.http.errors import DOCUMENTED, handle_errors
+from api.http.polls import QuickPolls
+from api.openai import grader_routes as fine_tuning_graders
+from api.openai import routes as fine_tuning
 from api.routes import (
     artifacts,
     chat,
     dashboard,
     file_rows,
     files,
-    fine_tuning,
-    fine_tuning_graders,
     history,
     jobs,
     keys,
@@ -31,8 +30,9 @@ from api.routes import (
     webhooks,
     workers,
 )
-from api.schemas import ErrorAnswer, Health
-from api.sweeper import Sweeper
+from api.schemas.jobs import ErrorAnswer, Health
+from api.views.monitoring import Monitoring, Timing
+from api.views.queue import QueueView
 from core.service import Service
 from core.store.workers import live_workers
 
@@ -73,8 +73,8 @@ def create_app(service: Service) -> FastAPI:
     )
     app.state.service, app.state.sweeper = service, Sweeper(service)
     app.state.is_stopping = lambda: False
-    app.state.board, app.state.monitoring = Board(service), Monitoring(service)
-    app.add_middleware(Gate, service=service)
+    app.state.board, app.state.monitoring = QueueView(service), Monitoring(service)
+    app.add_middleware(AuthMiddleware, service=service)
     app.add_middleware(QuickPolls, database=service.database)
     app.add_middleware(Timing, monitoring=app.state.monitoring)
     handle_errors(app)

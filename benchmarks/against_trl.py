@@ -18,8 +18,8 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
-from core.training.peak import peak_memory_bytes
-from tests.stack import Stack
+from core.sizing.peak import peak_memory_bytes
+from tests.support.stack import Stack
 
 MODEL, SYSTEM, RATE = "HuggingFaceTB/SmolLM2-135M-Instruct", "Answer.", 5e-4
 

@@ -13,8 +13,8 @@ import tempfile
 from itertools import permutations
 from pathlib import Path
 
-from tests.stack import Stack
-from tests.tiny import jsonl
+from tests.support.stack import Stack
+from tests.support.tiny import jsonl
 
 DECODER, ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilbert-base-uncased"
 BARE_CHOICE = {"type": "regex", "pattern": "{first}|{second}", "full_match": True}

@@ -13,7 +13,7 @@ from pathlib import Path
 import openai
 
 from benchmarks.service import MODEL, peak_megabytes
-from tests.stack import Stack
+from tests.support.stack import Stack
 
 QUESTIONS = [f"Tell me a story about {n} cats." for n in range(2, 9)]
 

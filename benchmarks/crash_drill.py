@@ -18,9 +18,9 @@ import httpx
 import psutil
 
 from core.folders import find_damage, sha256_of
-from tests import servers
-from tests.stack import ENDED, Stack
-from tests.tiny import echo_rows, jsonl, make_model
+from tests.support import servers
+from tests.support.stack import ENDED, Stack
+from tests.support.tiny import echo_rows, jsonl, make_model
 
 STEPS, LEASE_SECONDS = 24, 6
 _RL = {"name": "grpo", "graders": ["similarity"], "group_size": 2, "max_new_tokens": 4}

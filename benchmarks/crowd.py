@@ -18,9 +18,9 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests import servers
-from tests.stack import Stack
-from tests.tiny import echo_rows, jsonl, make_model
+from tests.support import servers
+from tests.support.stack import Stack
+from tests.support.tiny import echo_rows, jsonl, make_model
 
 
 async def _read_answer(reader: asyncio.StreamReader) -> None:

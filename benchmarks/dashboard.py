@@ -15,9 +15,9 @@ from pathlib import Path
 
 from playwright.sync_api import Page
 
-from tests.browser import chromium, sign_in
-from tests.metrics import job_with_steps
-from tests.stack import Stack
+from tests.support.browser import chromium, sign_in
+from tests.support.metrics import job_with_steps
+from tests.support.stack import Stack
 
 RUNS = 5
 # From following a link until the frame after the one in which every chart has its canvas.

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.algorithms import describe
-from tests.stack import Stack
+from tests.support.stack import Stack
 
 
 def spec(model: str, file_id: str, steps: int) -> dict:

@@ -20,15 +20,15 @@ import psutil
 import torch
 
 from benchmarks.shapes import write_model
-from core.export.whole_model import WholeModel
 from core.models import sources
 from core.models.config import load_config, load_tokenizer, skeleton
 from core.models.loading import embedding_rows, load_base
 from core.models.new_adapter import add_adapter
-from core.planning.memory import frozen_bytes
-from core.planning.shape import Shape
+from core.models.writing.whole_model import WholeModel
+from core.sizing.memory import frozen_bytes
+from core.sizing.shape import Shape
 from core.spec.weights import FourBit, LoraSpec
-from worker.environment import stage_environment
+from worker.process.environment import stage_environment
 
 MIB = 2**20
 QUANTIZATIONS = {

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from core.scheduling.schedule import schedule
+from core.scheduling.simulation import Simulation
+from core.scheduling.snapshot import Card, Decision, Demand, Snapshot
 from core.spec.hardware import Device, DeviceNeeds
-from core.store.scheduling.schedule import schedule
-from core.store.scheduling.simulation import Simulation
-from core.store.scheduling.snapshot import Card, Decision, Demand, Snapshot
 
 USERS, HOUR = 200, 3600
 SAVE, RELOAD = 15, 45  # the seconds that it costs to yield

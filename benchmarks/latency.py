@@ -17,8 +17,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.stack import Stack
-from tests.tiny import echo_rows, jsonl, make_model
+from tests.support.stack import Stack
+from tests.support.tiny import echo_rows, jsonl, make_model
 
 TRL_SCRIPT = """
 import os, sys
@@ -81,7 +81,9 @@ def hand_overs(stack: Stack, model: str, jobs: int) -> list[float]:
     spec = {"model": model, "data": {"train": stack.upload(ROWS)}, "training": {"max_steps": 2}}
     queued = [stack.wait_for_status(stack.submit(spec), "queued")["id"] for _ in range(jobs)]
     stack.wait_until_idle()
-    [server] = [each for each in stack.descendants() if "worker.forkserver" in each.cmdline()]
+    [server] = [
+        each for each in stack.descendants() if "worker.process.forkserver" in each.cmdline()
+    ]
     stack.post(f"{worker}/resume")
     lives = _lives_of_stages(server, 3 * jobs)
     assert all(stack.succeed(job_id)["attempts"] == 1 for job_id in queued)

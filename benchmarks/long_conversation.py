@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.rig import Rig
+from tests.support.rig import Rig
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TURNS = (2, 500, 1000, 2000)

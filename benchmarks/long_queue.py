@@ -13,12 +13,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from api.board import Board
+from api.views.queue import QueueView
 from core.service import Service
 from core.settings import Settings
 from core.spec.hardware import Device
 from core.store import accounts, people, plans, queue
-from tests.store import steps
+from tests.support import store_steps as steps
 
 USERS, GPUS, ROUNDS = 20, 8, 7
 
@@ -59,7 +59,7 @@ def operations(service: Service) -> dict[str, Callable[[], object]]:
             queue.decide(tx)
 
     def view() -> None:
-        Board(service).page(user, None, 10_000).model_dump_json()  # a new one has nothing kept
+        QueueView(service).page(user, None, 10_000).model_dump_json()  # a new one has nothing kept
 
     return {"A scheduler's tick": tick, "The queue's view": view}
 

@@ -20,9 +20,9 @@ from typing import NamedTuple
 import pynvml
 
 from benchmarks.shapes import write_model
-from tests.stack import Stack
-from tests.tiny import WORDS, jsonl
-from worker.devices import find_devices
+from tests.support.stack import Stack
+from tests.support.tiny import WORDS, jsonl
+from worker.devices.discovery import find_devices
 
 MOST_UNDER, MOST_OVER = 0.95, 1.2
 STEPS = 3

@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.speed.workload import make_rows, read_rows
-from tests.stack import Stack
-from tests.tiny import jsonl
+from tests.support.stack import Stack
+from tests.support.tiny import jsonl
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PACE_STEPS = 20  # that `tokens_per_second` is a mean over

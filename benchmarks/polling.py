@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.stack import Stack
-from tests.tiny import echo_rows, jsonl, make_model
+from tests.support.stack import Stack
+from tests.support.tiny import echo_rows, jsonl, make_model
 
 ROOT = Path(__file__).parents[1]
 ROUNDS, SECONDS_A_ROUND = 5, 0.3

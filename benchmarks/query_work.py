@@ -15,13 +15,13 @@ from fastapi.testclient import TestClient
 from sqlalchemy import Text, case, cast, event, literal, select, true
 
 from api.app import create_app
-from api.board import Board
+from api.views.queue import QueueView
 from core.service import Service
 from core.settings import Settings
 from core.store import accounts, people, queue
 from core.store.database import Database
 from core.store.tables import Base, Metric, User, Worker
-from tests.store import steps
+from tests.support import store_steps as steps
 
 USERS, QUEUED = 5, 20
 _COPIED = [
@@ -112,7 +112,7 @@ def count_instructions(folder: Path, jobs: int, metrics: int) -> dict[str, int]:
         connection.set_progress_handler(tick, 1)
 
     def get(key: str, path: str, **parameters: object) -> None:
-        client.app.state.board = Board(service)  # on a slow machine it would keep its drawing
+        client.app.state.board = QueueView(service)  # on a slow machine it would keep its drawing
         headers = {"Authorization": f"Bearer {key}"}
         client.get(f"/v1{path}", params=parameters, headers=headers).raise_for_status()
 

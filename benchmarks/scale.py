@@ -19,9 +19,9 @@ from benchmarks.query_work import USERS, fill, operations
 from core.settings import Settings
 from core.store.database import Database
 from core.store.tables import Job, Metric
-from tests import servers
-from tests.stack import Stack
-from tests.tiny import echo_rows, jsonl, make_model
+from tests.support import servers
+from tests.support.stack import Stack
+from tests.support.tiny import echo_rows, jsonl, make_model
 
 ROUNDS = 40
 

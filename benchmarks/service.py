@@ -18,8 +18,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests.servers import wait_for
-from tests.stack import Stack
+from tests.support.servers import wait_for
+from tests.support.stack import Stack
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 import transformers as hf
 
-from tests.tiny import make_tokenizer
+from tests.support.tiny import make_tokenizer
 
 
 def _sizes(hidden: int, mlp: int, layers: int, heads: int, kv: int, vocabulary: int) -> dict:

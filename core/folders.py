@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from core.errors import TuneryError
-from core.spec.protocol import Manifest
+from core.protocol.tasks import Manifest
 
 MANIFEST = "manifest.json"
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from core.spec.protocol import Access
+from core.protocol.tasks import Access
 
 # A name, perhaps after `*.`, or an address; then perhaps a port.
 WEBHOOK_HOST = re.compile(

@@ -14,6 +14,8 @@ os.environ |= {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "tr
 # Tiny models gain nothing from threads, and test processes run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
 
+pytest_plugins = ["tests.support.service_fixtures", "tests.support.store_fixtures"]
+
 
 def pytest_runtest_setup():
     """Training asks for a full collection often. Frozen, all that came before is passed over."""
@@ -29,7 +31,7 @@ def model_root(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(model_root):
     """The folder of a tiny model of a family."""
-    from tests.tiny import make_model
+    from tests.support.tiny import make_model
 
     return functools.cache(lambda family="llama": make_model(model_root / family, family))
 
@@ -37,13 +39,13 @@ def tiny(model_root):
 @pytest.fixture(scope="session")
 def published(model_root):
     """The folder of a tiny checkpoint that is laid out as a well-known family is published."""
-    from tests.families.checkpoints import write_checkpoint
+    from tests.support.families.checkpoints import write_checkpoint
 
     return functools.cache(lambda name: write_checkpoint(model_root / f"published-{name}", name))
 
 
 @pytest.fixture
 def rig(tmp_path, model_root):
-    from tests.rig import Rig
+    from tests.support.rig import Rig
 
     return Rig(tmp_path, [model_root])

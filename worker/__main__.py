@@ -10,11 +10,11 @@ import time
 
 from core.errors import TuneryError
 from core.service import open_or_exit
-from worker.card_trial import usable
-from worker.device_locks import lock_devices
-from worker.devices import find_devices
-from worker.runner import Runner
-from worker.tasks import consume
+from worker.devices.discovery import find_devices
+from worker.devices.locks import lock_devices
+from worker.doctor.device_trial import usable
+from worker.work.runner import Runner
+from worker.work.tasks import consume
 
 logger = logging.getLogger("tunery")
 

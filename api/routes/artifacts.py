@@ -8,14 +8,21 @@ from fastapi import APIRouter, Path, Query, Request
 from fastapi.responses import FileResponse, StreamingResponse
 from sqlalchemy import select
 
-from api import downloads
-from api.dependencies import Caller, JobId, TheService
-from api.paging import After, LongLimit, page, position
-from api.schemas import ArtifactFile, ArtifactView, CheckpointChange, CheckpointView, Deleted, Page
+from api.http import downloads
+from api.http.dependencies import Caller, JobId, TheService
+from api.http.paging import After, LongLimit, page, position
+from api.schemas.jobs import (
+    ArtifactFile,
+    ArtifactView,
+    CheckpointChange,
+    CheckpointView,
+    Deleted,
+    Page,
+)
 from core.errors import TuneryError
 from core.folders import MANIFEST
+from core.protocol.tasks import Manifest
 from core.service import Service
-from core.spec.protocol import Manifest
 from core.store import checkpoints
 from core.store.accounts import find, find_own
 from core.store.database import Transaction

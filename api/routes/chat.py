@@ -9,7 +9,11 @@ from fastapi import APIRouter, Body, Path
 from fastapi.responses import JSONResponse, StreamingResponse
 from fastapi.sse import format_sse_event
 
-from api.chat_schemas import (
+from api.http.dependencies import Caller, TheService
+from api.http.errors import error_response, known_error
+from api.http.paging import After, LongLimit, by_id
+from api.http.relay import TheRelay, TryLater
+from api.schemas.chat import (
     AssistantMessage,
     ChatCompletion,
     Choice,
@@ -19,16 +23,12 @@ from api.chat_schemas import (
     Scores,
     Usage,
 )
-from api.dependencies import Caller, TheService
-from api.errors import error_response, known_error
-from api.examples import MODEL
-from api.paging import After, LongLimit, by_id
-from api.relay import TheRelay, TryLater
-from api.schemas import Page
+from api.schemas.examples import MODEL
+from api.schemas.jobs import Page
 from core.errors import TuneryError
+from core.protocol.chat import Began, Done, Piece
 from core.service import Service
 from core.spec.chat import ChatRequest, ScoreRequest
-from core.spec.serving import Began, Done, Piece
 from core.store import aliases, catalog
 from core.store.tables import Json, User
 

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
-from api.dependencies import Caller, TheService
+from api.http.dependencies import Caller, TheService
 from api.routes.files import FileId
 from core.errors import TuneryError
 from core.spec.base import Record

@@ -10,14 +10,14 @@ from fastapi.responses import FileResponse, Response
 from sqlalchemy import select
 from starlette.concurrency import run_in_threadpool
 
-from api import downloads
-from api.dependencies import Caller, TheService
-from api.file_schemas import DeletedFile, FileUsage
-from api.fine_tuning import results
-from api.gate import MULTIPART_OVERHEAD
-from api.paging import After, LongLimit, newest_first
-from api.schemas import FileChange, FileView, Page
-from api.uploads import Upload, label, receive_upload
+from api.http import downloads
+from api.http.authentication import MULTIPART_OVERHEAD
+from api.http.dependencies import Caller, TheService
+from api.http.paging import After, LongLimit, newest_first
+from api.http.uploads import Upload, label, receive_upload
+from api.openai import results
+from api.schemas.files import DeletedFile, FileUsage
+from api.schemas.jobs import FileChange, FileView, Page
 from core.errors import TuneryError, explain
 from core.folders import flush, publish, remove
 from core.service import Service

@@ -11,13 +11,13 @@ from fastapi.sse import EventSourceResponse, format_sse_event
 from sqlalchemy import select, tuple_
 from starlette.concurrency import run_in_threadpool
 
-from api import downloads
-from api.curves import Curves, read_curves
-from api.dependencies import Caller, JobId, TheService
-from api.history_views import DEFAULT_EVENTS, DEFAULT_METRICS, events_page, metrics_page
-from api.paging import Limit, LongLimit, page
-from api.schemas import EventView, MetricView, Page, SampleView
-from api.visibility import visible_status
+from api.http import downloads
+from api.http.dependencies import Caller, JobId, TheService
+from api.http.paging import Limit, LongLimit, page
+from api.schemas.jobs import EventView, MetricView, Page, SampleView
+from api.views.curves import Curves, read_curves
+from api.views.history import DEFAULT_EVENTS, DEFAULT_METRICS, events_page, metrics_page
+from api.views.visibility import visible_status
 from core.service import Service
 from core.spec.stored import from_stored
 from core.store.accounts import find, user_of

@@ -6,12 +6,12 @@ from typing import Annotated
 from fastapi import APIRouter, Body, Depends, Header, Query, Request
 from sqlalchemy import select
 
-from api.dependencies import Caller, JobId, Notify, TheBoard, TheService
-from api.examples import SpecBody
-from api.job_filters import METADATA_FILTER, Search, labels_in, narrowed
-from api.job_views import job_views
-from api.paging import After, Limit, newest_first
-from api.schemas import Deleted, JobChange, JobView, Page
+from api.http.dependencies import Caller, JobId, Notify, TheBoard, TheService
+from api.http.paging import After, Limit, newest_first
+from api.schemas.examples import SpecBody
+from api.schemas.jobs import Deleted, JobChange, JobView, Page
+from api.views.job_filters import METADATA_FILTER, Search, labels_in, narrowed
+from api.views.jobs import job_views
 from core.errors import TuneryError
 from core.spec.evaluation import Reevaluation
 from core.spec.report import Report

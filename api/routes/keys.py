@@ -5,10 +5,10 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Response
 from sqlalchemy import select
 
-from api.dependencies import Caller, TheService
-from api.paging import After, Limit, by_id
-from api.schemas import Page
-from api.team_schemas import CreatedKey, KeyView, NewKey
+from api.http.dependencies import Caller, TheService
+from api.http.paging import After, Limit, by_id
+from api.schemas.jobs import Page
+from api.schemas.team import CreatedKey, KeyView, NewKey
 from core.store import people
 from core.store.tables import ApiKey
 

@@ -6,8 +6,8 @@ from urllib.parse import quote, unquote
 from fastapi import APIRouter, Request, Response
 from pydantic import ConfigDict, Field
 
-from api.dependencies import Caller, TheService
-from api.links import DOWNLOADS, token_for
+from api.http.dependencies import Caller, TheService
+from api.http.links import DOWNLOADS, token_for
 from core.spec.base import Record, Section
 from core.store.accounts import key_of
 

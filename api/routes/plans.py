@@ -9,13 +9,13 @@ from fastapi.responses import JSONResponse
 from sqlalchemy import select
 from starlette.concurrency import run_in_threadpool
 
-from api.dependencies import Caller, Notify, TheService
-from api.errors import error_response, error_type
-from api.examples import MODEL, SpecBody, TrialBody
-from api.job_views import error_view
-from api.paging import After, Limit, by_id
-from api.plan_schemas import PlanEntry
-from api.schemas import Page, PendingPlan, PlanView
+from api.http.dependencies import Caller, Notify, TheService
+from api.http.errors import error_response, error_type
+from api.http.paging import After, Limit, by_id
+from api.schemas.examples import MODEL, SpecBody, TrialBody
+from api.schemas.jobs import Page, PendingPlan, PlanView
+from api.schemas.plans import PlanEntry
+from api.views.jobs import error_view
 from core.errors import TuneryError
 from core.service import Service
 from core.spec.grader_trial import GraderTrialResult

@@ -2,11 +2,11 @@
 
 from fastapi import APIRouter
 
-from api.board import DEFAULT_ENTRIES
-from api.dependencies import Caller, TheBoard
-from api.paging import After, LongLimit
-from api.schemas import Page
-from api.team_schemas import QueueEntry
+from api.http.dependencies import Caller, TheBoard
+from api.http.paging import After, LongLimit
+from api.schemas.jobs import Page
+from api.schemas.team import QueueEntry
+from api.views.queue import DEFAULT_ENTRIES
 
 router = APIRouter(tags=["Team"])
 

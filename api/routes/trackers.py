@@ -3,10 +3,10 @@
 from fastapi import APIRouter, Request
 from fastapi.responses import StreamingResponse
 
-from api import downloads
-from api.dependencies import Caller, JobId, TheService
+from api.http import downloads
+from api.http.dependencies import Caller, JobId, TheService
 from core.errors import TuneryError
-from core.spec.tracking import EVENT_FILE, Position
+from core.protocol.trackers import EVENT_FILE, Position
 from core.store.accounts import find
 from core.store.tables import Feed, Job
 

@@ -5,10 +5,10 @@ from typing import Annotated, get_args
 from fastapi import APIRouter, Path
 from sqlalchemy import select
 
-from api.dependencies import Admin, Caller, Notify, TheService
-from api.paging import After, Limit, by_id
-from api.schemas import Deleted, Page
-from api.team_schemas import Limits, NewUser, Usage, UserChange, UserView
+from api.http.dependencies import Admin, Caller, Notify, TheService
+from api.http.paging import After, Limit, by_id
+from api.schemas.jobs import Deleted, Page
+from api.schemas.team import Limits, NewUser, Usage, UserChange, UserView
 from core.store import people, usage
 from core.store.database import Transaction
 from core.store.tables import User

@@ -5,11 +5,11 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Response
 from sqlalchemy import select
 
-from api.dependencies import Caller, Notify, TheService
-from api.paging import After, Limit, by_id, page, position
-from api.schemas import Deleted, Page
-from api.webhook_hosts import allowed_url
-from api.webhook_schemas import CreatedWebhook, DeliveryView, NewWebhook, WebhookView
+from api.background.webhook_hosts import allowed_url
+from api.http.dependencies import Caller, Notify, TheService
+from api.http.paging import After, Limit, by_id, page, position
+from api.schemas.jobs import Deleted, Page
+from api.schemas.webhooks import CreatedWebhook, DeliveryView, NewWebhook, WebhookView
 from core.store import notices, webhooks
 from core.store.accounts import find, visible_to
 from core.store.tables import Delivery, Webhook

@@ -4,13 +4,13 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path, Query
 
-from api.dependencies import Admin, Caller, Notify, TheService
-from api.paging import After, LongLimit
-from api.schemas import Page
-from api.team_schemas import ChatMemory, DeviceView, WorkerView
+from api.http.dependencies import Admin, Caller, Notify, TheService
+from api.http.paging import After, LongLimit
+from api.schemas.jobs import Page
+from api.schemas.team import ChatMemory, DeviceView, WorkerView
+from core.scheduling.snapshot import Place
 from core.store import workers
 from core.store.database import Transaction
-from core.store.scheduling.snapshot import Place
 from core.store.tables import ChatSeat, Worker
 
 router = APIRouter(prefix="/workers", tags=["Operations"])

@@ -25,8 +25,8 @@ from benchmarks.shapes import SHAPES, write_model
 from benchmarks.speed.arithmetic import matmul_rate
 from benchmarks.speed.workload import ALGORITHMS, Workload, make_rows, read_rows
 from core.planning.downloads import download_weights
-from core.spec.protocol import JobTask
-from worker.environment import stage_environment
+from core.protocol.tasks import JobTask
+from worker.process.environment import stage_environment
 
 BEST_ON_A_CPU = {"sft": [1, 2], "dpo": [1, 2], "grpo": [2]}
 Steps = list[dict[str, float]]

@@ -5,11 +5,11 @@ import time
 import numpy as np
 import torch
 
+from core.engine.batches import Batch, trained_mask
 from core.engine.paths import needed_tokens
 from core.engine.tree import PrefixTree, unpadded
-from core.planning.shape import Shape
+from core.sizing.shape import Shape
 from core.spec.plan import Plan
-from core.training.batches import Batch, trained_mask
 
 
 def needed_operations(batch: Batch, shape: Shape, plan: Plan) -> float:

@@ -22,12 +22,12 @@ from transformers.utils import is_flash_attn_2_available
 from benchmarks.speed.arithmetic import needed_operations
 from core.data.token_file import read_tokens
 from core.models.config import load_config, skeleton
-from core.planning.shape import Shape
-from core.spec.protocol import JobTask, StepDone
-from core.training.job import Job
-from core.training.peak import peak_memory_bytes
+from core.protocol.tasks import JobTask, StepDone
+from core.sizing.peak import peak_memory_bytes
+from core.sizing.shape import Shape
 from core.training.run import train
 from core.training.trainer import ManagedTrainer
+from core.workspace.job import Job
 
 
 class Turns(TrainerCallback):

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from core.planning.planner import make_plan
-from core.spec.protocol import Access, JobTask, PlanTask
-from tests.tiny import jsonl
-from worker.devices import find_devices
+from core.protocol.tasks import Access, JobTask, PlanTask
+from tests.support.tiny import jsonl
+from worker.devices.discovery import find_devices
 
 ALGORITHMS = {
     "sft": ("sft", 8),

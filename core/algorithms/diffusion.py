@@ -15,16 +15,16 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import TrainingArguments
 
-from core.engine.unmasking import logits_at
+from core.engine.batches import Batch, Examples, trained_mask
 from core.errors import unsupported
 from core.evaluation.denoising import denoising_scores
-from core.evaluation.probe import Probe
+from core.models.probe import Probe
+from core.models.unmasking import logits_at
 from core.spec.diffusion import Diffusion
 from core.training.arguments import training_arguments
-from core.training.batches import Batch, Examples, trained_mask
-from core.training.job import Job
 from core.training.noise import reply_mask, training_noise
 from core.training.trainer import ManagedTrainer, Measures
+from core.workspace.job import Job
 
 
 class Restored(NamedTuple):

@@ -13,13 +13,13 @@ import torch
 from torch.nn.functional import logsigmoid
 from trl import DPOConfig, DPOTrainer
 
+from core.engine.batches import Batch, Examples, take, trained_mask
+from core.engine.trl_seams import OwnReference
 from core.spec.preferences import SORTING_LOSSES, Dpo
 from core.training.arguments import training_arguments
-from core.training.batches import Batch, Examples, take, trained_mask
-from core.training.job import Job
 from core.training.judged import ROUNDING, RatioTrainer, reply_sums, wins
 from core.training.trainer import Measures
-from core.training.trl_seams import OwnReference
+from core.workspace.job import Job
 
 
 class DpoTrainer(RatioTrainer, OwnReference, DPOTrainer):

@@ -11,12 +11,12 @@ from typing import Any, Literal
 import torch
 from trl import GRPOConfig, GRPOTrainer
 
+from core.engine.batches import Batch, trained_mask
+from core.engine.trl_seams import policy_inputs
 from core.spec.reinforcement import Grpo
-from core.training.batches import Batch, trained_mask
 from core.training.grouped import GroupTrainer
-from core.training.job import Job
 from core.training.online import has_no_variance
-from core.training.trl_seams import policy_inputs
+from core.workspace.job import Job
 
 
 def group_advantages(

@@ -15,13 +15,13 @@ from typing import Any
 import torch
 from trl import KTOConfig, KTOTrainer
 
+from core.engine.batches import Batch, Examples, trained_mask
+from core.engine.trl_seams import OwnReference
 from core.spec.preferences import Kto
 from core.training.arguments import training_arguments
-from core.training.batches import Batch, Examples, trained_mask
-from core.training.job import Job
 from core.training.judged import ROUNDING, RatioTrainer, reply_sums, wins
 from core.training.trainer import Measures
-from core.training.trl_seams import OwnReference
+from core.workspace.job import Job
 
 
 class KtoTrainer(RatioTrainer, OwnReference, KTOTrainer):

@@ -13,11 +13,11 @@ from transformers import TrainingArguments
 from trl.trainer.utils import add_fused_lm_head
 
 from core.algorithms import ppo_math
+from core.engine.batches import Batch, at_own_position, trained_mask
 from core.models.heads import unwrapped
 from core.training.arguments import training_arguments
-from core.training.batches import Batch, at_own_position, trained_mask
-from core.training.job import Job
 from core.training.online import OnlineTrainer
+from core.workspace.job import Job
 
 # With its input normalised, one step of Adam moves a value by about this much at any model width.
 VALUE_STEP = 0.1

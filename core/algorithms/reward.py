@@ -11,13 +11,13 @@ import torch
 from torch.nn.functional import logsigmoid
 from trl import RewardConfig, RewardTrainer
 
-from core.evaluation.probe import Probe
+from core.engine.batches import Batch, Examples
+from core.models.probe import Probe
 from core.spec.preferences import Reward
 from core.training.arguments import training_arguments
-from core.training.batches import Batch, Examples
-from core.training.job import Job
 from core.training.judged import wins
 from core.training.trainer import ManagedTrainer, Measures
+from core.workspace.job import Job
 
 
 class RewardModelTrainer(ManagedTrainer, RewardTrainer):

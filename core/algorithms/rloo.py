@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from trl import RLOOConfig, RLOOTrainer
 
-from core.training.batches import Batch, trained_mask
+from core.engine.batches import Batch, trained_mask
+from core.engine.trl_seams import policy_inputs
 from core.training.grouped import GroupTrainer
-from core.training.job import Job
 from core.training.online import has_no_variance
-from core.training.trl_seams import policy_inputs
+from core.workspace.job import Job
 
 
 def leave_one_out(groups: torch.Tensor) -> torch.Tensor:

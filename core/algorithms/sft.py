@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from trl import SFTConfig, SFTTrainer
 
+from core.engine.batches import Batch, Examples, at_own_position, trained_mask
 from core.training.arguments import training_arguments
-from core.training.batches import Batch, Examples, at_own_position, trained_mask
-from core.training.job import Job
 from core.training.trainer import ManagedTrainer, Measures
+from core.workspace.job import Job
 
 
 class SftTrainer(ManagedTrainer, SFTTrainer):

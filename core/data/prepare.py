@@ -18,10 +18,10 @@ from core.data.token_file import TokenWriter
 from core.data.tokens import Encoded, LeftOut, RowEncoder
 from core.data.usage import JUDGED_KINDS, Usage
 from core.errors import TuneryError
+from core.protocol.tasks import PlanTask
 from core.spec.data import DataSource, DataSpec
 from core.spec.data_summary import DataSummary, Source
 from core.spec.job import TrainingSpec
-from core.spec.protocol import PlanTask
 
 _BATCH_ROWS = 512
 _BATCH_CHARACTERS = 2**20

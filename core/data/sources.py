@@ -9,8 +9,8 @@ from core.data import readers
 from core.data.example import BadRow, Row
 from core.errors import TuneryError
 from core.folders import inside_roots, sha256_of
+from core.protocol.tasks import PlanTask
 from core.spec.data import DataSource, DataSpec, HubData, PathData, SampleData
-from core.spec.protocol import PlanTask
 
 SAMPLES = Path(__file__).parent / "samples"
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from core.protocol.tasks import Parent, PlanTask
 from core.spec.job import JobSpec
-from core.spec.protocol import Parent, PlanTask
 
 HELD_OUT = "held_out.npy"  # the mask: beside a plan's tokens, and kept in a job's own folder
 

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from core.engine import attention
+from core.engine.batches import Examples
 from core.engine.paths import FastPath, StockPath
+from core.engine.sharding import local
 from core.engine.support import is_causal, stock_path_notice, why_not_served
 from core.models.heads import unwrapped
+from core.protocol.tasks import Note, Reporter
 from core.spec.plan import Plan
-from core.spec.protocol import Note, Reporter
 from core.spec.weights import EightBit
-from core.training.batches import Examples
-from core.training.sharding import local
 
 SAMPLED_OF_A_GRADIENT = 4096
 # The outputs of a batch of examples, on a path.

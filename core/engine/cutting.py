@@ -5,8 +5,8 @@ A run is `together` sequences that must share a micro-batch.
 
 import numpy as np
 
+from core.engine.batches import Batch, take_runs
 from core.engine.tree import count_distinct, side_by_side, unpadded
-from core.training.batches import Batch, take_runs
 
 PASS_COST = 64  # what one more pass costs, in tokens: it reads all the weights again
 

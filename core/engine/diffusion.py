@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from core.engine.sampler import Completion, Sampling, Seed
-from core.engine.unmasking import Unmasking, unmask_in_steps
 from core.errors import TuneryError
+from core.models.unmasking import Unmasking, unmask_in_steps
 from core.spec.diffusion import Denoiser
 
 

@@ -16,13 +16,13 @@ from transformers import PreTrainedConfig
 from trl.trainer.utils import FusedCausalLMOutput
 
 from core.engine import attention
+from core.engine.batches import Batch, deal, trained_mask
 from core.engine.cutting import deal_trees
 from core.engine.gather import gather_rows
 from core.engine.layers import faster_forward
 from core.engine.tree import PrefixTree, unpadded
+from core.engine.trl_seams import own_output_head
 from core.models.heads import unwrapped
-from core.training.batches import Batch, deal, trained_mask
-from core.training.trl_seams import own_output_head
 
 _Patch = tuple[dict[str, Any], str, Any]  # an object's attributes, a name, and its value for now
 ValueHead = Callable[[torch.Tensor], torch.Tensor]

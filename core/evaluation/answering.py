@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from core.data.inference import Conversations
+from core.engine.batches import Examples
 from core.engine.diffusion import stream_unmasked
 from core.engine.sampler import HELD_OUT_DRAWS, Completion, Sampling, Seed, sample
-from core.evaluation.graders import Answer
+from core.graders import Answer
 from core.spec.diffusion import SamplerChanges
 from core.spec.reinforcement import Online
-from core.training.batches import Examples
-from core.training.job import Job
+from core.workspace.job import Job
 
 
 def generate(

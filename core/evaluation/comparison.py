@@ -9,23 +9,23 @@ import torch
 from core.data.measured import in_common
 from core.errors import TuneryError
 from core.evaluation import figures
-from core.evaluation.contenders import free_memory, placement, result_of
-from core.evaluation.graders import Answer, Panel
 from core.evaluation.held_out import MIN_ROWS_FOR_VERDICT
 from core.evaluation.measuring import Measurement, Side, as_report_error, measure
-from core.evaluation.reward_model import RewardModels
 from core.evaluation.scoring import Scored
+from core.graders import Answer, GraderSet
+from core.graders.reward_model import RewardModels
 from core.models.loading import SPREAD
 from core.models.provenance import Provenance
-from core.planning.contenders import named_by, start_of
+from core.protocol.tasks import HeldOutMeasured, Note, Reporter
 from core.spec.algorithms import Evaluate
 from core.spec.graders import Grader
-from core.spec.plan import BASELINE_FOLDER, Contender, Start
+from core.spec.plan import BASELINE_FOLDER, ModelRef, Start
 from core.spec.preferences import Dpo, Kto
-from core.spec.protocol import HeldOutMeasured, Note, Reporter
 from core.spec.reinforcement import Online
 from core.spec.report import Change, Compared, Report
-from core.training.job import Job
+from core.workspace.job import Job
+from core.workspace.loading import free_memory, placement, result_of
+from core.workspace.model_refs import named_by, start_of
 
 # Training on one task nearly always costs a little here. This is a perplexity 65% higher.
 FORGETTING_NATS = 0.5
@@ -114,7 +114,7 @@ def _reference(before: Side, device: str, say: Reporter) -> Scored | None:
     objective, origin = job.spec.objective, job.plan.start.origin
     if not (isinstance(objective, Dpo | Kto) and objective.reference == "base" and origin):
         return None
-    bare = Contender(
+    bare = ModelRef(
         name=origin.name,
         base=origin,
         quantization=job.spec.quantization,
@@ -136,7 +136,7 @@ def _grade(job: Job, report: Report, old: list[Answer], new: list[Answer], say: 
             job.spec.training.micro_batch_tokens or 1,
             lambda text: say(Note(type="reward_model", level="warn", message=text)),
         )
-        with Panel(graders, job.task.access, scorer.score, param, say) as panel:
+        with GraderSet(graders, job.task.access, scorer.score, param, say) as panel:
             after = panel.grade(new)
             before = after if old is new else panel.grade(old)
         figures.add_grades(report, total, graders, before, after)

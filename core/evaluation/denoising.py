@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from core.engine.unmasking import logits_at
+from core.engine.batches import Batch
+from core.models.unmasking import logits_at
 from core.spec.diffusion import Diffusion
-from core.training.batches import Batch
-from core.training.job import Job
 from core.training.noise import fixed_noise, reply_mask
+from core.workspace.job import Job
 
 InPasses = Callable[[Batch, Callable[[Any, Batch], torch.Tensor]], torch.Tensor]
 

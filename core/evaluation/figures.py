@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from core.data.measured import Measured
-from core.evaluation.graders import Answer, Grades
 from core.evaluation.held_out import compare_losses, compare_means, compare_perplexities
 from core.evaluation.scoring import Scored
-from core.evaluation.shown import shortened
+from core.graders import Answer, Grades
 from core.spec.graders import Grader
 from core.spec.preferences import Dpo, Kto, Reward
 from core.spec.report import HeldOutLoss, Report, ShownAnswer, SideBySide
+from core.workspace.shown import shortened
 
 Measures = dict[str, np.ndarray]
 

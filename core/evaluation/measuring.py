@@ -11,14 +11,14 @@ from core.data.general_text import general_examples
 from core.data.measured import PROMPTS, Measured, read_measured
 from core.errors import TuneryError, explain
 from core.evaluation.answering import generate
-from core.evaluation.contenders import free_memory, with_model
-from core.evaluation.graders import Answer
 from core.evaluation.scoring import Scored, score
+from core.graders import Answer
 from core.models.config import context_length
-from core.spec.plan import Contender
-from core.spec.protocol import Failed
+from core.protocol.tasks import Failed
+from core.spec.plan import ModelRef
 from core.spec.report import EvaluationError
-from core.training.job import Job
+from core.workspace.job import Job
+from core.workspace.loading import free_memory, with_model
 
 # A pass that keeps no activations fits this many wherever training fitted one row.
 FEWEST_PASS_TOKENS = 512
@@ -29,13 +29,13 @@ Found = TypeVar("Found")
 class Side:
     """A model, and the held-out rows in its tokens."""
 
-    contender: Contender
+    contender: ModelRef
     job: Job  # whose tokenizer and settings it runs with
     scored: Measured
     prompts: Measured
 
     @classmethod
-    def of(cls, contender: Contender, job: Job) -> "Side":
+    def of(cls, contender: ModelRef, job: Job) -> "Side":
         held_out, objective = read_measured(job.task.prepared), job.spec.objective
         nothing = held_out.only(np.arange(0))
         are_prompts = objective is None or objective.data_kind == "prompts"
@@ -44,7 +44,7 @@ class Side:
             prompts = read_measured(job.task.prepared / PROMPTS)
         return cls(contender, job, nothing if are_prompts else held_out, prompts)
 
-    def only_scored(self, contender: Contender) -> "Side":
+    def only_scored(self, contender: ModelRef) -> "Side":
         return replace(self, contender=contender, prompts=self.prompts.only(np.arange(0)))
 
     @property

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from core.engine.batches import Batch, collate, split, trained_mask
 from core.evaluation.denoising import denoising_scores
-from core.evaluation.probe import PROBE_TOKENS
 from core.models.heads import unwrapped
-from core.training.batches import Batch, collate, split, trained_mask
-from core.training.job import Job
-from core.training.peak import release_heap
+from core.models.probe import PROBE_TOKENS
+from core.sizing.peak import release_heap
+from core.workspace.job import Job
 
 EXAMPLES_AT_ONCE = 256
 

@@ -6,7 +6,6 @@ from importlib.metadata import version
 import jinja2
 
 from core.export.card_report import as_text, evaluation_section
-from core.export.diffusion import SAMPLING, both_ways_options
 from core.models.config import load_config, skeleton
 from core.models.families import is_encoder
 from core.models.heads import model_class
@@ -20,9 +19,10 @@ from core.models.quantization import (
     stored_settings,
 )
 from core.models.weight_files import needs_dequantizing
+from core.models.writing.diffusion import SAMPLING, both_ways_options
 from core.spec.report import ExportCheck, Report
 from core.spec.weights import EightBit, FourBit
-from core.training.job import Job
+from core.workspace.job import Job
 
 _LIBRARIES = ("tunery", "torch", "transformers", "peft", "trl", "bitsandbytes")
 # As `keep_trainable_layout` does. The repacked kernel also refuses some widths.

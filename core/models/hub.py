@@ -12,7 +12,7 @@ from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree, snap
 from huggingface_hub.utils import filter_repo_objects, tqdm
 
 from core.errors import TuneryError, explain
-from core.spec.protocol import Note, Reporter
+from core.protocol.tasks import Note, Reporter
 
 # The seconds between tries. Someone is waiting for a plan, but a queued job can sit out an outage.
 SHORT_WAITS = (1, 2, 4)

@@ -7,7 +7,6 @@ import torch
 from safetensors import SafetensorError
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from core.engine.unmasking import drop_causal_flags
 from core.errors import TuneryError
 from core.models.config import load_config, mapped_layout, skeleton
 from core.models.families import read_both_ways
@@ -22,6 +21,7 @@ from core.models.quantization import (
 )
 from core.models.quantized_experts import with_experts
 from core.models.sources import with_weights
+from core.models.unmasking import drop_causal_flags
 from core.models.weight_files import WeightFiles, needs_dequantizing
 from core.spec.plan import Head, ModelSource
 from core.spec.weights import Attention, Dtype, EightBit, FourBit

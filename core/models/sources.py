@@ -10,8 +10,8 @@ from huggingface_hub import constants
 from core.errors import TuneryError
 from core.folders import MANIFEST, inside_roots
 from core.models import fingerprint, hub
+from core.protocol.tasks import Access, Reporter
 from core.spec.plan import ModelSource
-from core.spec.protocol import Access, Reporter
 
 ADAPTER_CONFIG = "adapter_config.json"
 _SMALL_FILES = hub.Files(

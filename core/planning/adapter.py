@@ -16,7 +16,7 @@ from core.models.new_adapter import add_adapter, check_lora
 from core.models.parts import is_named
 from core.models.quantization import stored_quantization
 from core.models.targets import never_adapted, rules_out_fused_experts
-from core.planning.memory import Adapter
+from core.sizing.memory import Adapter
 from core.spec.hardware import Device
 from core.spec.job import JobSpec
 from core.spec.plan import LoraPlan, Start

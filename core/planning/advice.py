@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from core.planning.memory import CALIBRATIONS
+from core.sizing.memory import CALIBRATIONS
 from core.spec.data_summary import RowCounts
 from core.spec.job import TrainingSpec
 from core.spec.plan import Plan

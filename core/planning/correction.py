@@ -7,10 +7,10 @@ largest estimate that really fits there, and its result is then scaled.
 from core.errors import TuneryError
 from core.planning.placement import best_device
 from core.planning.planner import make_plan
+from core.protocol.tasks import PlanTask
 from core.spec.hardware import Device, MeasuredPeak
 from core.spec.job import JobSpec
 from core.spec.plan import Plan
-from core.spec.protocol import PlanTask
 
 # A small job is mostly CUDA's own overhead, so its error says little about a large job's.
 SIMILAR_WITHIN = 3

@@ -11,11 +11,11 @@ from core.errors import TuneryError, unsupported
 from core.models import sources
 from core.models.config import context_length, load_config, skeleton
 from core.models.families import FAMILIES, Family, family_of, stored_denoiser
+from core.protocol.tasks import Parent, PendingParent
 from core.spec.algorithms import Evaluate
 from core.spec.diffusion import Denoiser, Diffusion, Sampler
 from core.spec.job import JobSpec
 from core.spec.plan import Start
-from core.spec.protocol import Parent, PendingParent
 from core.spec.vocabulary import Vocabulary
 
 DOCUMENT_REPLY_LENGTH = 128  # for the sampler, where the data holds no replies

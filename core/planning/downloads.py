@@ -8,8 +8,8 @@ from huggingface_hub import constants
 
 from core.errors import TuneryError
 from core.models import sources
+from core.protocol.tasks import PlanTask, Reporter
 from core.spec.plan import EvaluationPlan, ModelSource, Plan
-from core.spec.protocol import PlanTask, Reporter
 
 
 def download_weights(plan: Plan, report: Reporter | None = None) -> None:

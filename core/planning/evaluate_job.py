@@ -9,13 +9,13 @@ from core.data.shapes import SAMPLE_ROWS, to_examples
 from core.data.sources import OpenSource
 from core.data.split import split_to_repeat
 from core.errors import TuneryError, unsupported
+from core.protocol.tasks import Parent, PlanTask
 from core.spec.algorithms import Evaluate, Sft
 from core.spec.diffusion import Diffusion
 from core.spec.job import JobSpec
 from core.spec.objective import Objective
 from core.spec.plan import BASELINE_FOLDER, Head, Plan
 from core.spec.preferences import Dpo, Kto, Reward
-from core.spec.protocol import Parent, PlanTask
 
 # These say how to load `model`. The baseline is loaded as its own files say.
 _OF_THE_MODEL = {

@@ -10,18 +10,18 @@ from core.data.measured import Origins, draw_lots, write_measured
 from core.engine.sampler import check_can_sample
 from core.errors import TuneryError, unsupported
 from core.models.config import context_length, load_config, skeleton
-from core.planning.contenders import default_baseline
 from core.planning.grading import find_reward_models
-from core.planning.memory import Adapter, Load, frozen_bytes, peak_memory
 from core.planning.prompts import HeldOutPrompts
-from core.planning.shape import Shape
-from core.planning.sizing import ENOUGH_ANSWERS
+from core.protocol.tasks import PlanTask
+from core.sizing.fitting import ENOUGH_ANSWERS
+from core.sizing.memory import Adapter, Load, frozen_bytes, peak_memory
+from core.sizing.shape import Shape
 from core.spec.diffusion import MAX_REPLY_LENGTH, Sampler
 from core.spec.evaluation import EvaluationSpec
 from core.spec.hardware import Device
 from core.spec.plan import EvaluationPlan, Plan
-from core.spec.protocol import PlanTask
 from core.spec.reinforcement import Online
+from core.workspace.model_refs import default_baseline
 
 FEWEST_MEASURED_ROWS = 200
 FEWEST_GRADED, MOST_GRADED = 100, 500

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from itertools import permutations
 
 from core.errors import TuneryError
-from core.evaluation.graders import Answer, Panel
-from core.evaluation.graders.markers import last_marked
-from core.evaluation.graders.number_text import whole_number
-from core.evaluation.graders.rows import quoted_end, reference_of
+from core.graders import Answer, GraderSet
+from core.graders.markers import last_marked
+from core.graders.number_text import whole_number
+from core.graders.rows import quoted_end, reference_of
 from core.spec.formula import FormulaError, names_in, work_out
 from core.spec.grader_inputs import template_names
 from core.spec.graders import (
@@ -64,7 +64,7 @@ class _Affected:
 class GraderReview:
     """Sees every row that the graders can use, and keeps the first few to try answers on."""
 
-    def __init__(self, graders: list[Grader], panel: Panel) -> None:
+    def __init__(self, graders: list[Grader], panel: GraderSet) -> None:
         self.first_rows: list[Answer] = []
         self._graders, self._panel, self._rows = graders, panel, 0
         self._affected: dict[tuple[int, str], _Affected] = defaultdict(_Affected)

@@ -8,19 +8,19 @@ from transformers import PreTrainedTokenizerBase
 
 from core.data.tokens import tokenize
 from core.errors import TuneryError
-from core.evaluation.graders import Answer, Panel
+from core.graders import Answer, GraderSet
 from core.models import sources
 from core.models.config import load_config, load_tokenizer, skeleton
 from core.models.heads import has_score_head
 from core.models.lora import adapter_head, outline_adapter
 from core.planning.grader_review import STOCK_ANSWER, GraderReview
 from core.planning.lineage import resolve_lineage
+from core.protocol.tasks import PendingParent, PlanTask
 from core.spec.data_summary import GraderPreview
 from core.spec.formula import names_in
 from core.spec.graders import ComparingGrader, FormulaGrader, Grader, RewardModelGrader
 from core.spec.job import JobSpec
 from core.spec.plan import Start
-from core.spec.protocol import PendingParent, PlanTask
 
 
 def find_reward_models(graders: list[Grader], task: PlanTask, param: str) -> dict[str, Start]:
@@ -76,7 +76,7 @@ class GraderTrials:
         self, graders: list[Grader], task: PlanTask, param: str = "algorithm.graders"
     ) -> None:
         self._graders = graders
-        self.panel = Panel(graders, task.access, lambda _, answers: [0.0] * len(answers), param)
+        self.panel = GraderSet(graders, task.access, lambda _, answers: [0.0] * len(answers), param)
         self._review = GraderReview(graders, self.panel)
         self._kept = self._review.first_rows
 

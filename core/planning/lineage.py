@@ -14,9 +14,9 @@ from core.models.quantization import stored_quantization
 from core.models.tokenizer import has_tokenizer
 from core.planning import inheritance, pending
 from core.planning.inheritance import Lineage
+from core.protocol.tasks import Parent, PendingParent, PlanTask
 from core.spec.job import JobSpec
 from core.spec.plan import Head, ModelSource, Start
-from core.spec.protocol import Parent, PendingParent, PlanTask
 from core.spec.weights import EightBit, FourBit
 
 

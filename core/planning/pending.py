@@ -5,9 +5,9 @@ from collections.abc import Callable
 from core.errors import unsupported
 from core.planning import inheritance
 from core.planning.inheritance import Lineage
+from core.protocol.tasks import PendingParent
 from core.spec.job import JobSpec
 from core.spec.plan import Ancestor, ModelSource, Start
-from core.spec.protocol import PendingParent
 
 
 def stand_in(spec: JobSpec, parent: PendingParent, note: Callable[[str], None]) -> Lineage:

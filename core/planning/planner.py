@@ -21,27 +21,28 @@ from core.models.loading import embedding_rows, grow_embedding
 from core.models.lora import adapter_head, outline_adapter
 from core.models.modules import module_groups
 from core.models.tokenizer import starting_tokenizer
-from core.planning import placement, precision, schedule
+from core.planning import placement, schedule
 from core.planning.adapter import check_adapter, check_dropout, outline, settle_quantization
 from core.planning.advice import advise
 from core.planning.diffusion import DiffusionPlanner
-from core.planning.disk import disk_needed, side_bytes
 from core.planning.evaluate_job import add_baseline, compare_with_training, with_objective
 from core.planning.evaluation import Setting, plan_evaluation
 from core.planning.grading import find_reward_models
 from core.planning.inheritance import Lineage
 from core.planning.learnable import settle_trained_tokens
 from core.planning.lineage import resolve_lineage
-from core.planning.memory import Adapter, Load, frozen_bytes, peak_memory
 from core.planning.reading import read_data
-from core.planning.shape import Shape
-from core.planning.sizing import check_host_fits, fit, on_fast_path, warn_of_estimate
 from core.planning.thinking import with_thinking_if_needed
+from core.protocol.tasks import PendingParent, PlanTask
+from core.sizing import precision
+from core.sizing.disk import disk_needed, side_bytes
+from core.sizing.fitting import check_host_fits, fit, on_fast_path, warn_of_estimate
+from core.sizing.memory import Adapter, Load, frozen_bytes, peak_memory
+from core.sizing.shape import Shape
 from core.spec.hardware import Device
 from core.spec.job import Export, JobSpec, TrainingSpec
 from core.spec.objective import Objective
 from core.spec.plan import Head, ModelModules, Plan, Start, loads_second_model
-from core.spec.protocol import PendingParent, PlanTask
 from core.spec.reinforcement import Online
 from core.spec.vocabulary import Vocabulary
 

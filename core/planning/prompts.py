@@ -16,9 +16,9 @@ from core.data.tokens import Encoded, Encoder, Sequence, tokenize
 from core.data.usage import JUDGED_KINDS
 from core.errors import TuneryError
 from core.planning.grading import GraderTrials
+from core.protocol.tasks import PlanTask
 from core.spec.data_summary import Source
 from core.spec.plan import Plan
-from core.spec.protocol import PlanTask
 
 
 class HeldOutPrompts:

@@ -12,13 +12,13 @@ from core.data.prompts import PromptEncoder, WithoutPrefills
 from core.data.tally import Sharing
 from core.data.tokens import Encoder, RowEncoder, tokenize
 from core.data.usage import Usage
-from core.evaluation.probe import PROBE_TOKENS
 from core.evaluation.scoring import EXAMPLES_AT_ONCE
+from core.models.probe import PROBE_TOKENS
 from core.planning.grading import GraderTrials
+from core.protocol.tasks import PlanTask
 from core.spec.data_summary import DataSummary
 from core.spec.diffusion import Diffusion
 from core.spec.job import JobSpec
-from core.spec.protocol import PlanTask
 from core.spec.reinforcement import Online
 from core.spec.vocabulary import Vocabulary
 

@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from core.data.template import RowError, render
 from core.errors import TuneryError, unsupported
 from core.models.config import context_length
-from core.planning.memory import Load
+from core.sizing.memory import Load
 from core.spec.data_summary import RowCounts
 from core.spec.diffusion import Diffusion
 from core.spec.job import JobSpec, TrainingSpec

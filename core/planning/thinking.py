@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import wraps
 
 from core.data.template import ThinkingIsOff
+from core.protocol.tasks import PlanTask
 from core.spec.plan import Plan
-from core.spec.protocol import PlanTask
 
 
 def with_thinking_if_needed(make_plan: Callable[[PlanTask], Plan]) -> Callable[[PlanTask], Plan]:

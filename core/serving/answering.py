@@ -9,6 +9,7 @@ from core.data.inference import blaming, read_prompt, scored_inputs
 from core.engine.sampler import Completion
 from core.errors import TuneryError, unsupported
 from core.models import sources
+from core.protocol.chat import Began, Done, Piece, Prepared, Question, ServingTask
 from core.serving.bounds import bounded_memory
 from core.serving.finding import Finder, Model
 from core.serving.loading import Loader
@@ -16,7 +17,6 @@ from core.serving.sizing import dtype_on, peak_bytes
 from core.serving.writing import Answer, not_a_number, write
 from core.spec.chat import DEFAULT_MAX_TOKENS, ChatRequest, ScoreRequest
 from core.spec.plan import Head
-from core.spec.serving import Began, Done, Piece, Prepared, Question, ServingTask
 
 Send = Callable[[Began | Piece], None]
 IsWanted = Callable[[], bool]

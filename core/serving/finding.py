@@ -28,14 +28,14 @@ from core.models.tokenizer import starting_tokenizer
 from core.planning.diffusion import DiffusionPlanner
 from core.planning.grading import find_reward_model
 from core.planning.lineage import resolve_lineage
-from core.planning.shape import Shape
+from core.protocol.chat import ServingTask, Trained
+from core.protocol.tasks import PlanTask
 from core.serving.bounds import bounded_memory
+from core.sizing.shape import Shape
 from core.spec.diffusion import Denoiser
 from core.spec.graders import RewardModelGrader
 from core.spec.job import JobSpec
 from core.spec.plan import Head, ModelSource, Start
-from core.spec.protocol import PlanTask
-from core.spec.serving import ServingTask, Trained
 from core.spec.vocabulary import Vocabulary
 from core.spec.weights import Attention, Dtype, EightBit, FourBit
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from core.evaluation.reward_model import RewardModel
+from core.graders.reward_model import RewardModel
 from core.models import sources
 from core.models.loading import grow_embedding, load_base
 from core.models.lora import has_plain_start, load_adapter

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 
 from core.errors import TuneryError, explain
+from core.protocol.chat import HOST, ORDER, Prepare, Proceed, Question, Reply, ServingTask
+from core.protocol.tasks import Failed
 from core.serving.answering import Answerer
 from core.serving.bounds import stay_within
-from core.spec.protocol import Failed
-from core.spec.serving import HOST, ORDER, Prepare, Proceed, Question, Reply, ServingTask
 
 
 def serve(task: ServingTask, worker: socket.socket) -> None:

@@ -1,15 +1,15 @@
 """The precision and the memory in which a device answers a request."""
 
 from core.models.quantization import quantizes_experts
-from core.planning.memory import (
+from core.serving.finding import Model
+from core.sizing.memory import (
     CALIBRATIONS,
     cache_bytes,
     expert_copies,
     frozen_bytes,
     unmasking_bytes,
 )
-from core.planning.precision import AMPERE, VOLTA
-from core.serving.finding import Model
+from core.sizing.precision import AMPERE, VOLTA
 from core.spec.hardware import Device
 from core.spec.weights import DTYPE_BYTES, Dtype
 

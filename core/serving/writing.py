@@ -13,10 +13,10 @@ from core.data.shapes.tools import parse_tools
 from core.engine.diffusion import stream_unmasked
 from core.engine.sampler import Completion, Sampling, stream
 from core.errors import TuneryError
+from core.protocol.chat import FinishReason, FunctionCall, Piece, TokenLogprob, ToolCall
 from core.serving.finding import Model
 from core.serving.sizing import PREFILL_TOKENS
 from core.spec.chat import ChatRequest
-from core.spec.serving import FinishReason, FunctionCall, Piece, TokenLogprob, ToolCall
 
 COLDEST = 1e-5  # below this, dividing the logits could overflow, and the draw is greedy anyway
 _PART_OF_A_CHARACTER = "\ufffd"

@@ -86,7 +86,7 @@ class LoraPlan(Record):
     """The layers and towers that get no adapter, each with the reason."""
 
 
-class Contender(Record):
+class ModelRef(Record):
     """One of the two models that a report compares."""
 
     name: str
@@ -100,7 +100,7 @@ class Contender(Record):
     config_overrides: dict[str, Any] = {}
     """Overrides of the base's config."""
 
-    def is_same(self, other: "Contender") -> bool:
+    def is_same(self, other: "ModelRef") -> bool:
         return self.model_dump(exclude={"name"}) == other.model_dump(exclude={"name"})
 
 
@@ -115,7 +115,7 @@ class EvaluationPlan(Record):
     """How many of those answers are generated side by side."""
     reward_models: dict[str, Start] = {}
     """The weights of each reward model under `evaluation.graders`, by its grader's name."""
-    baseline: Contender | None = None
+    baseline: ModelRef | None = None
     """For a job that trains nothing and names no baseline, the model that came before `model`."""
     baseline_plan: "Plan | None" = None
     """For a named baseline, the same rows in its own tokens."""

@@ -8,8 +8,8 @@ from typing import Literal
 from sqlalchemy import ColumnElement, exists, select
 
 from core.errors import TuneryError
-from core.spec.protocol import Parent
-from core.spec.serving import Trained
+from core.protocol.chat import Trained
+from core.protocol.tasks import Parent
 from core.store import aliases, references
 from core.store.accounts import visible_to
 from core.store.database import Transaction

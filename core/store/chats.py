@@ -13,11 +13,11 @@ from sqlalchemy import delete, func, select
 
 from core.errors import TuneryError
 from core.folders import remove
+from core.scheduling.chat_reservations import best_seat
+from core.scheduling.schedule import rooms_after
+from core.scheduling.snapshot import ChatReservation
 from core.store import queue, workers
 from core.store.database import Transaction
-from core.store.scheduling.schedule import rooms_after
-from core.store.scheduling.seats import best_seat
-from core.store.scheduling.snapshot import Seat
 from core.store.storage import Storage
 from core.store.tables import ChatSeat, Json, OpenChat, User, Worker
 
@@ -87,14 +87,16 @@ def refuse(tx: Transaction, chat_id: str, worker_id: str, error: Json) -> None:
         chat.worker_id, chat.refusals = None, chat.refusals | {worker_id: error}
 
 
-def find_seat(tx: Transaction, worker_id: str, memory_bytes: Mapping[str, int]) -> Seat | None:
+def find_seat(
+    tx: Transaction, worker_id: str, memory_bytes: Mapping[str, int]
+) -> ChatReservation | None:
     """Beside the jobs that run on this worker, and those that are about to."""
     snapshot = queue.read_queue(tx).snapshot
     rooms, present = rooms_after(snapshot, worker_id), snapshot.seats.get(worker_id)
     return best_seat(memory_bytes, rooms, present.device if present else None) if rooms else None
 
 
-def take_seat(tx: Transaction, worker_id: str, seat: Seat, base: str) -> None:
+def take_seat(tx: Transaction, worker_id: str, seat: ChatReservation, base: str) -> None:
     held = {"device": seat.device, "memory_bytes": seat.memory_bytes}
     tx.merge(ChatSeat(worker_id=worker_id, base=base, is_leaving=False, **held))
 

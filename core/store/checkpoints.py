@@ -6,8 +6,8 @@ from sqlalchemy import exists, func, select
 
 from core.errors import TuneryError
 from core.folders import remove
+from core.protocol.tasks import CheckpointSaved, Manifest
 from core.spec.job import TrainingSpec
-from core.spec.protocol import CheckpointSaved, Manifest
 from core.spec.stored import from_stored
 from core.store import deleting, dependencies, states, usage
 from core.store.database import Transaction

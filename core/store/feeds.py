@@ -2,7 +2,7 @@
 
 from sqlalchemy import select
 
-from core.spec.tracking import Answer, Point, Position
+from core.protocol.trackers import Answer, Point, Position
 from core.store import backoff
 from core.store.database import Transaction
 from core.store.leases import LeaseLost

@@ -7,9 +7,9 @@ from pydantic import ValidationError
 from sqlalchemy import delete, select
 
 from core.errors import TuneryError
+from core.protocol.tasks import Progress
 from core.spec.evaluation import Reevaluation
 from core.spec.job import JobSpec
-from core.spec.protocol import Progress
 from core.spec.stored import from_stored
 from core.store import (
     aliases,

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from sqlalchemy import select
 
-from core.spec.tracking import Position
+from core.protocol.trackers import Position
 from core.store.database import Transaction
 from core.store.tables import Delivery, Feed, Job, Json, Webhook, new_id
 

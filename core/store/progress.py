@@ -2,7 +2,7 @@
 
 from sqlalchemy import delete, select
 
-from core.spec.protocol import (
+from core.protocol.tasks import (
     CheckpointSaved,
     HeldOutMeasured,
     Note,

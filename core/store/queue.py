@@ -6,13 +6,13 @@ from typing import Any
 
 from sqlalchemy import select
 
+from core.scheduling.schedule import schedule
+from core.scheduling.snapshot import ChatReservation, Decision, Demand, Running, Snapshot
 from core.spec.hardware import Device, DeviceNeeds
 from core.store import states, usage, workers
 from core.store.database import Transaction
 from core.store.durations import Durations
 from core.store.policy import current_policy
-from core.store.scheduling.schedule import schedule
-from core.store.scheduling.snapshot import Decision, Demand, Running, Seat, Snapshot
 from core.store.tables import Attempt, ChatSeat, Job, JobStatus, StopReason, User
 
 _COLUMNS = (
@@ -53,7 +53,10 @@ def read_queue(tx: Transaction, also: tuple[JobStatus, ...] = ()) -> Queue:
         usage={id: usage.recent_seconds(tx, user, attempts[id]) for id, user in owners.items()},
         device_limits={id: limit for id, limit in limits.items() if limit is not None},
         policy=current_policy(tx),
-        seats={s.worker_id: Seat(s.device, s.memory_bytes) for s in tx.scalars(select(ChatSeat))},
+        seats={
+            s.worker_id: ChatReservation(s.device, s.memory_bytes)
+            for s in tx.scalars(select(ChatSeat))
+        },
     )
     return Queue(snapshot, {row.id: row for row in rows}, owners, demands)
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from sqlalchemy import select
 
 from core.errors import TuneryError
+from core.protocol.tasks import Parent, PendingParent
 from core.spec.plan import Plan
-from core.spec.protocol import Parent, PendingParent
 from core.store.accounts import find, visible_to
 from core.store.checkpoints import result_step
 from core.store.database import Transaction

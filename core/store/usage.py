@@ -5,10 +5,10 @@ from typing import Literal
 from sqlalchemy import exists, func, select
 
 from core.errors import TuneryError
-from core.spec.protocol import Manifest
+from core.protocol.tasks import Manifest
+from core.scheduling.snapshot import accrued, decayed
 from core.store.database import Transaction
 from core.store.policy import current_policy
-from core.store.scheduling.snapshot import accrued, decayed
 from core.store.tables import Artifact, Attempt, Checkpoint, Dependency, File, Job, JobStatus, User
 
 Limit = Literal["max_queued_jobs", "max_running_devices", "max_stored_bytes"]

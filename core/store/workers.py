@@ -5,10 +5,10 @@ from collections import defaultdict
 from sqlalchemy import select
 
 from core.errors import TuneryError
+from core.scheduling.snapshot import Card, Place
 from core.spec.hardware import Device
 from core.store import states
 from core.store.database import Transaction
-from core.store.scheduling.snapshot import Card, Place
 from core.store.tables import Attempt, Job, Worker
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from core.training.job import Job
+from core.workspace.job import Job
 
 _OPTIMIZERS = {"adamw": "adamw_torch_fused"}
 _SCHEDULES = {"constant": "constant_with_warmup"}

@@ -11,15 +11,15 @@ from typing import Self
 
 from pydantic import BaseModel
 
+from core.protocol.tasks import HeldOutMeasured
 from core.spec.evaluation import KeepBest
 from core.spec.graders import Grader
-from core.spec.protocol import HeldOutMeasured
 
 EVIDENCE = "evidence.pt"  # in a checkpoint that was the best: what its exports are checked against
 _FILE = "best.json"
 
 
-class Standing(BaseModel):
+class BestCheckpoint(BaseModel):
     step: int | None = None  # of the best checkpoint so far
     value: float | None = None
     measures_since: int = 0

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from core.engine.batches import Batch, take
 from core.spec.reinforcement import Online
 from core.training.arguments import training_arguments
-from core.training.batches import Batch, take
-from core.training.job import Job
 from core.training.online import OnlineTrainer
+from core.workspace.job import Job
 
 
 class GroupTrainer(OnlineTrainer):

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from core.training.batches import Batch, Examples
-from core.training.job import Job
+from core.engine.batches import Batch, Examples
 from core.training.trainer import ManagedTrainer
+from core.workspace.job import Job
 
 ROUNDING = 1e-4  # of a reply's log-probability, between a pass with gradients and one without
 

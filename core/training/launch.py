@@ -24,12 +24,12 @@ import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+from core.engine.ranks import Ranks
 from core.errors import TuneryError
-from core.spec.protocol import Failed, JobTask, Reporter
-from core.training.job import Job
-from core.training.peak import count_peak_of_others, process_peak_bytes, report_if_out_of_memory
-from core.training.ranks import Ranks
+from core.protocol.tasks import Failed, JobTask, Reporter
+from core.sizing.peak import count_peak_of_others, process_peak_bytes, report_if_out_of_memory
 from core.training.run import train
+from core.workspace.job import Job
 
 # One rank may merge or save a large model while the others wait. The worker notices real stalls.
 _PATIENCE = timedelta(hours=6)

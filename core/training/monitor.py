@@ -10,14 +10,14 @@ from typing import Any
 from transformers import TrainerCallback
 
 from core.errors import TuneryError
-from core.evaluation.evidence import observe_trained
-from core.evaluation.probe import Probe
 from core.folders import publish, seal
-from core.spec.protocol import CheckpointSaved, HeldOutMeasured, Note, Reporter, StepDone
+from core.models.probe import Probe
+from core.protocol.tasks import CheckpointSaved, HeldOutMeasured, Note, Reporter, StepDone
+from core.sizing.peak import peak_memory_bytes
 from core.spec.reinforcement import Online
-from core.training.best import EVIDENCE, Standing
-from core.training.peak import peak_memory_bytes
+from core.training.best import EVIDENCE, BestCheckpoint
 from core.training.trainer import ManagedTrainer, Measures
+from core.workspace.evidence import observe_trained
 
 MAX_BAD_STEPS = 3
 # float16 overflows by design until its loss scale has halved far enough.
@@ -30,7 +30,7 @@ class Monitor(TrainerCallback):
         trainer: ManagedTrainer,
         held_out: Any,
         probe: Probe,
-        standing: Standing,
+        standing: BestCheckpoint,
         report: Reporter,
         stop: Callable[[], bool],
     ) -> None:

@@ -10,8 +10,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from core.engine.batches import Batch, trained_mask
 from core.spec.diffusion import NoiseSchedule
-from core.training.batches import Batch, trained_mask
 
 EARLIEST = 1e-3
 # At time t: the share that is masked, 1 - a(t), and the weight, -a'(t) / (1 - a(t)).

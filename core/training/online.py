@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from core.data.inference import Conversations
+from core.engine.batches import Batch, Examples, take, trained_mask
 from core.engine.sampler import (
     HELD_OUT_DRAWS,
     ORDER_DRAWS,
@@ -24,14 +25,13 @@ from core.engine.sampler import (
 )
 from core.errors import TuneryError, unsupported
 from core.evaluation.answering import as_answer
-from core.evaluation.graders import Panel
-from core.evaluation.reward_model import RewardModels
-from core.evaluation.shown import shortened
-from core.spec.protocol import Note, Rollout
+from core.graders import GraderSet
+from core.graders.reward_model import RewardModels
+from core.protocol.tasks import Note, Rollout
 from core.spec.reinforcement import Online
-from core.training.batches import Batch, Examples, take, trained_mask
-from core.training.job import Job
 from core.training.trainer import ManagedTrainer, Measures
+from core.workspace.job import Job
+from core.workspace.shown import shortened
 
 SHOWN_SAMPLES = 4
 MAX_STEPS_WITHOUT_SIGNAL = 50
@@ -69,7 +69,7 @@ class OnlineTrainer(ManagedTrainer):
             job.spec.training.micro_batch_tokens or 1,
             lambda text: self.report(Note(type="reward_model", level="warn", message=text)),
         )
-        self.panel = Panel(
+        self.panel = GraderSet(
             self.settings.graders,
             job.task.access,
             reward_models.score,

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from core.engine.batches import Batch
 from core.engine.paths import StockPath
-from core.training.batches import Batch
-from core.training.job import Job
-from core.training.peak import keep_heap, release_heap
+from core.sizing.peak import keep_heap, release_heap
+from core.workspace.job import Job
 
 
 class Passes:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from trl.trainer.utils import add_fused_lm_head
 
+from core.engine.sharding import load_on_ranks
 from core.models.loading import grow_embedding
 from core.spec.plan import loads_second_model
-from core.training.job import Job
-from core.training.sharding import load_on_ranks
+from core.workspace.job import Job
 
 Weights = dict[str, torch.Tensor]
 

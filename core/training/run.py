@@ -13,26 +13,26 @@ from core.algorithms import TRAINERS
 from core.data.measured import read_measured
 from core.data.split import HELD_OUT
 from core.data.token_file import read_tokens
+from core.engine.sharding import held_share, load_on_ranks
+from core.engine.trl_seams import tune_output_head
 from core.errors import TuneryError
-from core.evaluation.contenders import with_model
-from core.evaluation.evidence import Evidence, observe, observe_trained
-from core.evaluation.probe import Probe, mean_kl
 from core.folders import find_damage, flush
 from core.models.dropout import disable_dropout
 from core.models.loading import grow_embedding
 from core.models.lora import load_adapter
 from core.models.new_adapter import add_adapter
 from core.models.parts import towers
+from core.models.probe import Probe, mean_kl
 from core.models.provenance import Provenance
-from core.planning.contenders import named_by
-from core.spec.protocol import Note, Reporter, TrainingStarted
-from core.training.best import EVIDENCE, Standing
-from core.training.job import Job
+from core.protocol.tasks import Note, Reporter, TrainingStarted
+from core.sizing.peak import release_heap
+from core.training.best import EVIDENCE, BestCheckpoint
 from core.training.monitor import Monitor, diverged, measured
-from core.training.peak import release_heap
 from core.training.reference import Reference, weights_to_keep
-from core.training.sharding import held_share, load_on_ranks
-from core.training.trl_seams import tune_output_head
+from core.workspace.evidence import Evidence, observe, observe_trained
+from core.workspace.job import Job
+from core.workspace.loading import with_model
+from core.workspace.model_refs import named_by
 
 
 def train(job: Job, report: Reporter, stop: Callable[[], bool]) -> Path | None:
@@ -58,7 +58,7 @@ def train(job: Job, report: Reporter, stop: Callable[[], bool]) -> Path | None:
     if job.spec.reference:
         trainer.reference = Reference(job, model, kept)
     trainer.choose_path(probe.sequences[0][0])
-    held_out, standing = read_measured(job.task.prepared).examples, Standing.read(checkpoint)
+    held_out, standing = read_measured(job.task.prepared).examples, BestCheckpoint.read(checkpoint)
     monitor = Monitor(trainer, held_out, probe, standing, report, stop)
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(monitor)
@@ -148,7 +148,7 @@ def _resume_point(job: Job, report: Reporter) -> tuple[Path | None, int]:
 
 
 def _loss_of_its_best(job: Job, checkpoint: Path) -> str | None:
-    standing = Standing.read(checkpoint)
+    standing = BestCheckpoint.read(checkpoint)
     best = standing.folder_among(job.task.checkpoints)
     if standing.step is None or best == checkpoint or (best and not find_damage(best)):
         return None

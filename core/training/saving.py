@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from transformers import Trainer
 
+from core.engine.sharding import gather_weights, save_own_shards
 from core.models.lora import has_frozen_embedding_copy
-from core.training.job import Job
-from core.training.sharding import gather_weights, save_own_shards
+from core.workspace.job import Job
 
 ALGORITHM_STATE = "algorithm.pt"
 

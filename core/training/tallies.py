@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import torch
 
-from core.training.ranks import Ranks
+from core.engine.ranks import Ranks
 
 
 class Tallies:

@@ -7,21 +7,21 @@ import numpy as np
 import torch
 from accelerate.utils import send_to_device
 
+from core.engine.batches import Batch, Examples, at_own_position, collate, trained_mask
 from core.engine.choice import choose_path
 from core.engine.paths import StockPath, ValueHead
+from core.engine.sharding import local
+from core.engine.spreading import connect_cards, on_card_of_head
+from core.engine.trl_seams import OwnBatches, fall_back_if_triton_fails, left_as_it_was
 from core.errors import unsupported
-from core.evaluation.probe import Probe
+from core.models.probe import Probe
+from core.protocol.tasks import Reporter, Rollout
 from core.spec.objective import Objective
-from core.spec.protocol import Reporter, Rollout
-from core.training.batches import Batch, Examples, at_own_position, collate, trained_mask
-from core.training.job import Job
 from core.training.passes import Passes
 from core.training.reference import Reference
 from core.training.saving import SavingTrainer
-from core.training.sharding import local
-from core.training.spreading import connect_cards, on_card_of_head
 from core.training.tallies import Tallies
-from core.training.trl_seams import OwnBatches, fall_back_if_triton_fails, left_as_it_was
+from core.workspace.job import Job
 
 HELD_OUT_ROWS_AT_ONCE = 256
 Measures = dict[str, torch.Tensor]

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.stack import Stack
-from tests.tiny import echo_rows, jsonl
+from tests.support.stack import Stack
+from tests.support.tiny import echo_rows, jsonl
 
 
 @pytest.fixture(scope="module", autouse=True)

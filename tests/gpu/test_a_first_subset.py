@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from tests.gpu.jobs import assert_learnt_and_checked, submit
-from tests.rig import tensors
-from tests.tiny import jsonl, pair_rows
-from worker.checks.gpus import check_gpus
+from tests.support.rig import tensors
+from tests.support.tiny import jsonl, pair_rows
+from worker.doctor.checks.gpus import check_gpus
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(480)]
 GRPO = {"name": "grpo", "graders": ["similarity"], "max_new_tokens": 8, "beta": 0.04}

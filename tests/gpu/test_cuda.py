@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.gpu.jobs import assert_learnt_and_checked, submit
-from tests.rig import tensors
-from tests.stack import Stack
-from tests.tiny import FAMILIES, echo_rows, jsonl, make_model, pair_rows
+from tests.support.rig import tensors
+from tests.support.stack import Stack
+from tests.support.tiny import FAMILIES, echo_rows, jsonl, make_model, pair_rows
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.published import CONFIGS, make_published
-from tests.tiny import make_encoder
+from tests.support.diffusion_checkpoints import CONFIGS, make_published
+from tests.support.tiny import make_encoder
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
 

@@ -9,8 +9,8 @@ import torch
 
 from core.engine import attention
 from core.engine.paths import FastPath, StockPath
-from tests.engine.test_exactness import assert_exact, gradients, load, random_batch
-from tests.tiny import FAMILIES
+from tests.core.engine.test_exactness import assert_exact, gradients, load, random_batch
+from tests.support.tiny import FAMILIES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
 

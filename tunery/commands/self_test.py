@@ -90,7 +90,7 @@ def _await_worker(url: str, key: str, service: subprocess.Popen[bytes]) -> bool:
 
 
 def _write_model(folder: Path, size: str) -> None:
-    command = module("worker.random_model", str(folder), size)
+    command = module("worker.doctor.random_model", str(folder), size)
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         said = done.stderr.strip().rpartition("\n")[2]

@@ -1,0 +1,1 @@
+"""The API's work outside requests: the sweeper, webhooks and trackers."""

@@ -1,0 +1,1 @@
+"""What every route relies on: authentication, errors, paging, uploads and downloads."""

@@ -1,0 +1,48 @@
+"""What routes are given: the service, the caller, and the usual parameters."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+from fastapi import Depends, Path, Request
+from fastapi.security import HTTPBearer
+
+from api.views.queue import QueueView
+from core.service import Service
+from core.store.accounts import require_admin
+from core.store.tables import User
+
+# The gate has checked the key by now. This gives /docs its Authorize button.
+_bearer = HTTPBearer(auto_error=False, description="An API key. The first is in `admin.key`.")
+
+
+async def _service(request: Request) -> Service:
+    return request.app.state.service
+
+
+async def _user(request: Request, _: Annotated[object, Depends(_bearer)]) -> User:
+    return request.state.user
+
+
+async def _admin(user: Annotated[User, Depends(_user)]) -> User:
+    require_admin(user)
+    return user
+
+
+async def _board(request: Request) -> QueueView:
+    return request.app.state.board
+
+
+async def _notify(request: Request) -> Callable[[], None]:
+    def notify() -> None:
+        request.app.state.board.forget()
+        request.app.state.sweeper.notify()
+
+    return notify
+
+
+TheService = Annotated[Service, Depends(_service)]
+Caller = Annotated[User, Depends(_user)]
+Admin = Annotated[User, Depends(_admin)]
+TheBoard = Annotated[QueueView, Depends(_board)]
+Notify = Annotated[Callable[[], None], Depends(_notify)]
+JobId = Annotated[str, Path(description="The job's id.")]

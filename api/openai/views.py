@@ -1,0 +1,139 @@
+"""Any job and its checkpoints, as OpenAI's clients read them."""
+
+import math
+from collections.abc import Sequence
+
+from sqlalchemy import func, select
+
+from api.openai import results
+from api.openai.answers import FineTuningCheckpoint, FineTuningError, FineTuningJob
+from api.openai.metrics import renamed
+from api.openai.translation import GROUP_SIZE, METHODS, their_name
+from core.spec.job import JobSpec
+from core.spec.objective import Objective
+from core.spec.preferences import Dpo
+from core.spec.reinforcement import Online
+from core.spec.stored import from_stored
+from core.spec.trackers import Wandb
+from core.store import aliases, checkpoints, references
+from core.store.database import Transaction
+from core.store.tables import Checkpoint, Job, Json, Metric
+
+# The client's strict mode knows no other statuses, not even `paused`.
+_STATUSES = {"validating": "validating_files", "waiting": "queued", "paused": "queued"}
+_WHERE_SETTINGS_GO = ' Tunery\'s own settings go in extra_body={"tunery": {...}}.'
+
+
+def job_views(tx: Transaction, jobs: Sequence[Job]) -> list[FineTuningJob]:
+    is_done = Metric.job_id.in_([job.id for job in jobs if job.status == "succeeded"])
+    sums = select(Metric.job_id, func.sum(Metric.values["tokens"].as_float())).where(is_done)
+    tokens = {job_id: int(total) for job_id, total in tx.execute(sums.group_by(Metric.job_id))}
+    return [_job_view(job, tokens.get(job.id), tx.now) for job in jobs]
+
+
+def model_of(job: Job) -> str | None:
+    if job.status != "succeeded" or references.evaluates(job):
+        return None
+    return job.openai["alias"] if job.openai else job.id
+
+
+def _job_view(job: Job, tokens: int | None, now: float) -> FineTuningJob:
+    plan, files = job.plan.result, references.file_ids(job.spec)
+    spec, left = from_stored(JobSpec, plan["spec"] if plan else job.spec), _seconds_left(job)
+    common = _hyperparameters(spec, plan)
+    fields = {
+        "id": job.id,
+        "model": job.openai["model"] if job.openai else job.spec["model"],
+        "fine_tuned_model": model_of(job),
+        "status": _STATUSES.get(job.status, job.status),
+        "tunery_status": job.status,
+        "error": _error(job),
+        "training_file": files.get("data.train", ""),
+        "validation_file": files.get("data.eval"),
+        "result_files": results.ids_of(job),
+        "method": _method(job, spec, common),
+        "hyperparameters": common,
+        "seed": spec.training.seed,
+        "trained_tokens": tokens,
+        "organization_id": job.owner.name,
+        "user_provided_suffix": job.name,
+        "metadata": spec.metadata or None,
+        "integrations": [_integration(each) for each in spec.trackers if isinstance(each, Wandb)],
+        "created_at": int(job.created_at),
+        "estimated_finish": None if left is None else math.ceil(now + left),
+        "finished_at": job.finished_at and int(job.finished_at),
+    }
+    return FineTuningJob.model_validate(fields)
+
+
+def _seconds_left(job: Job) -> float | None:
+    return job.progress.get("seconds_left") if job.status == "running" else None
+
+
+def _hyperparameters(spec: JobSpec, plan: Json | None) -> Json:
+    training, algorithm = spec.training, spec.algorithm
+    multiplier, epochs = training.learning_rate_multiplier, training.epochs
+    if training.learning_rate and isinstance(algorithm, Objective):
+        own = algorithm.lora_learning_rate if spec.lora else algorithm.full_learning_rate
+        multiplier = float(f"{multiplier * training.learning_rate / own:.12g}")
+    if training.max_steps:
+        epochs = training.max_steps / training.epoch_steps(plan["rows"]["train"]) if plan else 0
+    return {
+        "n_epochs": math.ceil(epochs) or "auto",
+        "batch_size": training.batch_size,
+        "learning_rate_multiplier": multiplier,
+    }
+
+
+def _method(job: Job, spec: JobSpec, common: Json) -> Json | None:
+    algorithm, kind = spec.algorithm, METHODS.get(spec.algorithm.name)
+    if kind is None:
+        return None
+    if not isinstance(algorithm, Online):
+        beta = {"beta": algorithm.beta} if isinstance(algorithm, Dpo) else {}
+        return {"type": kind, kind: {"hyperparameters": common | beta}}
+    own = {
+        "compute_multiplier": algorithm.group_size / GROUP_SIZE,
+        "eval_interval": spec.training.eval_every or "auto",
+        "eval_samples": 1,
+        "reasoning_effort": "default",
+    }
+    settings = job.openai and {"grader": job.openai["grader"], "hyperparameters": common | own}
+    return {"type": kind, kind: settings}
+
+
+def _integration(wandb: Wandb) -> Json:
+    """The client needs a project, and only a worker knows the operator's default."""
+    settings = wandb.model_dump(exclude={"type"}) | {"project": wandb.project or ""}
+    return {"type": "wandb", "wandb": settings}
+
+
+def _error(job: Job) -> FineTuningError | None:
+    if job.error is None:
+        return None
+    message = job.error["message"] + _WHERE_SETTINGS_GO * bool(job.openai)
+    param = their_name(job.error["param"])
+    if param == "training_file" and message.startswith("In the held-out data"):
+        param = "validation_file"  # `data.columns` serves both files
+    return FineTuningError(code=job.error["code"], message=message, param=param)
+
+
+def checkpoint_views(tx: Transaction, job: Job) -> list[FineTuningCheckpoint]:
+    """Newest first. Beside those of epochs, one that only served to resume is left out."""
+    saved = checkpoints.newest_first(tx, job.id)
+    if epochs := checkpoints.of_epochs(job, saved):
+        chosen = (saved[0].step, checkpoints.result_step(job))
+        saved = [each for each in saved if each in epochs or each.step in chosen or each.tag]
+    return [_checkpoint_view(tx, job, each) for each in saved]
+
+
+def _checkpoint_view(tx: Transaction, job: Job, saved: Checkpoint) -> FineTuningCheckpoint:
+    metric, alias = tx.get(Metric, (job.id, saved.step)), job.openai and job.openai["alias"]
+    return FineTuningCheckpoint(
+        id=saved.id,
+        fine_tuned_model_checkpoint=aliases.of_checkpoint(alias, saved.step) if alias else saved.id,
+        fine_tuning_job_id=job.id,
+        step_number=saved.step,
+        metrics={"step": saved.step} | (renamed(metric.values) if metric else {}),
+        created_at=int(saved.created_at),
+    )

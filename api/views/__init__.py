@@ -1,0 +1,1 @@
+"""Queries that turn stored rows into the API's responses."""

@@ -1,0 +1,138 @@
+"""The main program of a grader's own process: load the grader, then score what arrives."""
+
+import fcntl
+import functools
+import json
+import os
+import pickle
+import resource
+import select
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import regex
+
+from core.graders.answer import Answer, GraderFault, as_score
+from core.graders.json_text import schema_test, valid_json
+from core.graders.plugins import Source, load_plugin
+from core.graders.process import STOP_SIGNALS, Isolated
+from core.graders.rows import graded_text, pattern_of
+from core.spec.grader_texts import pattern_problem, schema_problem
+from core.spec.graders import JsonGrader, MathGrader, PythonGrader, RegexGrader
+
+MAX_BYTES = 2**29  # for a pattern, a schema or an expression
+LOAD_SECONDS = 20.0
+_ONE_OF_EACH_TYPE: list[Any] = [None, True, 0, "", [], {}]
+Score = Callable[[Answer], Any]
+
+
+def main(channel: socket.socket, lifeline: int) -> None:
+    _end_with_caller(lifeline)
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)  # SIG_IGN would pass on to a plug-in's children
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS | {signal.SIGPROF})
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    channel.set_inheritable(False)
+    requests = channel.makefile("rb")
+
+    def reply(**message: Any) -> None:
+        channel.sendall(json.dumps(message).encode() + b"\n")
+
+    try:
+        handle = _load(*pickle.load(requests))
+        reply(result=None)
+        while requests.peek(1):
+            reply(result=handle(pickle.load(requests)))
+    except GraderFault as fault:
+        reply(fault=str(fault))
+    except BaseException as error:  # a plug-in may call sys.exit
+        traceback.print_exc()
+        cause = f"{type(error).__name__}: {str(error)[:500]}".rstrip(": .")
+        reply(fault=f"It raised {cause}. Mend the grader; the log has the traceback.")
+
+
+def _end_with_caller(lifeline: int) -> None:
+    """The kernel kills us when the pipe closes, whatever a plug-in is stuck in.
+
+    PR_SET_PDEATHSIG would do so already when the thread that started us ends.
+    """
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    closed = select.poll()
+    closed.register(lifeline)
+    if closed.poll(0):
+        sys.exit()
+
+
+def _load(grader: Isolated, source: Source) -> Callable[[Any], Any]:
+    if isinstance(grader, PythonGrader):
+        plugin = load_plugin(grader, source)
+        return lambda answer: as_score(plugin(answer))
+    hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+    most = MAX_BYTES if hard == resource.RLIM_INFINITY else min(MAX_BYTES, hard)
+    resource.setrlimit(resource.RLIMIT_DATA, (most, hard))
+    with _processor_limit(LOAD_SECONDS):
+        if isinstance(grader, MathGrader):
+            handle = _load_expressions()
+        elif isinstance(grader, RegexGrader):
+            handle = _load_pattern(grader)
+        else:
+            handle = _load_schema(grader)
+    return _processor_limit(grader.timeout_seconds)(handle)
+
+
+def _load_expressions() -> Callable[[Any], Any]:
+    """A request names a function of `expressions`, followed by its arguments."""
+    from core.graders import expressions  # SymPy is slow to import
+
+    # The parser and the simplifier set themselves up on first use, which no answer should pay for.
+    expressions.are_equal(r"\frac{(x+1)^2}{\sqrt{2}}", "x")
+    return lambda request: getattr(expressions, request[0])(*request[1:])
+
+
+def _load_pattern(grader: RegexGrader) -> Score:
+    if problem := pattern_problem(grader.pattern):
+        raise GraderFault(problem)
+
+    @functools.lru_cache(maxsize=1)  # a row's answers come together
+    def matcher(pattern: str) -> Callable[[str], Any]:
+        flags = regex.IGNORECASE if grader.ignore_case else 0
+        compiled = regex.compile(pattern, flags, cache_pattern=False)
+        return compiled.fullmatch if grader.full_match else compiled.search
+
+    return lambda answer: bool(matcher(pattern_of(grader, answer))(graded_text(grader, answer)))
+
+
+def _load_schema(grader: JsonGrader) -> Score:
+    assert grader.json_schema is not None
+    if problem := schema_problem(json.dumps(grader.json_schema)):
+        raise GraderFault(problem)
+    sys.setrecursionlimit(3000)  # a schema that refers to itself takes many frames for each level
+    fits = schema_test(grader.json_schema)
+    try:
+        for sample in _ONE_OF_EACH_TYPE:
+            fits(sample)
+    except RecursionError:
+        raise GraderFault("A $ref leads back to itself without end. Mend the schema.") from None
+    return functools.partial(valid_json, grader, fits=fits)
+
+
+@contextmanager
+def _processor_limit(seconds: float) -> Iterator[None]:
+    """Processor time, so that a busy box fails nothing sound. SIGPROF ends the process."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+if __name__ == "__main__":
+    main(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))

@@ -1,0 +1,82 @@
+"""Whether an answer is JSON, and whether it fits a schema."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Hashable, Iterator
+from fractions import Fraction
+from typing import Any
+
+from core.graders.answer import Answer
+from core.spec.graders import JsonGrader
+
+MAX_DEPTH = 64  # fixed, since the depth at which Python gives up varies with the caller's stack
+_FENCED = re.compile(r"```(?:json)?[ \t\r]*+\n(.*)```", re.DOTALL | re.IGNORECASE)
+
+
+def valid_json(
+    grader: JsonGrader, answer: Answer, fits: Callable[[Any], bool] = lambda _: True
+) -> float:
+    text = answer.text
+    if grader.allow_code_fence and (fenced := _FENCED.fullmatch(text)):
+        text = fenced[1]
+    try:
+        value = json.loads(text, parse_constant=_finite, parse_float=_finite, parse_int=_integer)
+    except (ValueError, RecursionError):
+        return 0.0
+    return float(_is_shallow(value) and fits(value))
+
+
+def schema_test(schema: dict[str, Any]) -> Callable[[Any], bool]:
+    # Slow to import, and few jobs need it.
+    import jsonschema
+    import referencing
+
+    def multiple_of(validator: Any, step: float, value: Any, _: Any) -> Iterator[Exception]:
+        """In decimals: the library divides floats, by which 0.07 is no multiple of 0.01."""
+        if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
+            yield jsonschema.ValidationError("not a multiple")
+
+    def unique_items(validator: Any, asked: bool, value: Any, _: Any) -> Iterator[Exception]:
+        """By hashing: the library compares every pair of objects."""
+        if asked and isinstance(value, list) and len(set(map(_hashable, value))) < len(value):
+            yield jsonschema.ValidationError("not unique")
+
+    draft = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
+    draft = jsonschema.validators.extend(
+        draft, {"multipleOf": multiple_of, "uniqueItems": unique_items}
+    )
+    # A $ref to a root with $schema would go back to the library's own class.
+    schema = {keyword: value for keyword, value in schema.items() if keyword != "$schema"}
+    return draft(schema, registry=referencing.Registry()).is_valid  # the default one fetches
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(text)
+    return number
+
+
+def _integer(text: str) -> int:
+    _finite(text)
+    return int(text)
+
+
+def _is_shallow(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        level = [
+            inner
+            for outer in level
+            if isinstance(outer, dict | list)
+            for inner in (outer.values() if isinstance(outer, dict) else outer)
+        ]
+    return not any(isinstance(item, dict | list) for item in level)
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return frozenset((key, _hashable(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return ("array", *map(_hashable, value))
+    return ("boolean", value) if isinstance(value, bool) else value

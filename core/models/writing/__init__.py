@@ -1,0 +1,1 @@
+"""Writes a whole model in the form in which its base was published."""

@@ -1,0 +1,1 @@
+"""The messages between Tunery's own processes. None of them is public."""

@@ -1,0 +1,135 @@
+"""What passes between the API, a worker and its chat process."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from core.protocol.tasks import Access, Failed, Parent
+from core.spec.base import Record
+from core.spec.chat import ChatRequest, ScoreRequest
+from core.spec.hardware import Device
+from core.spec.vocabulary import Vocabulary
+from core.spec.weights import Dtype
+
+HOST = "cpu"  # the id of a box's own processor and memory, among the devices that chat may use
+
+
+class Trained(BaseModel):
+    """A job or a checkpoint, and what its plan settled that its files do not say."""
+
+    job_id: str
+    parent: Parent
+    vocabulary: Vocabulary
+    dtype: Dtype
+    system_prompt: str | None = None
+
+
+class Question(BaseModel):
+    """From the API to the chat process, in a file."""
+
+    request: ChatRequest | ScoreRequest
+    trained: Trained | None = None  # None for a hub id or a folder
+
+
+class ServingTask(BaseModel):
+    """What a chat process is started with."""
+
+    access: Access
+    jobs_folder: Path
+    devices: list[Device]
+
+
+class Prepare(BaseModel):
+    """Find the model, tokenise, and answer with `Prepared`. Loads no weights."""
+
+    kind: Literal["prepare"] = "prepare"
+    question: Path
+
+
+class Proceed(BaseModel):
+    """Answer the question that was last prepared, within this much memory."""
+
+    kind: Literal["proceed"] = "proceed"
+    device: str
+    memory_bytes: int
+
+
+class Abandon(BaseModel):
+    """End the answer that is being written, if any."""
+
+    kind: Literal["abandon"] = "abandon"
+
+
+class Prepared(BaseModel):
+    kind: Literal["prepared"] = "prepared"
+    base: str  # equal for questions that one loaded model can answer
+    memory_bytes: dict[str, int]  # the estimated peak, on each device that could hold it
+
+
+class TokenLogprob(Record):
+    """A token that was written."""
+
+    token: str
+    """Its text."""
+    logprob: float
+    """Its log-probability, at the request's temperature; for a temperature of 0, at 1."""
+    bytes: list[int] | None
+    """Its UTF-8 bytes. Null for a token that is part of a character."""
+    top_logprobs: list[Any] = []
+    """Always empty."""
+
+
+class FunctionCall(Record):
+    """A function, and what to call it with."""
+
+    name: str
+    """Its name."""
+    arguments: str
+    """A JSON object, as text."""
+
+
+class ToolCall(Record):
+    """A call that the model wrote."""
+
+    id: str
+    """Give this as the `tool_call_id` of the result."""
+    type: Literal["function"] = "function"
+    """The kind of tool."""
+    function: FunctionCall
+    """The call."""
+
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+class Began(BaseModel):
+    """The model is loaded."""
+
+    kind: Literal["began"] = "began"
+    fingerprint: str
+
+
+class Piece(BaseModel):
+    """What one of the answers has gained."""
+
+    kind: Literal["piece"] = "piece"
+    index: int
+    text: str
+    reasoning: str = ""
+    logprobs: list[TokenLogprob] = []
+    tool_calls: list[ToolCall] = []
+    finish_reason: FinishReason | None = None
+
+
+class Done(BaseModel):
+    kind: Literal["done"] = "done"
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    scores: list[float] = []
+
+
+Order = Prepare | Proceed | Abandon
+Reply = Prepared | Began | Piece | Done | Failed
+ORDER: TypeAdapter[Order] = TypeAdapter(Annotated[Order, Field(discriminator="kind")])
+REPLY: TypeAdapter[Reply] = TypeAdapter(Annotated[Reply, Field(discriminator="kind")])

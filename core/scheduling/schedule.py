@@ -1,0 +1,241 @@
+"""The scheduling function. docs/queue.md gives its rules, with their reasons.
+
+Waiting jobs are taken in turn. Each starts if it fits; if not, it reserves the devices that will be
+free first, and asks the jobs on them to yield if it has the right to.
+"""
+
+import heapq
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from core.protocol.chat import HOST
+from core.scheduling.chat_reservations import has_room
+from core.scheduling.devices import DeviceState, Obstacles, by_worker, kind_of
+from core.scheduling.snapshot import (
+    Decision,
+    Demand,
+    Running,
+    Snapshot,
+    WaitReason,
+    YieldReason,
+)
+
+# Not worth a checkpoint and a reload: this, or a tenth of the time slice if that is less.
+BRIEF_SECONDS = 180
+
+
+def schedule(snapshot: Snapshot, asking: str | None = None) -> Decision:
+    """`asking` is a worker that is known to be awake, and so wins ties."""
+    return _Pass(snapshot, asking).decide()
+
+
+def rooms_after(snapshot: Snapshot, worker: str) -> list[DeviceState]:
+    """A worker's devices, with the jobs that run there or are about to."""
+    one_pass = _Pass(snapshot, None)
+    one_pass.decide()
+    return one_pass.rooms_of[worker]
+
+
+class _Exit(NamedTuple):
+    """When and how a tenant would leave. The lesser is the better one to wait for."""
+
+    seconds: float
+    is_asked: bool = False
+    priority: int = 0
+    credit: float = 0
+    job_id: str = ""
+    reason: YieldReason | None = None
+
+
+_NOBODY = _Exit(-math.inf)
+
+
+class _Vacancy(NamedTuple):
+    last: _Exit
+    room: DeviceState
+    blockers: list[tuple[_Exit, Running]]
+
+
+class _Pass:
+    def __init__(self, snapshot: Snapshot, asking: str | None) -> None:
+        self._snapshot, self._asking, self._decision = snapshot, asking, Decision()
+        self._slice = snapshot.policy.time_slice_seconds
+        self._brief = min(BRIEF_SECONDS, self._slice / 10)
+        self._obstacles = Obstacles(snapshot.cards)
+        rooms = {
+            card.place: DeviceState(
+                card, snapshot.policy.jobs_per_gpu if card.device.kind == "cuda" else 1
+            )
+            for card in snapshot.cards
+        }
+        self._rooms = [room for room in rooms.values() if not room.card.is_draining]
+        self.rooms_of: dict[str, list[DeviceState]] = defaultdict(list)
+        for room in rooms.values():
+            self.rooms_of[room.card.worker].append(room)
+        self._held: Counter[str] = Counter()  # devices that count toward an owner's limit
+        self._granted: Counter[str] = Counter()  # and those that count toward their share
+        for running in snapshot.running:
+            self._held[running.job.owner] += running.job.needs.count
+            self._granted[running.job.owner] += 0 if running.is_leaving else running.job.needs.count
+            for place in rooms.keys() & running.places:
+                rooms[place].tenants.append(running)
+        self._at_limit: set[str] = set()
+        # Where a job must wait, so must all after it that need as much. They reserve nothing.
+        self._too_large: dict[object, int] = {}
+
+    def decide(self) -> Decision:
+        for job in self._in_turn():
+            reason = self._decision.reasons[job.job_id] = self._consider(job)
+            if reason in ("starting", "making_room", "devices_busy"):
+                self._held[job.owner] += job.needs.count
+            if reason in ("starting", "making_room", "devices_busy", "behind_others"):
+                self._granted[job.owner] += job.needs.count
+        return self._decision
+
+    def _standing(self, owner: str, without: int = 0) -> float:
+        """Less goes first. A device that is granted is counted as if used for a whole slice."""
+        return self._snapshot.usage.get(owner, 0) + (self._granted[owner] - without) * self._slice
+
+    def _in_turn(self) -> Iterator[Demand]:
+        """By priority, then fair share, then age. A standing rises with each job that is taken."""
+        own: dict[str, list[Demand]] = defaultdict(list)
+        for job in self._snapshot.waiting:
+            own[job.owner].append(job)
+        for jobs in own.values():
+            jobs.sort(key=lambda job: (job.priority, job.is_reserving, -job.number))
+
+        def turn(owner: str) -> tuple[int, bool, float, int, str]:
+            job = own[owner][-1]
+            return -job.priority, not job.is_reserving, self._standing(owner), job.number, owner
+
+        turns = sorted(map(turn, own))
+        while turns:
+            owner = heapq.heappop(turns)[-1]
+            yield own[owner].pop()
+            if own[owner]:
+                heapq.heappush(turns, turn(owner))
+
+    def _consider(self, job: Demand) -> WaitReason:
+        if obstacle := self._obstacles.to(job):
+            return obstacle
+        limit = self._snapshot.device_limits.get(job.owner, math.inf)
+        if job.needs.count > limit:
+            return "device_limit"
+        if job.owner in self._at_limit or self._held[job.owner] + job.needs.count > limit:
+            self._at_limit.add(job.owner)  # or the owner's smaller jobs would pass it for ever
+            return "device_limit"
+        if job.needs.memory_bytes >= self._too_large.get(kind_of(job), math.inf):
+            return "behind_others"
+        if self._start(job):
+            return "making_room" if job.job_id in self._decision.after_chat else "starting"
+        reason = self._reserve(job) or "behind_others"
+        if reason != "making_room":
+            self._too_large[kind_of(job)] = job.needs.memory_bytes
+        return reason
+
+    def _start(self, job: Demand) -> bool:
+        def cost(room: DeviceState) -> tuple[bool, int, bool, bool, int]:
+            # An idle device is the fastest; the smallest leaves room for large jobs.
+            is_elsewhere = room.card.worker != self._asking
+            is_promised, ousts_chat = room.is_promised_against(job), self._ousts_chat(job, room)
+            return is_promised, len(room.tenants), ousts_chat, is_elsewhere, room.memory_bytes
+
+        free = [
+            room
+            for room in self._rooms
+            if room.is_free_for(job) and (room.can_lend or not room.is_promised_against(job))
+        ]
+        count = job.needs.count
+        offers = [sorted(rooms, key=cost) for rooms in by_worker(free) if len(rooms) >= count]
+        if not offers:
+            return False
+        # Of equal workers the fullest, so that others stay whole for jobs on several devices.
+        chosen = min(offers, key=lambda rooms: (cost(rooms[count - 1]), len(rooms)))[:count]
+        places = self._decision.starts[job.job_id] = tuple(room.card.place for room in chosen)
+        if any(room.is_promised_against(job) for room in chosen):
+            self._decision.borrowing.add(job.job_id)
+        if any(self._ousts_chat(job, room) for room in chosen):
+            self._decision.after_chat.add(job.job_id)
+        for room in chosen:
+            room.tenants.append(Running(job, places, can_yield=False))
+            if room.promised is not None:
+                room.promised.append(job)
+        return True
+
+    def _ousts_chat(self, job: Demand, room: DeviceState) -> bool:
+        seat = self._snapshot.seats.get(room.card.worker)
+        if seat is None or seat.device not in (HOST, room.card.device.id):
+            return False
+        return not has_room(seat, self.rooms_of[room.card.worker], job)
+
+    def _reserve(self, job: Demand) -> WaitReason | None:
+        count = job.needs.count
+        unpromised = [room for room in self._rooms if room.promised is None and room.suits(job)]
+        offers = [
+            _soonest([self._vacancy(room, job) for room in rooms], count)
+            for rooms in by_worker(unpromised)
+            if len(rooms) >= count
+        ]
+        if not offers:
+            return None
+        chosen = min(offers, key=lambda vacancies: vacancies[-1].last)
+        blockers = {t.job.job_id: (exit, t) for vacancy in chosen for exit, t in vacancy.blockers}
+        last, last_tenant = blockers[chosen[-1].last.job_id]
+        for _, room, _ in chosen:
+            room.promised = [job, *(t.job for t in room.tenants if t.job.job_id not in blockers)]
+            room.can_lend = count > 1 and last.seconds > self._brief and last_tenant.can_yield
+        if count > 1 and not job.is_reserving and chosen[0].last is _NOBODY:
+            self._decision.reserving.add(job.job_id)
+        for job_id, (exit, _) in blockers.items():
+            if exit.reason:
+                self._decision.yields_in.setdefault(job_id, last.seconds)
+        if last.seconds > 0:
+            return "devices_busy"  # nobody is asked to yield until all can
+        for job_id, (exit, tenant) in blockers.items():
+            if exit.reason:
+                self._decision.stops[job_id] = exit.reason
+                self._granted[tenant.job.owner] -= tenant.job.needs.count
+        return "making_room"
+
+    def _vacancy(self, room: DeviceState, job: Demand) -> _Vacancy:
+        exits = {tenant.job.job_id: self._exit(tenant, job) for tenant in room.tenants}
+        first_to_go = sorted(room.tenants, key=lambda tenant: exits[tenant.job.job_id])
+        blockers = [(exits[t.job.job_id], t) for t in room.in_the_way_of(job, first_to_go)]
+        return _Vacancy(blockers[0][0] if blockers else _NOBODY, room, blockers)
+
+    def _exit(self, tenant: Running, job: Demand) -> _Exit:
+        other = tenant.job
+        if tenant.is_leaving or other.job_id in self._decision.stops:
+            return _Exit(0, job_id=other.job_id)
+        standing = self._standing(other.owner, without=other.needs.count)
+        seconds, reason = self._right_to_ask(tenant, job, standing)
+        if reason is None:
+            return _Exit(max(other.seconds, 1e-3), job_id=other.job_id)
+        return _Exit(seconds, True, other.priority, -standing, other.job_id, reason)
+
+    def _right_to_ask(
+        self, tenant: Running, job: Demand, standing: float
+    ) -> tuple[float, YieldReason | None]:
+        """In how many seconds `job` may ask the tenant to yield, and on what ground."""
+        other, since = tenant.job, tenant.training_since
+        if not tenant.can_yield or other.priority > job.priority:
+            return 0, None
+        if other.priority < job.priority:
+            return 0, "priority"
+        if job.is_reserving and tenant.is_borrowing:
+            return 0, "reservation"
+        # Only to a job that would go before it, or it would just get its device back.
+        is_due = job.owner != other.owner and self._standing(job.owner) < standing
+        left = self._slice if since is None else max(since + self._slice - self._snapshot.now, 0)
+        if not (is_due or job.is_reserving) or other.seconds < left + self._brief:
+            return 0, None
+        return left, "time_slice" if is_due else "reservation"
+
+
+def _soonest(vacancies: list[_Vacancy], count: int) -> list[_Vacancy]:
+    """Of the devices that are free by the time enough are, the last: others may use the rest."""
+    vacancies.sort(key=lambda vacancy: vacancy.last)
+    enough = vacancies[count - 1].last
+    return [vacancy for vacancy in vacancies if vacancy.last <= enough][-count:]

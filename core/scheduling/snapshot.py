@@ -1,0 +1,101 @@
+"""What the scheduler is given, and what it answers."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from core.settings import Policy
+from core.spec.hardware import Device, DeviceNeeds
+
+Place = tuple[str, str]  # a worker's id and its device's
+YieldReason = Literal["priority", "time_slice", "reservation"]
+WaitReason = Literal[
+    "starting",
+    "making_room",
+    "devices_busy",
+    "behind_others",
+    "device_limit",
+    "other_programs",
+    "draining",
+    "no_device",
+]
+
+
+@dataclass(frozen=True)
+class Card:
+    worker: str
+    device: Device
+    others_bytes: int = 0  # what programs outside Tunery hold
+    is_draining: bool = False
+
+    @property
+    def place(self) -> Place:
+        return self.worker, self.device.id
+
+
+@dataclass(frozen=True)
+class Demand:
+    """A job, as far as the queue cares."""
+
+    job_id: str
+    owner: str
+    priority: int
+    number: int  # rises with the time of submission
+    needs: DeviceNeeds
+    seconds: float  # an estimate of the time that it still needs on its devices
+    runs_alone: bool = False
+    is_reserving: bool = False  # devices have stood ready for it, so it keeps its turn
+    host_bytes: int = 0  # the most that it may take of its box's own memory
+
+
+@dataclass(frozen=True)
+class Running:
+    job: Demand
+    places: tuple[Place, ...]
+    training_since: float | None = None  # None until this attempt has done a step
+    can_yield: bool = True  # not once its last step is done
+    is_leaving: bool = False
+    is_borrowing: bool = False  # it runs on devices that are reserved for another job
+
+
+@dataclass(frozen=True)
+class ChatReservation:
+    """What a worker's chat process holds."""
+
+    device: str  # a GPU's id, or HOST
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    now: float
+    cards: Sequence[Card]
+    waiting: Sequence[Demand]
+    running: Sequence[Running] = ()
+    usage: Mapping[str, float] = field(default_factory=dict)  # decayed device-seconds, by owner
+    device_limits: Mapping[str, int] = field(default_factory=dict)
+    policy: Policy = field(default_factory=Policy)
+    seats: Mapping[str, ChatReservation] = field(default_factory=dict)  # by worker
+
+
+@dataclass
+class Decision:
+    starts: dict[str, tuple[Place, ...]] = field(default_factory=dict)
+    borrowing: set[str] = field(default_factory=set)  # some of `starts`
+    after_chat: set[str] = field(default_factory=set)  # those that must wait for chat to leave
+    stops: dict[str, YieldReason] = field(default_factory=dict)
+    # The seconds until a running job is asked to yield, if the queue stays as it is.
+    yields_in: dict[str, float] = field(default_factory=dict)
+    reserving: set[str] = field(default_factory=set)  # jobs that begin to
+    reasons: dict[str, WaitReason] = field(default_factory=dict)  # of all that wait, in turn
+
+
+def decayed(seconds: float, age: float, policy: Policy) -> float:
+    return seconds * 0.5 ** (max(age, 0) / policy.half_life_seconds)
+
+
+def accrued(seconds: float, policy: Policy) -> float:
+    """What one device counts for now, having been held for the last so many seconds."""
+    mean_life = policy.half_life_seconds / math.log(2)
+    return mean_life - decayed(mean_life, seconds, policy)

@@ -1,0 +1,350 @@
+"""Peak memory and disk, estimated from a model's shape.
+
+The terms count what autograd keeps, which `tracing` finds for each kind of layer.
+`Calibration` holds what can only be measured, which `benchmarks/memory.py` does.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from core.engine.head import TILE_LOGITS
+from core.engine.layout import small_block
+from core.models.probe import PROBE_TOKENS
+from core.models.quantization import quantizes_experts
+from core.sizing.shape import Shape
+from core.spec.job import Optimizer
+from core.spec.resources import Strategy
+from core.spec.weights import DTYPE_BYTES, Attention, Dtype, EightBit, FourBit
+
+MIB = 2**20
+OPTIMIZER_BYTES: dict[Optimizer, float] = {
+    "adamw": 8,
+    "adamw_8bit": 2.1,
+    "paged_adamw_8bit": 2.1,
+    "adafactor": 0.1,
+    "sgd": 0,
+}
+# TRL's loss works on one tile of the logits at a time.
+TILE_TOKENS = 4096
+# On the fast path a shared prefix's keys are copied for each block that attends to them.
+KEY_COPIES = 1.25
+# A merge that would take more of the box's own memory is checked a layer at a time, from the disk.
+SHARE_OF_BOX = 0.5
+
+
+@dataclass(frozen=True)
+class Calibration:
+    process_bytes: int  # Python and the libraries, or the CUDA context
+    tile_vocabulary: int
+    tile_bytes: float  # for each logit in a tile
+    margin: float  # on all but the process: what the allocator loses
+    gaps: float  # between kept activations, as a share of them, once shapes have varied
+    is_measured: bool
+
+
+CALIBRATIONS = {
+    "cpu": Calibration(580 * MIB, 2048, tile_bytes=33, margin=1.04, gaps=0.2, is_measured=True),
+    "cuda": Calibration(1300 * MIB, 32_768, tile_bytes=4, margin=1.04, gaps=0, is_measured=False),
+}
+GAPS_IN_A_KEPT_HEAP = 0.35
+
+
+@dataclass(frozen=True)
+class Adapter:
+    parameters: int
+    inputs: int  # the widths that the targets read and write, summed over the whole model
+    outputs: int
+    dropout: bool = False
+    dora: bool = False
+    trains_head: bool = False
+    remade_width: int = 0  # of the MLPs whose activations the fast path computes again, summed
+    expert_parameters: int = 0  # those of `parameters` that adapt stacked experts
+    expert_inputs: int = 0  # like `inputs`, for the stacked experts that one token uses
+
+
+@dataclass(frozen=True)
+class Load:
+    """The settings that memory depends on."""
+
+    kind: Literal["cpu", "cuda"]
+    dtype: Dtype
+    attention: Attention
+    quantization: FourBit | EightBit | None
+    adapter: Adapter | None  # None: all weights train
+    optimizer: Optimizer
+    checkpointing: bool
+    tokens: int  # in one micro-batch, with padding
+    batch_tokens: int
+    longest: int
+    rows_together: float = 1  # how many times `longest` must share a micro-batch
+    offloading: bool = False
+    has_flash_kernel: bool = True  # for SDPA on a GPU: 16 bits, on Ampere or newer
+    is_fast: bool = False  # then tokens are distinct ones
+    shared_prefix: int = 0
+    maskable_share: float = 0  # for diffusion, the largest of any sequence
+    reference: Literal["adapter", "model"] | None = None  # what is held twice for the reference
+    reward_model_bytes: int = 0
+    sampled_at_once: int = 0
+    block: int = 0  # for diffusion, the positions of each answer that one pass predicts
+    devices: int = 1
+    strategy: Strategy = "data_parallel"
+
+    @property
+    def fewest_tokens(self) -> int:
+        return round(self.longest * self.rows_together)
+
+
+def peak_memory(shape: Shape, load: Load) -> int:
+    """On each device."""
+    calibration = CALIBRATIONS[load.kind]
+    peak = max(_training_bytes(shape, load), _loading_bytes(shape, load))
+    return int(calibration.process_bytes + calibration.margin * peak)
+
+
+def frozen_bytes(shape: Shape, dtype: Dtype, quantization: FourBit | EightBit | None) -> int:
+    size = DTYPE_BYTES[dtype]
+    linear: float = size
+    if isinstance(quantization, FourBit):
+        linear = 0.516 if quantization.double_quant else 0.5625
+    elif quantization:
+        linear = 1
+    spared = 0 if quantizes_experts(quantization) else shape.expert_parameters
+    shrunk = shape.linear_parameters - spared
+    return int((shape.parameters - shrunk) * size + shrunk * linear)
+
+
+def cache_bytes(shape: Shape, dtype: Dtype, tokens: int) -> int:
+    """What one sequence holds while it is sampled, with one layer's keys copied as they grow."""
+    keys = 2 * (shape.attending + 1) * shape.keys * DTYPE_BYTES[dtype] * tokens
+    return keys + 2 * shape.activations.state_bytes
+
+
+def expert_copies(shape: Shape, dtype: Dtype, *, is_quantized: bool, is_adapted: bool) -> int:
+    """What one layer's stacked experts need as they run: dequantised, and with the update added."""
+    return (is_quantized + is_adapted) * shape.largest_experts * DTYPE_BYTES[dtype]
+
+
+def unmasking_bytes(shape: Shape, attention: Attention, tokens: int, block: int) -> int:
+    """For one row of diffusion's sampler: a layer's work, and a block's logits, copied."""
+    scores = 12 * shape.heads * tokens if attention == "eager" else 4 * tokens  # or just the mask
+    return tokens * (16 * (shape.mlp + shape.hidden) + scores) + 48 * block * shape.outputs
+
+
+def offloaded_bytes(shape: Shape, load: Load) -> int:
+    return shape.layers * _residual_bytes(shape, load) * load.offloading
+
+
+def _residual_bytes(shape: Shape, load: Load) -> int:
+    return load.tokens * shape.hidden * (DTYPE_BYTES[load.dtype] if load.adapter else 4)
+
+
+def _trainable(shape: Shape, load: Load) -> int:
+    return load.adapter.parameters if load.adapter else shape.text_parameters
+
+
+def _training_bytes(shape: Shape, load: Load) -> float:
+    """The backward pass peaks at its start, with every activation, or at its end."""
+    size, trainable = DTYPE_BYTES[load.dtype], _trainable(shape, load) * _trained_share(shape, load)
+    gradients = 4 * trainable
+    # Weights and gradients are gathered for a while. The optimizer's state never is.
+    is_sharded = load.strategy == "sharded" and load.adapter is None
+    optimized = _trainable(shape, load) / load.devices if is_sharded else trainable
+    held = _weight_bytes(shape, load) + optimized * OPTIMIZER_BYTES[load.optimizer]
+    held += load.reward_model_bytes + 4 * trainable * (load.reference == "adapter")
+    if load.reference == "model":
+        held += _weight_bytes(shape, load)
+    layers = [load.tokens * each for each in _layer_bytes(shape, load)]
+    residual = _residual_bytes(shape, load)
+    kept = (shape.layers * residual if load.checkpointing else sum(layers)) + 3 * residual
+    kept -= offloaded_bytes(shape, load)
+    if size == 2 and not load.checkpointing:  # autocast's 16-bit copies of the trained weights
+        kept += 2 * (load.adapter.parameters if load.adapter else shape.linear_parameters)
+    keeps_heap = load.kind == "cpu" and load.is_fast and load.adapter and not load.checkpointing
+    if keeps_heap:  # scores are few blocks, and large
+        scores = shape.attending * load.tokens * _score_bytes(shape, load)
+        kept += GAPS_IN_A_KEPT_HEAP * (kept - scores)
+    else:
+        kept *= 1 + CALIBRATIONS[load.kind].gaps
+    adapts_experts = bool(load.adapter and load.adapter.expert_inputs)
+    is_quantized = quantizes_experts(load.quantization)
+    if (adapts_experts or is_quantized) and not load.checkpointing:  # each layer keeps its copy
+        kept += size * shape.expert_parameters
+    if load.strategy == "layers":
+        kept *= _layer_share(shape, load)
+    in_layer = max(layers, default=0) * load.checkpointing
+    in_layer += load.tokens * _working_bytes(shape, load)
+    # The gradient of adapted experts is as large as they are.
+    copies = expert_copies(shape, load.dtype, is_quantized=is_quantized, is_adapted=adapts_experts)
+    in_layer += copies + size * shape.largest_experts * adapts_experts
+    if load.quantization:
+        in_layer += shape.largest_linear * size
+
+    earlier_gradients = gradients if load.tokens < load.batch_tokens else 0
+    at_start = earlier_gradients + kept + max(_head_bytes(shape, load), in_layer)
+    at_end = gradients + max(in_layer, 2 * _head_gradient_bytes(shape, load))
+    probing = 4 * PROBE_TOKENS * shape.outputs * 4 * (load.kind == "cpu")  # four copies
+    return held + max(at_start, at_end, probing, _sampling_bytes(shape, load))
+
+
+def _weight_bytes(shape: Shape, load: Load) -> float:
+    if load.adapter is None and load.strategy == "sharded":  # it gathers in the job's precision
+        gathered = _weight_share(shape, load) - 1 / load.devices
+        return shape.parameters * (4 / load.devices + DTYPE_BYTES[load.dtype] * gathered)
+    if load.adapter is None:
+        return 4 * shape.parameters * _weight_share(shape, load)
+    frozen = frozen_bytes(shape, load.dtype, load.quantization)
+    return frozen * _weight_share(shape, load) + 4 * load.adapter.parameters
+
+
+def _weight_share(shape: Shape, load: Load) -> float:
+    """How much of the model's weights the fullest device holds."""
+    if load.strategy == "data_parallel":
+        return 1.0
+    in_layers = shape.linear_parameters / shape.parameters
+    if load.strategy == "layers":  # the embedding and the head may both fall to one
+        return 1 - in_layers + in_layers * _layer_share(shape, load)
+    # Its shard; and, gathered, all that is outside the layers, this layer and the next.
+    return 1 / load.devices + 1 - in_layers + 2 * in_layers / shape.layers
+
+
+def _trained_share(shape: Shape, load: Load) -> float:
+    return 1.0 if load.adapter else _weight_share(shape, load)
+
+
+def _layer_share(shape: Shape, load: Load) -> float:
+    return min((math.ceil(shape.layers / load.devices) + 1) / shape.layers, 1.0)
+
+
+def _sampling_bytes(shape: Shape, load: Load) -> float:
+    """Keys and values of every answer at its longest, and the copies that a draw makes."""
+    if load.block:
+        each = unmasking_bytes(shape, load.attention, load.longest, load.block)
+        return load.sampled_at_once * each
+    if not load.sampled_at_once:
+        return 0
+    working = load.tokens * _working_bytes(shape, load)
+    working += expert_copies(
+        shape,
+        load.dtype,
+        is_quantized=quantizes_experts(load.quantization),
+        is_adapted=bool(load.adapter and load.adapter.expert_inputs),
+    )
+    each = cache_bytes(shape, load.dtype, load.longest) + 32 * shape.outputs
+    return load.sampled_at_once * each + working
+
+
+def _layer_bytes(shape: Shape, load: Load) -> list[float]:
+    """What one token leaves in each layer for the backward pass."""
+    size, adapter = DTYPE_BYTES[load.dtype], load.adapter
+    attention = size * _attention_width(shape, load) + _score_bytes(shape, load)
+    if adapter:
+        layers, added = shape.activations.frozen, _adapter_bytes(shape, load, adapter)
+    else:
+        # Under autocast the norms stay in float32, and each linear layer copies its input.
+        layers, added = shape.activations.trained, 10 * shape.hidden * (size == 2)
+        size = 4 if shape.expert_parameters else size  # autocast leaves stacked experts alone
+    is_everywhere = shape.attending == shape.layers
+    return [
+        layer.kept.bytes(size) + added + attention * bool(layer.heads or is_everywhere)
+        for layer in layers
+    ]
+
+
+def _adapter_bytes(shape: Shape, load: Load, adapter: Adapter) -> float:
+    """What an adapter adds to that, in the mean layer."""
+    size = DTYPE_BYTES[load.dtype]
+    # An adapted layer keeps its input. In float32 those with one input share it; autocast copies.
+    inputs = adapter.inputs / shape.layers
+    if size == 4 or (load.is_fast and not adapter.dora):
+        distinct = sum(layer.linear_inputs for layer in shape.activations.frozen) / shape.layers
+        inputs = min(inputs, distinct or inputs)
+    kept = size * (inputs + adapter.expert_inputs / shape.layers)
+    if load.is_fast and load.strategy != "layers":
+        kept -= 2 * size * adapter.remade_width / shape.layers
+    if adapter.dropout:
+        kept += (1 if size == 2 else 5) * adapter.inputs / shape.layers
+    if adapter.dora:
+        kept += 2 * size * adapter.outputs / shape.layers
+    return kept
+
+
+def _score_bytes(shape: Shape, load: Load) -> float:
+    size = DTYPE_BYTES[load.dtype]
+    copies = (size == 2) + shape.soft_capped + 2 * shape.attention_dropout
+    return _scores(shape, load) * (4 + size * copies)
+
+
+def _scores(shape: Shape, load: Load) -> int:
+    """How many attention scores a token has in memory at once."""
+    keys = load.longest
+    if load.is_fast:  # short branches share a block
+        small = small_block(load.kind, is_eager=True)
+        keys = max(keys, min(load.shared_prefix + max(small, load.shared_prefix), load.tokens))
+    return shape.heads * keys * _holds_scores(shape, load)
+
+
+def _attention_width(shape: Shape, load: Load) -> float:
+    """Queries, keys, values and outputs. The fast path joins its blocks' outputs in a copy."""
+    if not load.is_fast:
+        return 4 * shape.attention
+    is_much_shared = 2 * load.shared_prefix > load.longest
+    has_masks = load.kind == "cuda" and (load.dtype != "bfloat16" or is_much_shared)
+    keys = shape.attention if _holds_scores(shape, load) or has_masks else shape.keys  # per head
+    return 3 * shape.attention + 2 * keys * KEY_COPIES
+
+
+def _working_bytes(shape: Shape, load: Load) -> float:
+    """What one token needs for a moment, inside one layer."""
+    scores = 12 * _scores(shape, load)
+    return max(scores, shape.mlp * (3 * DTYPE_BYTES[load.dtype] + 4 * bool(load.adapter)))
+
+
+def _holds_scores(shape: Shape, load: Load) -> bool:
+    """Whether attention runs unfused. SDPA's fused kernel for CPUs has no dropout, and on a GPU
+    only its flash kernel takes fewer heads of keys than of queries."""
+    if load.attention != "sdpa":
+        return load.attention == "eager"
+    if load.kind == "cpu":
+        return shape.attention_dropout
+    return shape.keys < shape.attention and not load.has_flash_kernel
+
+
+def _head_bytes(shape: Shape, load: Load) -> float:
+    if load.maskable_share:  # log-probabilities and two gradients, of each masked position
+        return 12 * _most_masked(load) * shape.outputs + _head_gradient_bytes(shape, load)
+    calibration = CALIBRATIONS[load.kind]
+    if load.is_fast and load.kind == "cpu" and not _head_gradient_bytes(shape, load):
+        return 16 * TILE_LOGITS + 24 * load.tokens * shape.hidden
+    tile = min(load.tokens, TILE_TOKENS) * min(shape.outputs, calibration.tile_vocabulary)
+    return tile * calibration.tile_bytes + _head_gradient_bytes(shape, load)
+
+
+def _most_masked(load: Load) -> float:
+    """A sequence masks 64% on average at most, give or take 31%. This allows for 4.5 times that
+    spread, which shrinks as more sequences share a pass."""
+    share = 0.64 + 1.4 / math.sqrt(max(load.tokens // load.longest, 1))
+    return load.tokens * load.maskable_share * min(share, 1.0)
+
+
+def _head_gradient_bytes(shape: Shape, load: Load) -> int:
+    trains = load.adapter is None or load.adapter.trains_head
+    return 4 * shape.outputs * shape.hidden * trains
+
+
+def _loading_bytes(shape: Shape, load: Load) -> float:
+    """On a CPU the export is checked in the same memory, and a file being converted is in it."""
+    size = DTYPE_BYTES[load.dtype] if load.adapter else 4
+    if load.kind == "cuda":
+        # Experts that are stored one by one are stacked and then joined, before they are quantised.
+        return (
+            _weight_bytes(shape, load) + 4 * shape.largest_linear + 2 * size * shape.largest_experts
+        )
+    in_file = shape.parameters + shape.vocabulary * shape.hidden
+    is_converted = (
+        size != shape.stored_bytes and not load.quantization
+    )  # else long before the check
+    converting = in_file * shape.stored_bytes * is_converted
+    converting = converting or size * shape.expert_parameters  # they are stacked into a copy
+    adapter = 8 * load.adapter.parameters if load.adapter else 0  # its file, and itself
+    return shape.parameters * size + converting + adapter

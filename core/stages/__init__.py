@@ -1,0 +1,1 @@
+"""The entry points that a worker runs, each in a process of its own."""

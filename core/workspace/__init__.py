@@ -1,0 +1,1 @@
+"""A job as its processes see it: its plan, its folders and its models."""

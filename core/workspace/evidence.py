@@ -1,0 +1,74 @@
+"""What the training process measures, for a fresh process to judge the exports against."""
+
+import hashlib
+import os
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from peft import get_peft_model_state_dict
+
+from core.folders import flush, publish
+from core.models.probe import Probe, mean_kl, rounding_noise
+from core.spec.plan import Plan
+from core.spec.weights import EightBit
+
+# LLM.int8 also rounds activations, to 127 steps of a row's largest, which a merge does not.
+_INT8_EPSILON = 2**-6
+
+
+@dataclass
+class Evidence:
+    """One model's behaviour."""
+
+    probe: list[tuple[list[int], list[int]]]
+    log_probs: torch.Tensor
+    kl_rounding: float = 0.0
+    adapter_sha256: str | None = None
+    weights: dict[str, torch.Tensor] = field(default_factory=dict)  # for the reference policy
+
+    def save(self, path: Path) -> None:
+        staged = path.with_suffix(f".{os.getpid()}.partial")
+        with staged.open("wb") as file:
+            torch.save({each.name: getattr(self, each.name) for each in fields(self)}, file)
+        flush(staged)
+        publish(staged, path)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        stored = torch.load(path, weights_only=True)  # earlier versions stored more
+        return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
+
+
+def observe(model: Any, probe: Probe, plan: Plan, *, with_rounding: bool) -> Evidence:
+    """Runs the model as training does, under autocast."""
+    dtype = getattr(torch, plan.dtype)
+    with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
+        evidence = Evidence(probe.sequences, probe.log_probs(model))
+        if with_rounding:
+            with rounding_noise(model, _coarsest_epsilon(plan)):
+                evidence.kl_rounding = mean_kl(evidence.log_probs, probe.log_probs(model))
+    return evidence
+
+
+def observe_trained(model: Any, probe: Probe, plan: Plan) -> Evidence:
+    evidence = observe(model, probe, plan, with_rounding=True)
+    if plan.spec.lora:
+        tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
+        evidence.adapter_sha256 = digest(tensors)
+    return evidence
+
+
+def digest(tensors: dict[str, torch.Tensor]) -> str:
+    """Of an adapter's own tensors, so that it is known exactly however little it has moved."""
+    sha256 = hashlib.sha256()
+    for name in sorted(name for name in tensors if "lora_" in name):
+        sha256.update(tensors[name].detach().float().cpu().contiguous().numpy().data)
+    return sha256.hexdigest()
+
+
+def _coarsest_epsilon(plan: Plan) -> float:
+    epsilon = max(torch.finfo(getattr(torch, name)).eps for name in (plan.dtype, plan.export_dtype))
+    quantization = plan.spec.quantization or plan.start.adapter_quantization
+    return max(epsilon, _INT8_EPSILON) if isinstance(quantization, EightBit) else epsilon

@@ -1,0 +1,240 @@
+"""The fast path gives the loss and the gradients of TRL's own forward pass."""
+
+import random
+from unittest.mock import patch
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.nn.utils.rnn import pad_sequence
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    BitsAndBytesConfig,
+    Gemma3Config,
+)
+from trl.trainer.utils import add_fused_lm_head
+
+from core.engine import attention, head, layout
+from core.engine.paths import FastPath
+from core.engine.support import is_causal, why_not_served
+from core.models.dropout import disable_dropout
+from core.models.heads import unwrapped
+from core.models.quantization import keep_trainable_layout
+from tests.support.tiny import FAMILIES, SIZES
+
+OUTPUTS = ("log_probs", "entropy", "mean_logits", "is_top1")
+
+
+def load(
+    folder, *, lora=True, nf4=False, checkpointing=False, auto=AutoModelForCausalLM, **options
+):
+    options["attn_implementation"] = "eager" if "gemma" in folder.name else "sdpa"
+    if nf4:
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32
+        )
+    model = auto.from_pretrained(folder, **options)
+    keep_trainable_layout(model)
+    if checkpointing:
+        model.activation_checkpointing_enable()
+    if lora:
+        torch.manual_seed(0)
+        settings = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False}
+        model = get_peft_model(model, LoraConfig(**settings | (lora if lora is not True else {})))
+    if auto is AutoModelForCausalLM:
+        add_fused_lm_head(unwrapped(model), temperature=0.8, outputs=OUTPUTS)
+    disable_dropout(model)
+    return model.train()
+
+
+def path_for(model):
+    is_eager = model.config._attn_implementation == "eager"
+    return FastPath(attention.EAGER if is_eager else attention.SDPA)
+
+
+def random_batch(seed, side="right", rows=6, longest=30):
+    """Rows fork from earlier ones at any place, repeat them, or are a part of them."""
+    draw, sequences = random.Random(seed), [[]]
+    for _ in range(rows):
+        start = draw.choice(sequences)
+        start = start[: draw.choice([len(start), draw.randint(0, len(start))])]
+        more = draw.choice([0, 1, *draw.sample(range(longest), 3)]) if start else longest
+        sequences.append(start + draw.choices(range(5, 250), k=max(more, 2 - len(start))))
+
+    def padded(lists, value):
+        return pad_sequence(list(map(torch.tensor, lists)), True, value, side)
+
+    sequences, labels = sequences[1:], []
+    for number, ids in enumerate(sequences):
+        first, share = draw.randint(1, len(ids) - 1), draw.choice([1, 1, 0.5, 0]) if number else 1
+        labels.append(
+            [t if at >= first and draw.random() < share else -100 for at, t in enumerate(ids)]
+        )
+    return {
+        "input_ids": padded(sequences, 1),
+        "attention_mask": padded([[1] * len(ids) for ids in sequences], 0),
+        "labels": padded(labels, -100),
+    }
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+def assert_same_gradients(ours, theirs, tolerance=1e-4):
+    size = max(gradient.abs().max() for gradient in theirs.values())
+    assert size > 0
+    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * float(size) / 10)
+
+
+def assert_exact(model, batch, path=None):
+    path, routed = path or path_for(model), hasattr(model.config, "num_experts")
+    weights = torch.randn(batch["labels"][:, 1:].shape, generator=torch.Generator().manual_seed(0))
+    weights = weights.to(model.device)
+
+    def loss(outputs):
+        return (outputs.log_probs * weights).sum() + (10 * outputs.aux_loss if routed else 0)
+
+    positions = (batch["attention_mask"].cumsum(dim=1) - 1).clamp(min=0)
+    routers = {"output_router_logits": True} if routed else {}
+    stock = model(**batch, **routers, position_ids=positions, fused_lm_head=True)
+    expected = gradients(model, loss(stock))
+    with path.training(model):
+        fast = path.predict(model, batch, routed=routed)
+        found = gradients(model, loss(fast))
+    for name in (*OUTPUTS, "label_mask", "aux_loss"):
+        torch.testing.assert_close(fast.get(name), stock.get(name), rtol=1e-4, atol=1e-4)
+    assert_same_gradients(found, expected)
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    """So that a tiny batch has several blocks, and a tiny vocabulary several tiles."""
+    monkeypatch.setitem(layout.SMALL_BLOCK, "cpu", 8)
+    monkeypatch.setattr(head, "TILE_LOGITS", 1)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"lora": False}, {"checkpointing": True}, {"nf4": True, "checkpointing": True}],
+    ids=["lora", "full", "checkpointing", "qlora"],
+)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_is_exact_with_padding_on_either_side(tiny, family, settings):
+    model = load(tiny(family), **settings)
+    for seed, side in ((1, "right"), (2, "left")):
+        batch = random_batch(seed, side)
+        assert batch["input_ids"].shape[1] > 16  # twice Mistral's window
+        assert_exact(model, batch)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_any_shape_of_batch_is_exact(tiny, family):
+    model = load(tiny(family))
+    path = path_for(model)
+    for seed in range(40):
+        rows, longest = 1 + seed % 9, [3, 12, 60][seed % 3]
+        assert_exact(model, random_batch(seed, ["left", "right"][seed % 2], rows, longest), path)
+
+
+@pytest.mark.parametrize(
+    "family, options",
+    [
+        ("gemma", {"final_logit_softcapping": 1.5, "sliding_window": 5}),
+        ("llama", {"lora": {"use_dora": True}}),
+        ("llama", {"lora": {"use_rslora": True, "modules_to_save": ["lm_head", "norm"]}}),
+        ("gpt2", {"lora": {"bias": "all"}}),
+        ("llama", {"lora": {"target_modules": ["embed_tokens", "v_proj"]}}),
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+    ],
+    ids=str,
+)
+def test_other_heads_and_adapters_are_exact(tiny, family, options):
+    assert_exact(load(tiny(family), **options), random_batch(1))
+
+
+def test_the_text_model_of_a_multimodal_one_is_exact(tmp_path):
+    text = SIZES | {"vocab_size": 256, "head_dim": 16, "sliding_window": 6}
+    text |= {"layer_types": ["sliding_attention", "full_attention"]}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    vision |= {"num_hidden_layers": 1, "image_size": 32, "patch_size": 2}
+    model = AutoModelForCausalLM.from_config(Gemma3Config(text_config=text, vision_config=vision))
+    assert is_causal(model) and why_not_served(model, 100) is None
+    model.save_pretrained(tmp_path)
+    lora = {"target_modules": r".*language_model.*_proj"}
+    assert_exact(load(tmp_path, lora=lora), random_batch(1))
+
+
+def test_a_sampling_step_shares_its_products_among_threads(tiny, monkeypatch):
+    model, ids = load(tiny(), attention_bias=True).eval(), torch.arange(5, 9)[:, None]
+    for name, parameter in model.named_parameters():
+        parameter.data += 0.1 * name.endswith("bias")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    with torch.no_grad():
+        stock = model(ids).logits
+        with path_for(model).sampling(model), patch("torch.bmm", wraps=torch.bmm) as products:
+            torch.testing.assert_close(model(ids).logits, stock, rtol=1e-4, atol=1e-4)
+    assert products.call_count >= 2 * 7
+
+
+@pytest.mark.parametrize("family", ["mistral", "gpt2"])
+def test_a_reward_model_is_exact(tiny, family):
+    lora = {"task_type": "SEQ_CLS"}
+    options = {"auto": AutoModelForSequenceClassification, "num_labels": 1, "pad_token_id": 1}
+    model, batch = load(tiny(family), lora=lora, **options), random_batch(1)
+    stock = model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+    expected, path = gradients(model, stock.sigmoid().sum()), path_for(model)
+    with path.training(model):
+        fast = path.score(model, batch).logits
+        assert_same_gradients(gradients(model, fast.sigmoid().sum()), expected)
+    torch.testing.assert_close(fast, stock, rtol=1e-4, atol=1e-4)
+
+
+def varlen_on_a_cpu(query, key, value, queries, keys, most_q, most_k, *, scale, window_size, **_):
+    """What flash attention's variable-length kernel is documented to compute."""
+    assert (queries.diff().max(), keys.diff().max()) == (most_q, most_k)
+    assert queries.dtype == keys.dtype == torch.int32 and window_size[1] == 0
+    sizes, outputs = keys.diff().tolist(), []
+    for parts in zip(
+        query.split(queries.diff().tolist()), key.split(sizes), value.split(sizes), strict=True
+    ):
+        places = torch.arange(len(parts[1]))
+        behind = places[-len(parts[0]) :, None] - places
+        seen = (behind >= 0) & ((behind <= window_size[0]) | (window_size[0] == -1))
+        output = torch.nn.functional.scaled_dot_product_attention(
+            *(part.transpose(0, 1) for part in parts), seen, scale=scale, enable_gqa=True
+        )
+        outputs.append(output.transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_the_spans_for_a_variable_length_kernel_are_exact(tiny, family, monkeypatch):
+    calls, real = [], attention.varlen.varlen_attn
+
+    def kernel(*inputs, **settings):
+        calls.append(real(*(t.to("meta") if torch.is_tensor(t) else t for t in inputs), **settings))
+        return varlen_on_a_cpu(*inputs, **settings)
+
+    monkeypatch.setattr(attention, "has_varlen_kernel", lambda *_: True)
+    monkeypatch.setattr(attention.varlen, "varlen_attn", kernel)
+    model = load(tiny(family), checkpointing=True)
+    assert_exact(model, random_batch(1, rows=3), FastPath(attention.VARLEN))
+    assert len(calls) == 2 * 2
+    batch = random_batch(0, rows=16)
+    batch["input_ids"][:, :28] = 7
+    monkeypatch.setattr(attention, "MOST_COPIES", 16)
+    assert_exact(model, batch, FastPath(attention.VARLEN))
+    assert len(calls) == 2 * 2 + 2 * 3  # once more for each layer, to keep no copies of the keys
+
+
+def test_the_model_is_left_as_it_was(tiny):
+    model, batch = load(tiny()), random_batch(1)
+    before = model(batch["input_ids"]).logits
+    with pytest.raises(IndexError):
+        path_for(model).predict(model, batch | {"input_ids": batch["input_ids"] + 1000})
+    assert model.config._attn_implementation == "sdpa"
+    assert model(batch["input_ids"]).logits.equal(before)

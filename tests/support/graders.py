@@ -1,0 +1,21 @@
+from pydantic import TypeAdapter
+
+from core.graders import Answer, GraderSet
+from core.protocol.tasks import Access
+from core.spec.graders import Graders
+
+GRADERS = TypeAdapter(Graders)
+
+
+def panel(*graders, roots=(), model=None, **options):
+    access = Access(grader_roots=list(roots))
+    return GraderSet(GRADERS.validate_python(list(graders)), access, model, **options)
+
+
+def score(grader, completion, **row):
+    with panel(grader) as graders:
+        return graders.grade([Answer(completion=completion, **row)]).rewards[0]
+
+
+def rewards(graders, *completions, **row):
+    return graders.grade([Answer(completion=text, **row) for text in completions]).rewards

@@ -1,0 +1,1 @@
+"""Finds this box's devices and their free memory, without importing torch."""

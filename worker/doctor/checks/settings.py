@@ -1,0 +1,71 @@
+"""The `TUNERY_*` variables, and the trackers' own."""
+
+import os
+from collections.abc import Iterator
+from typing import get_args
+
+from pydantic import ValidationError
+
+from core import trackers
+from core.errors import did_you_mean
+from core.settings import Settings
+from core.spec.trackers import TrackerType
+from worker.doctor.checks import Finding
+
+_PREFIX = "TUNERY_"
+_READ_ELSEWHERE = ("URL", "API_KEY", "LISTEN")  # by clients, and by the compose file
+
+
+def usable_settings() -> Settings:
+    """A bad value gives way to its default, so that the other checks can run."""
+    fields = Settings.model_fields
+    return Settings(**{n: fields[n].get_default(call_default_factory=True) for n in _bad_values()})
+
+
+def check_settings() -> list[Finding]:
+    mend = "Correct it, or unset it for the default. The service will not start with it."
+    findings = [
+        Finding("fail", f"{_PREFIX}{name.upper()}: {problem}.", mend)
+        for name, problem in _bad_values().items()
+    ]
+    findings += [*_unknown_names(), *_missing_roots(usable_settings())]
+    return findings or [Finding("ok", "Every TUNERY_* variable is known and valid.")]
+
+
+def _bad_values() -> dict[str, str]:
+    try:
+        Settings()
+    except ValidationError as error:
+        return {str(e["loc"][0]): e["msg"].removeprefix("Value error, ") for e in error.errors()}
+    return {}
+
+
+def _unknown_names() -> Iterator[Finding]:
+    known = [*(name.upper() for name in Settings.model_fields), *_READ_ELSEWHERE]
+    for variable in sorted(os.environ):
+        name = variable.upper().removeprefix(_PREFIX)
+        if variable.upper().startswith(_PREFIX) and name not in known:
+            # Without the prefix, which would make any two names look alike.
+            nearest = did_you_mean(name, known).strip().replace("'", f"'{_PREFIX}", 1)
+            mend = nearest or "Unset it. docs/deployment.md lists the settings."
+            yield Finding("warn", f"{variable} is no setting, and is ignored.", mend)
+
+
+def _missing_roots(settings: Settings) -> Iterator[Finding]:
+    for name in ("model_roots", "data_roots", "grader_roots"):
+        for folder in getattr(settings, name):
+            if not os.path.isdir(folder):  # noqa: PTH112  (Path's raises if it may not look)
+                detail = f"{_PREFIX}{name.upper()} names {folder}, which is no folder."
+                yield Finding("warn", detail, "Mount it, or correct the path.")
+
+
+def check_trackers() -> Iterator[Finding]:
+    """An extra that nobody has asked for is no fault."""
+    for kind in get_args(TrackerType):
+        step = trackers.missing_step(kind)
+        if step is None:
+            yield Finding("ok", f"{kind} is ready for jobs to name.")
+        elif kind != "tensorboard" and trackers.is_configured(kind):
+            yield Finding("fail", f"{kind} is configured and not installed.", f"To use it, {step}.")
+        else:
+            yield Finding("ok", f"{kind} is off.", f"To use it, {step}.")

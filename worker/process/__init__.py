@@ -1,0 +1,1 @@
+"""Starts the child processes that run stages, watches them, and ends them."""

@@ -1,0 +1,160 @@
+"""The worker's side of its child processes: starting one, hearing it, and ending it."""
+
+import json
+import logging
+import os
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from core.protocol.tasks import MESSAGE, Outcome, Update
+from worker.process.environment import stage_environment
+from worker.process.redaction import Redactor
+
+READY, BEAT, STOP, LAPSED = b"R", b".", b"S", "lapsed"
+logger = logging.getLogger("tunery")
+
+
+class ForkServer:
+    def __init__(self, gpus: list[str], patience_seconds: float, threads: int | None) -> None:
+        self._patience_seconds = patience_seconds
+        own_threads = {"OMP_NUM_THREADS": str(threads)} if threads else {}
+        self._environment = own_threads | stage_environment(gpus)
+        self._lock = threading.Lock()
+        self._launch()
+
+    def start(
+        self, stage: str, task: Any, gpus: list[str], log: Callable[[bytes], None]
+    ) -> "Child":
+        lifeline, keepers_end = socket.socketpair()
+        # Not a pipe, since the chat process also takes its orders on it.
+        messages, messages_in = (end.detach() for end in socket.socketpair())
+        output, output_in = os.pipe()
+        child = Child(lifeline, messages, output, log)
+        try:
+            with self._lock:
+                self._wait_until_ready()
+                socket.send_fds(
+                    self._control, [b"F"], [keepers_end.fileno(), messages_in, output_in]
+                )
+        except BaseException:
+            child.close()
+            raise
+        finally:
+            keepers_end.close()
+            os.close(messages_in)
+            os.close(output_in)
+        request = {"stage": stage, "task": task, "gpus": ",".join(gpus)}
+        encoded = json.dumps(request | {"patience_seconds": self._patience_seconds}).encode()
+        child.say(len(encoded).to_bytes(8) + encoded)
+        return child
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def _launch(self) -> None:
+        self._control, its_end = socket.socketpair()
+        with its_end:
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-u",
+                    "-m",
+                    "worker.process.forkserver",
+                    str(its_end.fileno()),
+                ],
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[its_end.fileno()],
+                cwd="/",  # so that no hub id is taken for a folder
+                start_new_session=True,
+            )
+        self._is_ready = False
+
+    def _wait_until_ready(self) -> None:
+        if self._process.poll() is not None:
+            logger.warning("The fork server died; starting another.")
+            self._control.close()
+            self._launch()
+        self._is_ready = self._is_ready or self._control.recv(1) == READY
+        if not self._is_ready:
+            raise RuntimeError("the training libraries do not import; see the worker's log")
+
+
+class Child:
+    """One stage's process. Closing this kills it."""
+
+    def __init__(
+        self, lifeline: socket.socket, messages: int, output: int, log: Callable[[bytes], None]
+    ) -> None:
+        self.ending: str | None = None  # from the keeper, once the process has ended
+        self.pid: int | None = None  # from the process, in its first line
+        self._lifeline, self._messages, self._output, self._log = lifeline, messages, output, log
+        self._lines = {messages: Redactor(), output: Redactor()}
+        self._selector = selectors.DefaultSelector()
+        for source in (lifeline, messages, output):
+            self._selector.register(source, selectors.EVENT_READ)
+
+    @property
+    def is_running(self) -> bool:
+        return self.ending is None
+
+    def receive(self, seconds: float) -> list[Update | Outcome]:
+        """What has arrived, waiting up to `seconds` for something to."""
+        return [MESSAGE.validate_json(line) for line in self.receive_lines(seconds)]
+
+    def receive_lines(self, seconds: float) -> list[bytes]:
+        ready = [key.fd for key, _ in self._selector.select(seconds)]
+        # The keeper speaks last, so the pipes are drained before it is heard.
+        if ready == [self._lifeline.fileno()]:
+            with suppress(OSError):
+                self.ending = self._lifeline.recv(64).decode()
+            self.ending = self.ending or str(-signal.SIGKILL)
+        if self._output in ready:
+            self._log(self._read(self._output))
+        lines = self._read(self._messages).splitlines() if self._messages in ready else []
+        if lines and self.pid is None:
+            self.pid = int(lines.pop(0))
+        return lines
+
+    def send_line(self, line: bytes) -> None:
+        """To the process itself. Short, so that one which does not read holds up nobody."""
+        with suppress(OSError):  # it has ended, which `receive` will find
+            os.write(self._messages, line + b"\n")
+
+    def say(self, word: bytes) -> None:
+        with suppress(OSError):  # it has ended, which `receive` will find
+            self._lifeline.sendall(word)
+
+    @property
+    def how_it_ended(self) -> str:
+        code = int(self.ending or 0)
+        return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+
+    def close(self) -> None:
+        """Returns once the process is dead, so that its device is really free."""
+        with suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+            self._lifeline.settimeout(30)
+            self._lifeline.recv(64)
+        self._selector.close()
+        self._lifeline.close()
+        os.close(self._messages)
+        os.close(self._output)
+
+    def _read(self, pipe: int) -> bytes:
+        chunk = b""
+        with suppress(ConnectionResetError):  # it ended with a line unread
+            chunk = os.read(pipe, 2**16)
+        if not chunk:
+            self._selector.unregister(pipe)
+        # A message ends with its line; a crash may leave half of one, which is dropped.
+        return self._lines[pipe].feed(chunk, flush=not chunk and pipe == self._output)

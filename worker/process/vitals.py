@@ -1,0 +1,132 @@
+"""Telling a stage that hangs from one that is slow, and an out-of-memory kill from a crash."""
+
+import mmap
+import re
+import signal
+import time
+from contextlib import suppress
+
+import psutil
+
+from core.protocol.tasks import HeldOutMeasured, StepDone, Update
+from core.store.recovery import Fault
+from worker.devices.discovery import kernel_file
+from worker.process.children import Child
+
+# Between steps a hang may spin, as a stuck collective does, so there only reports count.
+LONGEST_GAPS = 10
+# Elsewhere a stage may be silent for long, but then it computes, reads or writes.
+BUSY_CORES, BUSY_BYTES_PER_SECOND = 0.01, 1000
+# A checkpoint can take many steps' time. A stage that moves this much is writing or hashing one.
+SAVING_BYTES_PER_SECOND = 20_000
+# While a stage waits for a flush its own counters stand still, and the kernel's disk writes go on.
+FLUSHING_BYTES_PER_SECOND = 2**20
+_MEND = "Look in the job's log for the cause"
+
+
+class Vitals:
+    def __init__(self, child: Child, stall_seconds: float) -> None:
+        self._child, self._stall_seconds, self._oom_kills = child, stall_seconds, oom_kills()
+        self._reported_at = self._busy_at = self._looked_at = time.monotonic()
+        self._work, self._longest_gap = (0.0, 0), 0.0
+        self._saving_at, self._written = self._reported_at, _written_to_disks()
+        self._is_stepping = self._has_worried = False
+
+    def note(self, update: Update) -> None:
+        now = time.monotonic()
+        if isinstance(update, StepDone | HeldOutMeasured):
+            self._longest_gap = max(self._longest_gap, now - self._reported_at)
+        if isinstance(update, StepDone):
+            self._is_stepping = update.seconds_left > 0
+        self._reported_at = self._busy_at = now
+
+    def stall(self) -> Fault | None:
+        now = time.monotonic()
+        if now - self._looked_at >= self._stall_seconds / 4:
+            self._look(now)
+        if self._looked_at - self._busy_at >= self._stall_seconds:
+            what = f"did nothing for {now - self._busy_at:.0f} s"
+        elif (
+            self._is_stepping
+            and now - max(self._reported_at, self._saving_at)
+            > LONGEST_GAPS * self._longest_gap + self._stall_seconds
+        ):
+            what = f"finished no step for {self._silence:.0f} s"
+        else:
+            return None
+        mend = f"{_MEND}, or raise TUNERY_STALL_SECONDS"
+        return Fault("stalled", f"The job's process {what}, and was ended.", mend)
+
+    def worry(self) -> str | None:
+        """Once, for a stage that is busy and says nothing: it may be right to."""
+        if self._has_worried or self._silence < 2 * self._stall_seconds:
+            return None
+        self._has_worried = True
+        return f"The job's process is busy, but has reported nothing for {self._silence:.0f} s."
+
+    def was_killed_for_memory(self) -> bool:
+        return self._child.ending == str(-signal.SIGKILL) and oom_kills() > self._oom_kills
+
+    def crash(self) -> Fault:
+        return Fault("process_crashed", f"The job's process {self._child.how_it_ended}.", _MEND)
+
+    @property
+    def _silence(self) -> float:
+        return time.monotonic() - self._reported_at
+
+    def _look(self, now: float) -> None:
+        work, passed = _work_of(self._child.pid), now - self._looked_at
+        # Not only more: a helper process that has ended takes its counts with it.
+        seconds, size = (abs(new - old) for new, old in zip(work, self._work, strict=True))
+        if seconds > BUSY_CORES * passed or size > BUSY_BYTES_PER_SECOND * passed:
+            self._busy_at = now
+        written = _written_to_disks()
+        is_flushing = written - self._written > FLUSHING_BYTES_PER_SECOND * passed
+        if size > SAVING_BYTES_PER_SECOND * passed or (
+            is_flushing and _waits_for_disk(self._child.pid)
+        ):
+            self._busy_at = self._saving_at = now
+        self._work, self._written, self._looked_at = work, written, now
+
+
+def _work_of(pid: int | None) -> tuple[float, int]:
+    """The processor seconds and the bytes moved so far, of a process and all below it."""
+    seconds, size = 0.0, 0
+    for process in _with_descendants(pid):
+        with suppress(psutil.Error, AttributeError, ValueError):  # not every system counts I/O
+            seconds += sum(process.cpu_times()[:2])
+            counters = process.io_counters()
+            # Writes through a memory map show only in `write_bytes`.
+            size += counters.read_chars + max(counters.write_chars, counters.write_bytes)
+    return seconds, size
+
+
+def _waits_for_disk(pid: int | None) -> bool:
+    for process in _with_descendants(pid):
+        with suppress(psutil.Error):
+            if process.status() == psutil.STATUS_DISK_SLEEP:
+                return True
+    return False
+
+
+def _with_descendants(pid: int | None) -> list[psutil.Process]:
+    with suppress(psutil.Error):
+        if pid:
+            top = psutil.Process(pid)
+            return [top, *top.children(recursive=True)]
+    return []
+
+
+def _written_to_disks() -> int:
+    """Returns the bytes that the kernel has written back so far, to network disks too."""
+    pages = re.search(r"^nr_written (\d+)", kernel_file("/proc/vmstat"), re.MULTILINE)
+    return int(pages[1]) * mmap.PAGESIZE if pages else 0
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for memory: in this control group, if it says."""
+    own = re.search(r"^0::(.*)", kernel_file("/proc/self/cgroup"), re.MULTILINE)
+    for path in (f"/sys/fs/cgroup{own[1] if own else ''}/memory.events", "/proc/vmstat"):
+        if count := re.search(r"^oom_kill (\d+)", kernel_file(path), re.MULTILINE):
+            return int(count[1])
+    return 0

@@ -1,0 +1,1 @@
+"""Supervises plans, jobs and chat requests."""

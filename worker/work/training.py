@@ -1,0 +1,162 @@
+"""One attempt at a job on its devices: train, export, evaluate, check, publish."""
+
+import time
+from functools import partial
+from typing import Any
+
+from core.errors import TuneryError
+from core.folders import remove
+from core.protocol.tasks import START_EVIDENCE, JobTask, MemoryRanOut, StepDone, Update
+from core.spec.hardware import Device
+from core.spec.plan import Plan
+from core.spec.report import EvaluationError, Report
+from core.store import artifacts, checkpoints, lost_files, peaks, progress, recovery, states
+from core.store.database import Transaction
+from core.store.leases import Lease
+from core.store.policy import current_policy
+from core.store.tables import Job, Json
+from worker.work.supervisor import Context, Lost, Supervisor
+
+_NOTHING_LEFT = (
+    "The job ran out of memory while {stage}, and no smaller micro-batch or recomputation is left "
+    'to try. Lower training.max_length, set "quantization": "nf4", or use more devices.'
+)
+
+
+class Training(Supervisor[Job]):
+    def __init__(self, context: Context, job: Job, devices: list[Device]) -> None:
+        super().__init__(context, Lease(Job, job.id, job.attempt), job.id)
+        assert job.needs
+        self.devices, self.memory_bytes = devices, job.needs["memory_bytes"]
+        self._folder = self.storage.attempt(job.id, job.attempt)
+        self._holds_exports, self._began = False, time.monotonic()
+        self._estimate = job.needs.get("uncorrected_memory_bytes")
+        self._peak, self._has_stepped = 0, False
+
+    def work(self) -> None:
+        if self.write(lambda tx, job: lost_files.plan_again_if_lost(tx, self.storage, job)):
+            return
+        self._task = self.write(self._make_task)
+        remove(self._folder)  # a restored home may be newer than its database
+        self._folder.mkdir(parents=True)
+        spec = self._task.plan.spec
+        if spec.evaluates:
+            report = self._run("evaluate", "evaluating")
+        else:
+            trained = self._run("train", "loading")
+            self._run("export", "exporting", **trained)
+            evaluated = self._evaluate(trained) if spec.trains else Report.empty().model_dump()
+            report = self._run("check", "checking", evaluated=evaluated)
+        self.write(partial(self._succeed, report=report))
+
+    def _evaluate(self, trained: Json) -> Json:
+        """However the evaluation fails, the job goes on to publish what it has trained."""
+        tries = self.write(lambda tx, _: current_policy(tx).max_failures)
+        self._holds_exports = True
+        try:
+            for _ in range(tries):
+                try:
+                    return self._run("evaluate", "evaluating", **trained)
+                except Lost as lost:
+                    if lost.fault == recovery.WORKER_LOST:
+                        raise
+                    self._log(f"{lost.fault.what}\n".encode())
+                    message = f"{lost.fault.what} {lost.fault.mend}."
+                    failure = EvaluationError(message=message, code=lost.fault.code)
+        except TuneryError as error:
+            failure = EvaluationError(message=error.message, code=error.code, param=error.param)
+        finally:
+            self._holds_exports = False
+        return Report.empty(failure).model_dump()
+
+    def _run(self, stage: str, shown_as: str, **given: Any) -> Json:
+        self.write(partial(self._begin, shown_as=shown_as))
+        began, self.can_checkpoint = time.monotonic(), False
+        gpus = [device.id for device in self.devices if device.kind == "cuda"]
+        finished = self.run_stage(stage, self._task.model_dump(mode="json") | given, gpus)
+        seconds, peak = time.monotonic() - began, finished.peak_memory_bytes
+        self._peak = max(self._peak, peak)
+        message = f"The {stage} stage took {seconds:.1f} s and {peak / 2**30:.2f} GiB at its peak."
+        cost: Json = {"stage": stage, "seconds": seconds, "peak_memory_bytes": peak}
+        self.write(lambda tx, job: states.add_event(tx, job, "stage", message, **cost))
+        return finished.result
+
+    def _begin(self, tx: Transaction, job: Job, shown_as: str) -> None:
+        if shown_as != "loading" and job.stop_reason not in ("pause", "drain"):
+            job.stop_reason = None  # it came with the last step; to finish is now the quicker way
+        states.set_progress(job, stage=shown_as)
+
+    def is_asked_to_stop(self, row: Job) -> bool:
+        return row.stop_reason is not None or self._has_evaluated_too_long(row)
+
+    def _has_evaluated_too_long(self, job: Job) -> bool:
+        """The queue holds a job to its time limit only while it has steps to do."""
+        seconds = job.seconds_used + time.monotonic() - self._began
+        limit = job.time_limit_seconds
+        return limit is not None and seconds >= limit and self._task.plan.spec.evaluates
+
+    def record(self, tx: Transaction, row: Job, update: Update) -> None:
+        self.can_checkpoint |= isinstance(update, StepDone)
+        self._has_stepped |= isinstance(update, StepDone)
+        # Below the estimate, it was another program that took the memory.
+        if isinstance(update, MemoryRanOut) and update.peak_memory_bytes > self.memory_bytes:
+            self._record_peak(tx, update.peak_memory_bytes)
+        keep_last = self._task.plan.spec.training.keep_checkpoints
+        progress.record(tx, self.storage, row, update, keep_last)
+
+    def _record_peak(self, tx: Transaction, peak: int) -> None:
+        if self._estimate:  # a plan of an older release was estimated in another way
+            for name in {device.name for device in self.devices}:
+                peaks.record(tx, name, self._estimate, peak)
+
+    def fail(self, tx: Transaction, row: Job, error: Json) -> None:
+        if error["code"] != "out_of_memory":
+            states.fail(tx, row, error)
+        elif not recovery.retry_in_less_memory(tx, row):
+            states.fail(tx, row, error | {"message": _NOTHING_LEFT.format(**row.progress)})
+
+    def release(self, tx: Transaction, row: Job) -> None:
+        if row.stop_reason is None and self._has_evaluated_too_long(row):
+            row.stop_reason = "time_limit"
+        states.stopped(tx, row)
+
+    def tidy(self) -> None:
+        for path in [] if self._holds_exports else self._folder.glob("*"):
+            if not path.name.startswith("checkpoint-"):
+                remove(path)
+
+    def _make_task(self, tx: Transaction, job: Job) -> JobTask:
+        # Checkpoints cannot be resumed without what was measured before the first step.
+        can_resume = (self.storage.job(job.id) / START_EVIDENCE).is_file()
+        if not can_resume:
+            lost_files.start_over(tx, self.storage, job, "Its checkpoints cannot be resumed.")
+        kept = [self.storage.home / c.path for c in checkpoints.newest_first(tx, job.id)]
+        # What lost attempts left behind; a checkpoint that SQL does not know was never promised.
+        for path in self.storage.job(job.id).glob("attempt-*/*"):
+            if path not in kept:
+                tx.after_commit(partial(remove, path))
+        assert job.plan.prepared_attempt
+        settings = self.context.service.settings
+        return JobTask(
+            job_id=job.id,
+            plan=Plan.model_validate(job.plan.result),
+            prepared=self.storage.prepared(job.id, job.plan.prepared_attempt),
+            job_folder=self.storage.job(job.id),
+            attempt_folder=self._folder,
+            checkpoints=kept if can_resume else [],
+            access=settings.access,
+            checkpoint_seconds=settings.checkpoint_seconds,
+        )
+
+    def _succeed(self, tx: Transaction, job: Job, report: Json) -> None:
+        task = self._task
+        names = [check["artifact"] for check in report["checks"]]
+        artifacts.publish_exports(tx, self.storage, job, task.exports, names)
+        last = job.progress["total_steps"]
+        checkpoints.prune(tx, self.storage, job, task.plan.spec.training.keep_checkpoints, last)
+        states.succeed(tx, job, report)
+        if self._has_stepped:
+            self._record_peak(tx, self._peak)
+        tx.after_commit(self.tidy)
+        for path in (task.prepared, task.start_evidence):
+            tx.after_commit(partial(remove, path))
