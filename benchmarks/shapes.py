@@ -36,6 +36,13 @@ SHAPES = {
     "qwen3.5-90m": lambda: hf.Qwen3_5TextConfig(
         **_sizes(512, 1536, 12, 4, 2, 32_000), linear_num_key_heads=4, linear_num_value_heads=8
     ),
+    # About Qwen3.5-0.8B's proportions: three gated delta layers to each attention layer.
+    "qwen3.5-150m": lambda: hf.Qwen3_5TextConfig(
+        **_sizes(640, 1920, 16, 5, 1, 49_152),
+        linear_num_key_heads=10,
+        linear_num_value_heads=10,
+        **_TIED,
+    ),
     "qwen3-moe-140m": lambda: hf.Qwen3MoeConfig(
         **_sizes(512, 1536, 8, 8, 2, 32_000), **_experts(32, 4, 256)
     ),
@@ -50,7 +57,7 @@ SHAPES = {
 
 
 def write_model(name: str, folder: Path, shard_size: str = "5GB") -> None:
-    """In bfloat16, as models are published."""
+    """Saves a random model of that shape with a tokenizer, in bfloat16 as models are published."""
     hf.logging.disable_progress_bar()
     tokenizer, config = make_tokenizer(), SHAPES[name]()
     config.bos_token_id, config.pad_token_id = tokenizer.bos_token_id, None
