@@ -19,7 +19,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from core.engine.gather import gather_rows
-from core.engine.layout import Layout
+from core.engine.layout import TreeMask
 from core.engine.tree import PrefixTree
 
 EAGER, SDPA, VARLEN = "prefix_tree_eager", "prefix_tree_sdpa", "prefix_tree_varlen"
@@ -38,8 +38,8 @@ def over(tree: PrefixTree) -> Iterator[None]:
         _tree.reset(token)
 
 
-def _layout(*, mask_function: Callable, device: torch.device, **_: Any) -> Layout:
-    return Layout(_tree.get(), mask_function, device)
+def _layout(*, mask_function: Callable, device: torch.device, **_: Any) -> TreeMask:
+    return TreeMask(_tree.get(), mask_function, device)
 
 
 def _attend(
@@ -48,7 +48,7 @@ def _attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: Layout,
+    attention_mask: TreeMask,
     **settings: Any,
 ) -> tuple[torch.Tensor, None]:
     return kernel(module, query, key, value, attention_mask, **settings), None
@@ -91,7 +91,11 @@ def _is_ampere(device: torch.device) -> bool:
 
 
 def _in_spans(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout, scale: float | None
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    layout: TreeMask,
+    scale: float | None,
 ) -> torch.Tensor:
     """Where a span has fewer queries than keys, the kernel takes them to be the last."""
     spans = layout.spans(query.device)

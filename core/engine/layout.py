@@ -43,7 +43,7 @@ class Spans:
     keys: torch.Tensor | None
 
 
-class Layout:
+class TreeMask:
     """Stands where the model expects a mask, and is made once for all the layers that share it."""
 
     def __init__(self, tree: PrefixTree, rule: Callable, device: torch.device) -> None:
@@ -52,7 +52,7 @@ class Layout:
         self._blocks: dict[tuple, Blocks] = {}
         self._spans: dict[torch.device, Spans] = {}
 
-    def __getitem__(self, index: tuple[slice, ...]) -> "Layout":
+    def __getitem__(self, index: tuple[slice, ...]) -> "TreeMask":
         """Allows slices that keep everything, which Gemma 4 takes before its key-sharing layers."""
         if any(part not in (slice(None), slice(0, None)) for part in index):
             raise NotImplementedError("it takes a part of its attention mask")
