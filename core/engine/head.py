@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.functional import linear
+
+from core.engine.products import product
 
 TILE_LOGITS = 2**19  # few enough to stay in a CPU's cache
 
@@ -27,7 +28,7 @@ class Head:
 
     def logits(self, hidden: torch.Tensor, tile: slice) -> torch.Tensor:
         bias = None if self.bias is None else self.bias[tile].to(hidden.dtype)
-        logits = linear(hidden, self.weight[tile].to(hidden.dtype), bias).float()
+        logits = product(hidden, self.weight[tile].to(hidden.dtype), bias).float()
         if self.softcap:
             logits.mul_(self.scale / self.softcap).tanh_()
         factor = (self.softcap or self.scale) / self.temperature
@@ -82,7 +83,7 @@ class _Targets(torch.autograd.Function):
             moment = moment * decay + logits.mul_(odds).sum(dim=1)
             if learns:
                 expected.mul_(decay[:, None])
-                expected += pull.to(hidden.dtype) @ head.weight[tile].to(hidden.dtype)
+                expected += product(pull.to(hidden.dtype), head.weight[tile].to(hidden.dtype).T)
         if learns:
             own = head.weight[targets].float()
             own = own * head.cap_slope(chosen)[:, None] if head.softcap else own

@@ -11,10 +11,9 @@ from typing import Any, Self
 
 import torch
 from peft.tuners.lora import LoraLayer
-from torch.nn.functional import linear
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-FEW_ROWS = 64
+from core.engine.products import add_product, linear, product
 
 
 def faster_forward(module: torch.nn.Module) -> Callable | None:
@@ -22,7 +21,7 @@ def faster_forward(module: torch.nn.Module) -> Callable | None:
         return adapter.forward
     if adapter := mlp_adapter(module):
         return partial(_gated_mlp, module, adapter)
-    return partial(_plain, module) if _is_frozen_linear(module) else None
+    return partial(_linear_layer, module) if type(module) is torch.nn.Linear else None
 
 
 @dataclass(frozen=True)
@@ -64,23 +63,27 @@ class _Adapter:
         return outputs.unflatten(0, inputs.shape[:-1])
 
     def add(self, outputs: torch.Tensor, low: torch.Tensor) -> torch.Tensor:
-        add = outputs.addmm if torch.is_grad_enabled() else outputs.addmm_
-        return add(low.to(outputs.dtype), self.up.weight.to(outputs.dtype).T, alpha=self.scale)
+        low, up = low.to(outputs.dtype), self.up.weight.to(outputs.dtype)
+        if torch.is_grad_enabled():
+            return outputs.addmm(low, up.T, alpha=self.scale)
+        return add_product(outputs, low, up, self.scale)
 
 
 class _Adapted(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
         rows, down, up, weight, bias, ctx.scale = inputs
-        low = linear(rows, down).mul_(ctx.scale)
+        low = product(rows, down).mul_(ctx.scale)
         ctx.save_for_backward(rows, down, up, weight, low)
-        return linear(rows, weight, bias).addmm_(low, up.T)
+        return add_product(product(rows, weight, bias), low, up)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         rows, down, up, weight, low = ctx.saved_tensors
-        of_low = (gradient @ up).mul_(ctx.scale)
-        of_rows = (gradient @ weight).addmm_(of_low, down) if ctx.needs_input_grad[0] else None
+        of_low = product(gradient, up.T).mul_(ctx.scale)
+        of_rows = None
+        if ctx.needs_input_grad[0]:
+            of_rows = add_product(product(gradient, weight.T), of_low, down.T)
         return of_rows, of_low.T @ rows, gradient.T @ low, None, None, None
 
 
@@ -131,14 +134,5 @@ def _is_frozen_linear(layer: Any) -> bool:
     return not layer.weight.requires_grad and (layer.bias is None or not layer.bias.requires_grad)
 
 
-def _plain(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
-    """For the few rows of a sampling step, the CPU's matrix product keeps to about one thread. As a
-    batch of products, each thread reads its own part of the weight."""
-    weight, threads = layer.weight, torch.get_num_threads()
-    is_few = inputs.is_cpu and inputs.numel() <= FEW_ROWS * inputs.shape[-1]
-    if not is_few or torch.is_grad_enabled() or threads == 1 or len(weight) % threads:
-        return linear(inputs, weight, layer.bias)
-    rows = inputs.reshape(1, -1, inputs.shape[-1]).expand(threads, -1, -1)
-    parts = torch.bmm(rows, weight.unflatten(0, (threads, -1)).mT)
-    outputs = parts.transpose(0, 1).reshape(*inputs.shape[:-1], -1)
-    return outputs if layer.bias is None else outputs.add_(layer.bias)
+def _linear_layer(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
+    return linear(inputs, layer.weight, layer.bias)
