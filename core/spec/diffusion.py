@@ -73,10 +73,20 @@ class Diffusion(Objective):
     sampler: Sampler = Sampler()
     """The sampler's settings in the report, and its defaults in chat and in the exports."""
 
+    head = "masks"
     data_kind = "replies"
+    metrics = ("loss", "accuracy")
     allows_dropout = True
     lora_learning_rate = 3e-4
     full_learning_rate = 5e-5
+
+    @property
+    def masking(self) -> Self:
+        return self
+
+    @property
+    def held_out_passes(self) -> int:
+        return self.eval_draws
 
 
 class Denoiser(Record):

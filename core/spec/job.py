@@ -4,12 +4,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from core.spec.algorithms import Algorithm, Evaluate, Merge, Sft
+from core.spec.algorithms import Algorithm, Sft
 from core.spec.base import Section, invalid
 from core.spec.data import DataSpec
 from core.spec.evaluation import EvaluationSpec, KeepBest
-from core.spec.objective import Anchored, Objective
-from core.spec.preferences import Kto
+from core.spec.objective import Objective, Reference
 from core.spec.reinforcement import Online
 from core.spec.resources import Resources
 from core.spec.storable import check_storable
@@ -154,51 +153,74 @@ class JobSpec(Section):
 
     @property
     def trains(self) -> bool:
-        return not isinstance(self.algorithm, Merge | Evaluate)
+        """Whether the job takes optimizer steps."""
+        return self.algorithm.trains
+
+    @property
+    def makes_model(self) -> bool:
+        """Whether the job exports a model. Otherwise it runs `model` as it is."""
+        return self.algorithm.makes_model
 
     @property
     def evaluates(self) -> bool:
-        return isinstance(self.algorithm, Evaluate)
+        """Whether comparing two models is all that the job does."""
+        return self.algorithm.compares_models and not self.trains
 
     @property
     def baseline(self) -> str | None:
-        return self.algorithm.baseline if isinstance(self.algorithm, Evaluate) else None
+        """The model that the job compares `model` with, if the spec names one."""
+        return self.algorithm.named_baseline
 
     @property
     def objective(self) -> Objective | None:
-        """What decides how rows are read and measured."""
-        if isinstance(self.algorithm, Evaluate):
-            return self.algorithm.objective
-        return None if isinstance(self.algorithm, Merge) else self.algorithm
+        """The training algorithm that decides how the job's rows are read and measured."""
+        return self.algorithm.measured_as
+
+    @property
+    def trained_objective(self) -> Objective | None:
+        """The algorithm, if the job trains."""
+        return self.objective if self.trains else None
+
+    @property
+    def sampling(self) -> Online | None:
+        """The objective's sampling settings and graders, if it is reinforcement learning."""
+        return self.objective.sampling if self.objective else None
 
     @property
     def max_new_tokens(self) -> int:
-        """Of an answer in the report, once the plan has resolved it."""
-        if isinstance(self.objective, Online):
-            return self.objective.max_new_tokens
+        """The longest completion that the report generates, once the plan has resolved it."""
+        if self.sampling:
+            return self.sampling.max_new_tokens
         return self.evaluation.max_new_tokens or 0
 
     @property
     def best_metric(self) -> str:
+        """The held-out metric by which `training.keep_best` chooses a checkpoint."""
         asked = self.training.keep_best and self.training.keep_best.metric
-        return asked or self._metrics_in_training[0]
+        return asked or self._metric_names[0]
 
     @property
-    def _metrics_in_training(self) -> list[str]:
-        objective = self.objective
-        if isinstance(objective, Online):
-            return ["reward", *(f"reward/{grader.label}" for grader in objective.graders)]
-        return ["loss"] if isinstance(objective, Sft) else ["loss", "accuracy"]
+    def verdict_metric(self) -> str:
+        """The metric that decides the report's verdict. It depends on the spec alone."""
+        if self.evaluation.graders:
+            return "grade"
+        if self.baseline and self.objective and self.objective.held_out_reference:
+            return "accuracy"  # the loss rises with any drift from the reference, good or bad
+        return self._metric_names[0]
+
+    @property
+    def _metric_names(self) -> list[str]:
+        return self.objective.metric_names if self.objective else ["loss"]
 
     @property
     def allows_dropout(self) -> bool:
-        return isinstance(self.algorithm, Objective) and self.algorithm.allows_dropout
+        """Whether the job trains with dropout on."""
+        return bool(self.trained_objective and self.trained_objective.allows_dropout)
 
     @property
-    def reference(self) -> Literal["parent", "base"] | None:
-        """The reference policy, if one runs."""
-        algorithm = self.algorithm
-        return algorithm.reference if isinstance(algorithm, Anchored) and algorithm.beta else None
+    def reference(self) -> Reference | None:
+        """The reference policy, if one runs during training."""
+        return self.trained_objective.reference_policy if self.trained_objective else None
 
     def as_submitted(self) -> dict[str, Any]:
         """Only the fields that were given, since a field left out may be inherited."""
@@ -232,73 +254,23 @@ class JobSpec(Section):
         return self
 
     @model_validator(mode="after")
-    def _check_merge(self) -> Self:
-        if not isinstance(self.algorithm, Merge):
-            return self
-        if self.data is not None:
-            raise invalid("data", "A merge trains on nothing. Leave `data` out.")
-        if self.lora not in (None, LoraSpec()):
-            raise invalid("lora", "A merge takes the adapter as it is. Leave `lora` out.")
-        if self.training.model_dump(exclude_defaults=True, exclude={"max_length"}):
-            raise invalid("training", "A merge trains nothing. Leave `training` out.")
-        if self.evaluation != EvaluationSpec():
-            raise invalid("evaluation", 'A merge measures nothing. Use "algorithm": "evaluate".')
-        return self
-
-    @model_validator(mode="after")
-    def _check_evaluate(self) -> Self:
-        if not self.evaluates:
-            return self
-        if self.data is None or (self.data.eval is None) == (self.data.train is None):
-            raise invalid(
-                "data.eval", 'Give the rows to evaluate on, alone: {"eval": "<file id>"}.'
-            )
-        if self.lora not in (None, LoraSpec()):
-            raise invalid("lora", "An evaluation takes the model as it is. Leave `lora` out.")
-        if self.exports:
-            raise invalid("exports", 'An evaluation exports nothing. Use "algorithm": "merge".')
-        used = {"max_length", "whole_context", "seed", "micro_batch_tokens"}
-        for field in self.training.model_dump(exclude_defaults=True, exclude=used):
-            raise invalid(f"training.{field}", "An evaluation trains nothing. Leave this out.")
+    def _run_the_algorithms_checks(self) -> Self:
+        self.algorithm.check_job(self)
         return self
 
     @model_validator(mode="after")
     def _check_measures(self) -> Self:
-        if self.best_metric not in self._metrics_in_training:
-            known = ", ".join(self._metrics_in_training)
+        if self.best_metric not in self._metric_names:
+            known = ", ".join(self._metric_names)
             raise invalid("training.keep_best.metric", f"This algorithm's metrics are: {known}.")
         if self.evaluation.graders and self.evaluation.answers == 0:
             raise invalid("evaluation.answers", "The graders need answers. Raise this.")
         sampling = {"answers", "max_new_tokens", "temperature"}
-        if isinstance(self.objective, Online):
+        if self.sampling:
             for field in self.evaluation.model_dump(include=sampling, exclude_defaults=True):
                 raise invalid(
                     f"evaluation.{field}",
                     "In RL all of evaluation.max_rows are answered, by the algorithm's own "
                     'settings. For others, submit a job with "algorithm": "evaluate".',
                 )
-        return self
-
-    @model_validator(mode="after")
-    def _check_batch(self) -> Self:
-        algorithm, rows = self.algorithm, self.training.batch_size
-        if isinstance(algorithm, Kto) and algorithm.loss_type == "kto" and rows == 1:
-            raise invalid(
-                "training.batch_size",
-                "KTO estimates KL from each prompt with another row's reply. Use 2 or more.",
-            )
-        if isinstance(algorithm, Online) and rows % algorithm.minibatches:
-            raise invalid(
-                "algorithm.minibatches",
-                f"A batch of {rows} prompts does not divide into {algorithm.minibatches} "
-                "minibatches of whole groups. Choose a divisor of training.batch_size.",
-            )
-        if isinstance(algorithm, Online) and rows * algorithm.group_size == 1:
-            raise invalid(
-                "training.batch_size",
-                "One answer a step has nothing to be compared with. Raise this, or "
-                "algorithm.group_size.",
-            )
-        if isinstance(algorithm, Online) and algorithm.reference == "base" and not algorithm.beta:
-            raise invalid("algorithm.reference", "At a `beta` of 0 no reference runs. Raise it.")
         return self

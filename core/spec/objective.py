@@ -1,31 +1,98 @@
-"""What the config of every algorithm that trains has in common."""
+"""What every training algorithm declares: its head, its data, its metrics and its other models."""
 
-from typing import ClassVar, Literal
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
-from core.spec.base import Section
+from core.spec.job_kind import JobKind
 
-# What an algorithm needs of a row: replies to imitate, two replies in order (scored as replies, or
-# as whole conversations), one reply with its label, or a prompt to answer.
+if TYPE_CHECKING:
+    from core.spec.data_summary import RowCounts
+    from core.spec.diffusion import Diffusion
+    from core.spec.reinforcement import Online
+
+# What the model outputs: the next token, one score for a conversation, or the tokens under masks.
+Head = Literal["tokens", "score", "masks"]
+# What an algorithm needs from a row: completions to imitate, a better and a worse completion
+# (scored alone, or as whole conversations), a completion with its label, or only a prompt.
 DataKind = Literal["replies", "pairs", "conversation_pairs", "labelled", "prompts"]
+Reference = Literal["parent", "base"]
 
 
-class Objective(Section):
-    name: str
+class Objective(JobKind):
+    """The base class of the algorithms that train a model."""
 
+    trains = True
+    makes_model = True
+    compares_models = True
+
+    head: ClassVar[Head]
+    """What the trained model outputs."""
     data_kind: ClassVar[DataKind]
-    allows_dropout: ClassVar[bool] = False  # it would make two passes that are compared differ
+    """What the algorithm needs from each row."""
+    metrics: ClassVar[tuple[str, ...]]
+    """The held-out metrics that can choose the best checkpoint. The first decides the verdict."""
     lora_learning_rate: ClassVar[float]
     full_learning_rate: ClassVar[float]
+    allows_dropout: ClassVar[bool] = False
+    """Dropout is off unless this is set, because most losses compare two forward passes."""
+
+    @property
+    def measured_as(self) -> Self:
+        return self
+
+    @property
+    def metric_names(self) -> list[str]:
+        """`metrics`, and any further ones that depend on the algorithm's settings."""
+        return list(self.metrics)
+
+    @property
+    def reference_policy(self) -> Reference | None:
+        """The frozen model that the loss compares the policy with. None if there is none."""
+        return None
+
+    @property
+    def held_out_reference(self) -> Reference | None:
+        """The reference policy, if the held-out metrics need its log-probabilities too."""
+        return None if self.sampling else self.reference_policy
+
+    @property
+    def sampling(self) -> "Online | None":
+        """The sampling settings and graders, if the algorithm learns from its own completions."""
+        return None
+
+    @property
+    def masking(self) -> "Diffusion | None":
+        """The masking settings, if the algorithm's head is `masks`."""
+        return None
 
     @property
     def rows_together(self) -> int:
-        """How many sequences must share a forward pass."""
+        """How many sequences must share a forward pass, which sets the least memory of a step."""
         return 2 if self.data_kind in ("pairs", "conversation_pairs") else 1
+
+    @property
+    def sequences_per_example(self) -> int:
+        """How many times a step trains on each example of its batch: in RL, the group's size."""
+        return 1
+
+    @property
+    def held_out_passes(self) -> int:
+        """How many forward passes it takes to measure one held-out example."""
+        return 1
+
+    def warnings(self, rows: "RowCounts") -> Iterator[str]:
+        """Yields the algorithm's own warnings about the training rows, for the plan."""
+        yield from ()
 
 
 class Anchored(Objective):
-    """An algorithm that measures the model against a frozen reference."""
+    """The base class of the algorithms that compare the policy with a frozen reference policy."""
 
     reference: Literal["parent", "base"] = "parent"
-    """The reference policy: the model that the job starts from, or the bare base of its chain."""
+    """The reference policy. `parent` is the model that this job starts from. `base` is the model
+    that the first job of its chain started from."""
     beta: float
+
+    @property
+    def reference_policy(self) -> Reference | None:
+        return self.reference if self.beta else None

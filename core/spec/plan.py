@@ -8,10 +8,10 @@ from core.spec.data_summary import DataSummary
 from core.spec.diffusion import Denoiser
 from core.spec.hardware import DeviceNeeds
 from core.spec.job import JobSpec
+from core.spec.objective import Head as Head
 from core.spec.vocabulary import Vocabulary
 from core.spec.weights import Attention, Dtype, Quantization
 
-Head = Literal["tokens", "score", "masks"]
 BASELINE_FOLDER = "baseline"  # beside a plan's tokens, those of its named baseline
 
 

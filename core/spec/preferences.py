@@ -1,11 +1,16 @@
-"""The configs of the algorithms that learn from replies that are already judged."""
+"""The algorithms that learn from completions that are already ranked or labelled."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from core.spec.base import invalid
 from core.spec.objective import Anchored, Objective
+
+if TYPE_CHECKING:
+    from core.spec.data_summary import RowCounts
+    from core.spec.job import JobSpec
 
 DpoLoss = Literal[
     "sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair",
@@ -16,7 +21,7 @@ _SMOOTHED_LOSSES = {"exo_pair", "robust", "udpo", *SORTING_LOSSES}
 
 
 class Dpo(Anchored):
-    """Direct preference optimisation, on pairs of a better and a worse reply."""
+    """Direct preference optimisation, on pairs of a better and a worse completion."""
 
     name: Literal["dpo"]
     """The algorithm."""
@@ -27,10 +32,12 @@ class Dpo(Anchored):
     ) = "sigmoid"
     """One of TRL's losses, or several with their weights: `{"sigmoid": 1, "sft": 0.2}`."""
     label_smoothing: float = Field(0.0, ge=0, lt=0.5)
-    """The share of pairs taken to be the wrong way round, for `robust`, `exo_pair`, `udpo`, `aot`
-    and `aot_unpaired`."""
+    """The share of pairs that are assumed to be labelled the wrong way round. Only `robust`,
+    `exo_pair`, `udpo`, `aot` and `aot_unpaired` use it."""
 
+    head = "tokens"
     data_kind = "pairs"
+    metrics = ("loss", "accuracy")
     lora_learning_rate = 5e-5
     full_learning_rate = 1e-6
 
@@ -51,7 +58,8 @@ class Dpo(Anchored):
 
 
 class Kto(Anchored):
-    """Kahneman-Tversky optimisation, on replies labelled good or bad. A pair gives one of each."""
+    """Kahneman-Tversky optimisation, on completions labelled good or bad. A preference pair counts
+    as one of each."""
 
     name: Literal["kto"]
     """The algorithm."""
@@ -60,23 +68,51 @@ class Kto(Anchored):
     loss_type: Literal["kto", "apo_zero_unpaired"] = "kto"
     """`apo_zero_unpaired` has no KL term, which saves two forward passes a step."""
     desirable_weight: float = Field(1.0, gt=0)
-    """The weight of a good reply's loss."""
+    """The weight of a good completion's loss."""
     undesirable_weight: float = Field(1.0, gt=0)
-    """The weight of a bad reply's loss."""
+    """The weight of a bad completion's loss."""
 
+    head = "tokens"
     data_kind = "labelled"
+    metrics = ("loss", "accuracy")
     lora_learning_rate = 5e-5
     full_learning_rate = 1e-6
 
+    def check_job(self, job: "JobSpec") -> None:
+        if self.loss_type == "kto" and job.training.batch_size == 1:
+            raise invalid(
+                "training.batch_size",
+                "KTO estimates KL from each prompt with another row's reply. Use 2 or more.",
+            )
+
+    def warnings(self, rows: "RowCounts") -> Iterator[str]:
+        """Warns of unbalanced labels. KTO's paper advises a weighted ratio of 1 to 4/3."""
+        good, bad = rows.train - rows.labelled_bad, rows.labelled_bad
+        if not (good and bad):
+            yield f"Every reply is labelled {'good' if good else 'bad'}. KTO learns best from both."
+        elif not 2 / 3 <= good * self.desirable_weight / (bad * self.undesirable_weight) <= 2:
+            weight = f"{self.undesirable_weight * bad / good:.2g}"
+            yield (
+                f"{good} replies are good and {bad} bad. An algorithm.desirable_weight of "
+                f'{weight} would balance them: set "desirable_weight": {weight}.'
+            )
+
 
 class Reward(Objective):
-    """A reward model: one score for a conversation, higher for the better of a pair."""
+    """Trains a reward model, which gives a conversation one score. It learns to score the better
+    completion of a pair higher."""
 
     name: Literal["reward"]
     """The algorithm."""
     center_coefficient: float = Field(0.0, ge=0)
     """The weight of a loss that keeps scores around 0. 0.01 is usual."""
 
+    head = "score"
     data_kind = "conversation_pairs"
+    metrics = ("loss", "accuracy")
     lora_learning_rate = 2e-4
     full_learning_rate = 2e-5
+
+
+# A spec can name the algorithms in this union.
+PreferenceAlgorithm = Dpo | Kto | Reward

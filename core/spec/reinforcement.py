@@ -1,11 +1,15 @@
-"""The configs of the algorithms that learn from their own graded answers."""
+"""The reinforcement learning algorithms, which learn from the model's own graded completions."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field
 
+from core.spec.base import invalid
 from core.spec.graders import Graders
 from core.spec.objective import Anchored
+
+if TYPE_CHECKING:
+    from core.spec.job import JobSpec
 
 
 class Online(Anchored):
@@ -34,9 +38,40 @@ class Online(Anchored):
     minibatches: int = Field(1, ge=1, le=65_536)
     """Optimizer updates in each pass. It must divide `training.batch_size`."""
 
+    head = "tokens"
     data_kind = "prompts"
+    metrics = ("reward",)
     lora_learning_rate = 5e-5
     full_learning_rate = 1e-6
+
+    @property
+    def metric_names(self) -> list[str]:
+        return [*self.metrics, *(f"reward/{grader.label}" for grader in self.graders)]
+
+    @property
+    def sampling(self) -> Self:
+        return self
+
+    @property
+    def sequences_per_example(self) -> int:
+        return self.group_size
+
+    def check_job(self, job: "JobSpec") -> None:
+        prompts = job.training.batch_size
+        if prompts % self.minibatches:
+            raise invalid(
+                "algorithm.minibatches",
+                f"A batch of {prompts} prompts does not divide into {self.minibatches} "
+                "minibatches of whole groups. Choose a divisor of training.batch_size.",
+            )
+        if prompts * self.group_size == 1:
+            raise invalid(
+                "training.batch_size",
+                "One answer a step has nothing to be compared with. Raise this, or "
+                "algorithm.group_size.",
+            )
+        if self.reference == "base" and not self.beta:
+            raise invalid("algorithm.reference", "At a `beta` of 0 no reference runs. Raise it.")
 
 
 class Grpo(Online):
@@ -91,3 +126,7 @@ class Ppo(Online):
     """Give a step's per-token rewards a variance of 1, and keep their mean."""
     missing_terminator_penalty: float = Field(1.0, ge=0)
     """Taken from the reward of an answer that `max_new_tokens` cut off."""
+
+
+# A spec can name the algorithms in this union.
+ReinforcementAlgorithm = Grpo | Rloo | Ppo
