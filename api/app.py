@@ -11,8 +11,8 @@ from api.http.authentication import AuthMiddleware
 from api.http.dependencies import TheService
 from api.http.errors import DOCUMENTED, handle_errors
 from api.http.polls import QuickPolls
-from api.openai import grader_routes as fine_tuning_graders
-from api.openai import routes as fine_tuning
+from api.openai import grader_routes as openai_graders
+from api.openai import routes as openai_jobs
 from api.routes import (
     artifacts,
     chat,
@@ -73,7 +73,7 @@ def create_app(service: Service) -> FastAPI:
     )
     app.state.service, app.state.sweeper = service, Sweeper(service)
     app.state.is_stopping = lambda: False
-    app.state.board, app.state.monitoring = QueueView(service), Monitoring(service)
+    app.state.queue_view, app.state.monitoring = QueueView(service), Monitoring(service)
     app.add_middleware(AuthMiddleware, service=service)
     app.add_middleware(QuickPolls, database=service.database)
     app.add_middleware(Timing, monitoring=app.state.monitoring)
@@ -81,7 +81,7 @@ def create_app(service: Service) -> FastAPI:
     of_jobs = (files, file_rows, plans, jobs, history, artifacts, links, trackers, chat)
     for resource in (*of_jobs, queue, workers, users, keys, webhooks):
         app.include_router(resource.router, prefix="/v1")
-    for resource in (fine_tuning, fine_tuning_graders):
+    for resource in (openai_jobs, openai_graders):
         app.include_router(resource.router, prefix="/v1")
     app.include_router(_operations)
     app.include_router(dashboard.router)

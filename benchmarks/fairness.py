@@ -13,13 +13,13 @@ from functools import partial
 
 from core.scheduling.schedule import schedule
 from core.scheduling.simulation import Simulation
-from core.scheduling.snapshot import Card, Decision, Demand, Snapshot
+from core.scheduling.snapshot import Decision, Demand, Snapshot, WorkerDevice
 from core.spec.hardware import Device, DeviceNeeds
 
 USERS, HOUR = 200, 3600
 SAVE, RELOAD = 15, 45  # the seconds that it costs to yield
-CARDS = [
-    Card(f"box-{box}", Device(id=str(n), kind="cuda", name="GPU", memory_bytes=80))
+DEVICES = [
+    WorkerDevice(f"box-{box}", Device(id=str(n), kind="cuda", name="GPU", memory_bytes=80))
     for box in range(8)
     for n in range(8)
 ]
@@ -30,7 +30,7 @@ def workload(days: float, load: float, draw: random.Random) -> Arrivals:
     """A user's activity falls with their rank. One visit in twenty is a sweep of 10 to 50 jobs.
     Every job fills its cards, so that sharing one gives the scheduler no advantage."""
     arrivals, work = [], 0.0
-    while work < load * len(CARDS) * days * 24 * HOUR:
+    while work < load * len(DEVICES) * days * 24 * HOUR:
         [owner] = draw.choices(range(USERS), [1 / (rank + 3) for rank in range(USERS)])
         is_sweep, at = draw.random() < 0.05, draw.uniform(0, days * 24 * HOUR)
         [count] = [1] if is_sweep else draw.choices([1, 2, 4, 8], [80, 10, 7, 3])
@@ -45,16 +45,18 @@ def workload(days: float, load: float, draw: random.Random) -> Arrivals:
 
 
 def in_order_of_arrival(snapshot: Snapshot, *, may_pass: bool) -> Decision:
-    taken = {place for each in snapshot.running for place in each.places}
+    taken = {device_id for each in snapshot.running for device_id in each.device_ids}
     free = defaultdict(list)
-    for card in snapshot.cards:
-        if card.place not in taken:
-            free[card.worker].append(card.place)
+    for offered in snapshot.offered_devices:
+        if offered.device_id not in taken:
+            free[offered.worker].append(offered.device_id)
     decision = Decision()
     for job in sorted(snapshot.waiting, key=lambda job: job.number):
-        if fitting := [places for places in free.values() if len(places) >= job.needs.count]:
-            places = min(fitting, key=len)
-            decision.starts[job.job_id] = tuple(places.pop() for _ in range(job.needs.count))
+        if fitting := [
+            device_ids for device_ids in free.values() if len(device_ids) >= job.needs.count
+        ]:
+            device_ids = min(fitting, key=len)
+            decision.starts[job.job_id] = tuple(device_ids.pop() for _ in range(job.needs.count))
         elif not may_pass:
             break
     return decision
@@ -70,7 +72,7 @@ def misjudging(errors: dict[str, float], snapshot: Snapshot) -> Decision:
 
 
 def measure(arrivals: Arrivals, decide: Callable[[Snapshot], Decision]) -> dict[str, str]:
-    simulation = Simulation(Snapshot(0, CARDS, []), arrivals, None, SAVE, RELOAD)
+    simulation = Simulation(Snapshot(0, DEVICES, []), arrivals, None, SAVE, RELOAD)
     started: dict[str, float] = {}
     firsts, seen, yields, yielded = set(), set(), 0, 0
     last, busy, has_queue, queue_seconds, busy_seconds = 0.0, 0, False, 0.0, 0.0
@@ -86,8 +88,8 @@ def measure(arrivals: Arrivals, decide: Callable[[Snapshot], Decision]) -> dict[
         for job_id in decision.starts:
             started.setdefault(job_id, moment.now)
         last, yields = moment.now, yields + len(decision.stops)
-        yielded += sum(len(e.places) for e in moment.running if e.job.job_id in decision.stops)
-        busy = sum(map(len, [*decision.starts.values(), *(e.places for e in moment.running)]))
+        yielded += sum(len(e.device_ids) for e in moment.running if e.job.job_id in decision.stops)
+        busy = sum(map(len, [*decision.starts.values(), *(e.device_ids for e in moment.running)]))
         has_queue = len(moment.waiting) > len(decision.starts)
 
     def waits(which: Callable[[Demand], bool]) -> str:
@@ -109,7 +111,7 @@ def measure(arrivals: Arrivals, decide: Callable[[Snapshot], Decision]) -> dict[
         "Wait of 8-GPU jobs, min": waits(lambda job: job.needs.count == 8),
         "A user's slowdown": _middle_and_tail(slowdowns, 2),
         "Jain's index of users' slowdowns": f"{jain:.2f}",
-        "GPUs in use while a job waits": f"{busy_seconds / queue_seconds / len(CARDS):.1%}",
+        "GPUs in use while a job waits": f"{busy_seconds / queue_seconds / len(DEVICES):.1%}",
         "Yields, and their cost in GPU time": f"{yields} ({yielded * (SAVE + RELOAD) / work:.1%})",
     }
 

@@ -112,7 +112,9 @@ def count_instructions(folder: Path, jobs: int, metrics: int) -> dict[str, int]:
         connection.set_progress_handler(tick, 1)
 
     def get(key: str, path: str, **parameters: object) -> None:
-        client.app.state.board = QueueView(service)  # on a slow machine it would keep its drawing
+        client.app.state.queue_view = QueueView(
+            service
+        )  # on a slow machine it would keep its drawing
         headers = {"Authorization": f"Bearer {key}"}
         client.get(f"/v1{path}", params=parameters, headers=headers).raise_for_status()
 

@@ -31,7 +31,7 @@ class Sweeper:
         self._tidied_at = time.monotonic()
         self._last_fault: str | None = None
         self._clock = ClockWatch(service.settings.lease_seconds)
-        self._errands = BackgroundThreads()
+        self._threads = BackgroundThreads()
 
     def start(self) -> None:
         threading.Thread(target=self._run, daemon=True).start()
@@ -72,7 +72,7 @@ class Sweeper:
                 logger.warning("Took %s back from a worker that is gone.", work_id)
 
     def _tell(self) -> None:
-        service, start = self._service, self._errands.start
+        service, start = self._service, self._threads.start
         with service.database.read() as tx:
             endpoints, due_feeds = webhooks.endpoints_due(tx), feeds.due(tx)
         for webhook_id in endpoints:

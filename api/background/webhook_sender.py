@@ -58,8 +58,8 @@ def send(
         loop.close()
     if 200 <= status < 300:
         return status, None
-    mend = " Redirects are not followed: register the final URL." if 300 <= status < 400 else ""
-    return status, f"The receiver answered {status}.{mend}"
+    fix = " Redirects are not followed: register the final URL." if 300 <= status < 400 else ""
+    return status, f"The receiver answered {status}.{fix}"
 
 
 def _headers(webhook: Webhook, delivery: Delivery, body: str) -> dict[str, str]:

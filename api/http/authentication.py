@@ -60,8 +60,8 @@ class AuthMiddleware:
 
     def _size_limit(self, path: str) -> tuple[int, str]:
         if path != "/v1/files":
-            mend = "Upload data with POST /v1/files, and name it by its id."
-            return MAX_JSON_BYTES, f"A request may have up to {MAX_JSON_BYTES:,} bytes. {mend}"
+            fix = "Upload data with POST /v1/files, and name it by its id."
+            return MAX_JSON_BYTES, f"A request may have up to {MAX_JSON_BYTES:,} bytes. {fix}"
         most = self._service.settings.max_upload_bytes
         return most + MULTIPART_OVERHEAD, upload_too_large(most)
 

@@ -28,13 +28,13 @@ async def _admin(user: Annotated[User, Depends(_user)]) -> User:
     return user
 
 
-async def _board(request: Request) -> QueueView:
-    return request.app.state.board
+async def _queue_view(request: Request) -> QueueView:
+    return request.app.state.queue_view
 
 
 async def _notify(request: Request) -> Callable[[], None]:
     def notify() -> None:
-        request.app.state.board.forget()
+        request.app.state.queue_view.forget()
         request.app.state.sweeper.notify()
 
     return notify
@@ -43,6 +43,6 @@ async def _notify(request: Request) -> Callable[[], None]:
 TheService = Annotated[Service, Depends(_service)]
 Caller = Annotated[User, Depends(_user)]
 Admin = Annotated[User, Depends(_admin)]
-TheBoard = Annotated[QueueView, Depends(_board)]
+TheQueue = Annotated[QueueView, Depends(_queue_view)]
 Notify = Annotated[Callable[[], None], Depends(_notify)]
 JobId = Annotated[str, Path(description="The job's id.")]

@@ -73,7 +73,7 @@ class QuickPolls:
         return None
 
     def _answer(self, scope: Scope, poll: _Poll, key: str, given: dict[str, str]) -> bytes | None:
-        board: QueueView = scope["app"].state.board
+        queue_view: QueueView = scope["app"].state.queue_view
         view: BaseModel | None = None
         with self._database.read() as tx:
             if (user := user_of(tx, key)) is None:
@@ -84,9 +84,9 @@ class QuickPolls:
                 view = _history(tx, user, poll.name, given)
         # The board may read the queue, so it is asked once the connection has been given back.
         if poll.name == "list_queue":
-            view = board.page(user, None, int(given.get("limit", DEFAULT_ENTRIES)))
+            view = queue_view.page(user, None, int(given.get("limit", DEFAULT_ENTRIES)))
         elif poll.name == "get_job" and job:
-            board.placed([job])
+            queue_view.with_positions([job])
         if view is None:
             return None
         scope["route"] = poll

@@ -150,8 +150,8 @@ def _one_of(*types: str) -> BeforeValidator:
     def check(given: Any) -> Any:
         asked = str(given.get("type") if isinstance(given, dict) else None)[:80]
         if asked in _NOT_HONOURED:
-            mend = f"{_NOT_HONOURED[asked]} with POST /v1/jobs."
-            raise invalid("type", f"A {asked} grader cannot be honoured. {mend}")
+            fix = f"{_NOT_HONOURED[asked]} with POST /v1/jobs."
+            raise invalid("type", f"A {asked} grader cannot be honoured. {fix}")
         if asked not in types:
             raise invalid("type", f"Give a grader whose type is one of {', '.join(types)}.")
         return given
@@ -215,8 +215,8 @@ class Multi(OpenAiSection):
             if not names:
                 raise invalid(None, "It names no grader, so every answer would score the same.")
             for name in sorted(names.difference(known)) if known else ():
-                mend = did_you_mean(name, known) or f" Its keys: {', '.join(known)}."
-                raise invalid(None, f"`graders` has no '{name}'.{mend}")
+                fix = did_you_mean(name, known) or f" Its keys: {', '.join(known)}."
+                raise invalid(None, f"`graders` has no '{name}'.{fix}")
             # Answers will get these scores, and a fault would then fail the job.
             corners = itertools.product((0.0, 1.0), repeat=len(names))
             for scores in [*itertools.islice(corners, _MOST_CORNERS), [1.0] * len(names)]:

@@ -156,5 +156,5 @@ def _holds(own: Json, path: str) -> bool:
     return not (field and isinstance(own[section], dict)) or field in own[section]
 
 
-def _contradiction(path: str, mend: str) -> TuneryError:
-    return TuneryError(f"tunery.{path}: {mend}", code="invalid_value", param=f"tunery.{path}")
+def _contradiction(path: str, fix: str) -> TuneryError:
+    return TuneryError(f"tunery.{path}: {fix}", code="invalid_value", param=f"tunery.{path}")

@@ -95,7 +95,7 @@ async def _follow(
     while not request.app.state.is_stopping():
         is_due = time.monotonic() - checked_at > RECHECK_SECONDS
         # Most of the time nothing has happened to any job, which all streams learn by one query.
-        latest = await request.app.state.board.latest_event()
+        latest = await request.app.state.queue_view.latest_event()
         if latest == seen and not is_due:
             await asyncio.sleep(POLL_SECONDS)
             continue

@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Body, Depends, Header, Query, Request
 from sqlalchemy import select
 
-from api.http.dependencies import Caller, JobId, Notify, TheBoard, TheService
+from api.http.dependencies import Caller, JobId, Notify, TheQueue, TheService
 from api.http.paging import After, Limit, newest_first
 from api.schemas.examples import SpecBody
 from api.schemas.jobs import Deleted, JobChange, JobView, Page
@@ -40,7 +40,7 @@ def submit_job(
     spec: SpecBody,
     service: TheService,
     user: Caller,
-    board: TheBoard,
+    queue_view: TheQueue,
     notify: Notify,
     idempotency_key: IdempotencyKey = None,
 ) -> JobView:
@@ -49,7 +49,7 @@ def submit_job(
     with service.database.write() as tx:
         views = job_views(tx, user, [jobs.submit(tx, user, spec, idempotency_key)])
     notify()
-    return board.placed(views)[0]
+    return queue_view.with_positions(views)[0]
 
 
 @router.get("", openapi_extra={"parameters": [METADATA_FILTER]})
@@ -57,7 +57,7 @@ def list_jobs(
     request: Request,
     service: TheService,
     user: Caller,
-    board: TheBoard,
+    queue_view: TheQueue,
     after: After = None,
     limit: Limit = 20,
     status: Annotated[list[JobStatus] | None, Query(description="Only these statuses.")] = None,
@@ -75,22 +75,22 @@ def list_jobs(
         queries = [query.where(Job.status == each) for each in set(status)] if status else [query]
         rows, has_more = newest_first(tx, user, Job, queries, after, limit)
         views = job_views(tx, user, rows)
-    return Page(data=board.placed(views), has_more=has_more)
+    return Page(data=queue_view.with_positions(views), has_more=has_more)
 
 
 @router.get("/{job_id}")
-def get_job(job_id: JobId, service: TheService, user: Caller, board: TheBoard) -> JobView:
+def get_job(job_id: JobId, service: TheService, user: Caller, queue_view: TheQueue) -> JobView:
     """One job, with its status, progress, place in the queue and plan."""
     with service.database.read() as tx:
         views = job_views(tx, user, [find(tx, user, Job, job_id)])
-    return board.placed(views)[0]
+    return queue_view.with_positions(views)[0]
 
 
 Change = Callable[[Transaction, Job], None]
 
 
 async def _control(
-    job_id: JobId, service: TheService, user: Caller, board: TheBoard, notify: Notify
+    job_id: JobId, service: TheService, user: Caller, queue_view: TheQueue, notify: Notify
 ) -> Callable[[Change], JobView]:
     def control(change: Change) -> JobView:
         with service.database.write() as tx:
@@ -98,7 +98,7 @@ async def _control(
             change(tx, job)
             views = job_views(tx, user, [job])
         notify()
-        return board.placed(views)[0]
+        return queue_view.with_positions(views)[0]
 
     return control
 
@@ -163,7 +163,7 @@ def evaluate_job(
     job_id: JobId,
     service: TheService,
     user: Caller,
-    board: TheBoard,
+    queue_view: TheQueue,
     notify: Notify,
     changes: Annotated[Reevaluation | None, Body(examples=[{}])] = None,
     idempotency_key: IdempotencyKey = None,
@@ -175,4 +175,4 @@ def evaluate_job(
         again = jobs.evaluate_again(tx, user, job, changes or Reevaluation(), idempotency_key)
         views = job_views(tx, user, [again])
     notify()
-    return board.placed(views)[0]
+    return queue_view.with_positions(views)[0]

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter
 
-from api.http.dependencies import Caller, TheBoard
+from api.http.dependencies import Caller, TheQueue
 from api.http.paging import After, LongLimit
 from api.schemas.jobs import Page
 from api.schemas.team import QueueEntry
@@ -13,8 +13,8 @@ router = APIRouter(tags=["Team"])
 
 @router.get("/queue")
 def list_queue(
-    board: TheBoard, user: Caller, after: After = None, limit: LongLimit = DEFAULT_ENTRIES
+    queue_view: TheQueue, user: Caller, after: After = None, limit: LongLimit = DEFAULT_ENTRIES
 ) -> Page[QueueEntry]:
     """Everyone's unfinished jobs, without their specs or data: those that run, those that are
     queued, in turn, and then the rest."""
-    return board.page(user, after, limit)
+    return queue_view.page(user, after, limit)

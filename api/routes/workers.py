@@ -8,10 +8,10 @@ from api.http.dependencies import Admin, Caller, Notify, TheService
 from api.http.paging import After, LongLimit
 from api.schemas.jobs import Page
 from api.schemas.team import ChatMemory, DeviceView, WorkerView
-from core.scheduling.snapshot import Place
+from core.scheduling.snapshot import DeviceId
 from core.store import workers
 from core.store.database import Transaction
-from core.store.tables import ChatSeat, Worker
+from core.store.tables import StoredChatReservation, Worker
 
 router = APIRouter(prefix="/workers", tags=["Operations"])
 WorkerId = Annotated[str, Path(description="The worker's id.")]
@@ -58,7 +58,7 @@ def resume_worker(worker_id: WorkerId, service: TheService, _: Admin, notify: No
     return view
 
 
-def _view(tx: Transaction, worker: Worker, busy: dict[Place, list[str]]) -> WorkerView:
+def _view(tx: Transaction, worker: Worker, busy: dict[DeviceId, list[str]]) -> WorkerView:
     devices = []
     for device in workers.devices_of(worker):
         jobs = busy.get((worker.id, device.id), [])
@@ -68,12 +68,14 @@ def _view(tx: Transaction, worker: Worker, busy: dict[Place, list[str]]) -> Work
                 **dict(device), job_id=next(iter(jobs), None), job_ids=jobs, others_bytes=others
             )
         )
-    seat = tx.get(ChatSeat, worker.id)
+    reservation = tx.get(StoredChatReservation, worker.id)
     return WorkerView(
         id=worker.id,
         hostname=worker.hostname,
         is_draining=worker.is_draining,
-        chat=ChatMemory(device=seat.device, memory_bytes=seat.memory_bytes) if seat else None,
+        chat=ChatMemory(device=reservation.device, memory_bytes=reservation.memory_bytes)
+        if reservation
+        else None,
         devices=devices,
         started_at=int(worker.started_at),
     )

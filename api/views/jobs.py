@@ -1,4 +1,4 @@
-"""Jobs as the API shows them. `QueueView.placed` adds their place in the queue."""
+"""Jobs as the API shows them. `QueueView.with_positions` adds their place in the queue."""
 
 import json
 from collections.abc import Sequence

@@ -80,14 +80,19 @@ def _work(tx: Transaction) -> Iterator[Metric]:
 
 
 def _devices(tx: Transaction) -> Iterator[Metric]:
-    cards, busy = workers.cards(tx), workers.running_on(tx)
-    yield GaugeMetricFamily("tunery_workers", "Live workers.", len({c.worker for c in cards}))
-    states = ["busy" if c.place in busy else "drained" if c.is_draining else "idle" for c in cards]
+    offered_devices, busy = workers.offered_devices(tx), workers.running_on(tx)
+    yield GaugeMetricFamily(
+        "tunery_workers", "Live workers.", len({c.worker for c in offered_devices})
+    )
+    states = [
+        "busy" if c.device_id in busy else "drained" if c.is_draining else "idle"
+        for c in offered_devices
+    ]
     devices = GaugeMetricFamily("tunery_devices", "Live workers' devices.", labels=["state"])
     for state in ("busy", "idle", "drained"):
         devices.add_metric([state], states.count(state))
     yield devices
-    held = sum(card.others_bytes for card in cards)
+    held = sum(offered.others_bytes for offered in offered_devices)
     yield GaugeMetricFamily("tunery_others_bytes", "GPU memory that other programs hold.", held)
 
 

@@ -73,7 +73,7 @@ class QueueView:
         ]
         return page
 
-    def placed(self, views: list[JobView]) -> list[JobView]:
+    def with_positions(self, views: list[JobView]) -> list[JobView]:
         """Call outside a transaction."""
         in_line = {view.id: view.status for view in views if view.status in ("queued", "waiting")}
         entries = self._current(statuses=in_line).entries if in_line else {}

@@ -88,12 +88,12 @@ def _column(answer: Answer, name: str, may_be_empty: bool) -> str:
     try:
         value = _at(answer.columns, [name] if name in answer.columns else split_path(name))
     except LookupError:
-        mend = did_you_mean(name, answer.columns) or _known_columns(answer)
+        fix = did_you_mean(name, answer.columns) or _known_columns(answer)
         if answer.reference:
-            mend += " {reference} is the row's own reply."
+            fix += " {reference} is the row's own reply."
         raise GraderFault(
             f"The row has no column '{name[:80]}'. Add it, or escape the braces if they are "
-            f"text.{mend}"
+            f"text.{fix}"
         ) from None
     text = _as_text(value)
     if (value is None or not text.strip()) and not may_be_empty:

@@ -18,7 +18,7 @@ from transformers import (
 from core.errors import TuneryError, did_you_mean
 from core.models.families import is_encoder, read_both_ways, reads_both_ways
 from core.models.heads import has_score_head, is_multimodal, model_class
-from core.models.layouts import Layout, published_in
+from core.models.layouts import CheckpointLayout, published_in
 from core.models.sources import small_files
 from core.spec.plan import Head, ModelSource
 
@@ -70,7 +70,7 @@ def _published_config(source: ModelSource) -> PreTrainedConfig:
     return config
 
 
-def mapped_layout(source: ModelSource) -> Layout | None:
+def mapped_layout(source: ModelSource) -> CheckpointLayout | None:
     """The foreign layout that the source's files are in, if a native class reads them."""
     published = published_in(small_files(source))
     return published.layout if published and not published.obstacle else None

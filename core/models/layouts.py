@@ -16,7 +16,7 @@ Fields = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Layout:
+class CheckpointLayout:
     family: str
     native: str  # the model type that computes the same
     defaults: Fields  # what its own code takes for a field that is left out
@@ -28,7 +28,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Published:
-    layout: Layout
+    layout: CheckpointLayout
     fields: Fields
 
     @property
@@ -143,7 +143,7 @@ _LLADA_BLOCK = {
     "ff_out": "mlp.down_proj",
 }
 _LAYOUTS = {
-    "llada": Layout(
+    "llada": CheckpointLayout(
         "llada",
         "llama",
         {
@@ -175,7 +175,7 @@ _LAYOUTS = {
             for theirs, ours in _LLADA_BLOCK.items()
         },
     ),
-    "lladamoe": Layout(
+    "lladamoe": CheckpointLayout(
         "llada-moe",
         "qwen3_moe",
         {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096},
@@ -188,8 +188,10 @@ _LAYOUTS = {
             "moe_router_enable_expert_bias": _OFF,
         },
     ),
-    "dream": Layout("dream", "qwen2", {"rope_theta": 1e4}, _dream, tokenizer_type="qwen2"),
-    "rnd1": Layout(
+    "dream": CheckpointLayout(
+        "dream", "qwen2", {"rope_theta": 1e4}, _dream, tokenizer_type="qwen2"
+    ),
+    "rnd1": CheckpointLayout(
         "rnd1",
         "qwen3_moe",
         {

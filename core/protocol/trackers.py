@@ -57,7 +57,7 @@ class Close(BaseModel):
     summary: dict[str, float | str]
 
 
-class Answer(BaseModel):
+class TrackerResponse(BaseModel):
     position: Position = Position()
     url: str | None = None
     path: str | None = None

@@ -10,44 +10,59 @@ from core.scheduling.devices import SHARING_MARGIN, DeviceState
 from core.scheduling.snapshot import ChatReservation, Demand
 
 
-def has_room(
-    seat: ChatReservation, rooms: Sequence[DeviceState], newcomer: Demand | None = None
+def has_memory_for(
+    reservation: ChatReservation,
+    device_states: Sequence[DeviceState],
+    newcomer: Demand | None = None,
 ) -> bool:
-    """`rooms` are all of one worker's. `newcomer` is a job that would start where the seat is."""
-    is_host = seat.device == HOST
-    there = [room for room in rooms if is_host or room.card.device.id == seat.device]
-    jobs = list({t.job.job_id: t.job for room in there for t in room.tenants}.values())
+    """Returns whether chat fits beside the jobs on one worker's devices.
+
+    `newcomer` is a job that would start on that device."""
+    is_host = reservation.device == HOST
+    there = [
+        state for state in device_states if is_host or state.offered.device.id == reservation.device
+    ]
+    jobs = list({t.job.job_id: t.job for state in there for t in state.tenants}.values())
     jobs += [newcomer] if newcomer else []
     if is_host:
-        memory, taken = _host_memory(rooms), sum(job.host_bytes for job in jobs)
+        memory, taken = _host_memory(device_states), sum(job.host_bytes for job in jobs)
     else:
-        [room] = there
-        shares = room.most_jobs > 1 and not any(j.runs_alone or j.needs.count > 1 for j in jobs)
-        if room.card.is_draining or (jobs and not shares):
+        [state] = there
+        shares = state.most_jobs > 1 and not any(j.runs_alone or j.needs.count > 1 for j in jobs)
+        if state.offered.is_draining or (jobs and not shares):
             return False
-        memory, taken = room.memory_bytes, sum(job.needs.memory_bytes for job in jobs)
-    return (taken + seat.memory_bytes) * (SHARING_MARGIN if jobs else 1) <= memory
+        memory, taken = state.memory_bytes, sum(job.needs.memory_bytes for job in jobs)
+    return (taken + reservation.memory_bytes) * (SHARING_MARGIN if jobs else 1) <= memory
 
 
-def best_seat(
-    memory_bytes: Mapping[str, int], rooms: Sequence[DeviceState], present: str | None
+def best_reservation(
+    memory_bytes: Mapping[str, int], device_states: Sequence[DeviceState], present: str | None
 ) -> ChatReservation | None:
     """A GPU before the CPU; the one where the model is loaded; then the least wanted by jobs."""
 
-    def cost(room: DeviceState) -> tuple[bool, bool, int, int]:
-        is_elsewhere = room.card.device.id != present
-        return is_elsewhere, room.promised is not None, len(room.tenants), room.memory_bytes
+    def cost(state: DeviceState) -> tuple[bool, bool, int, int]:
+        is_elsewhere = state.offered.device.id != present
+        return is_elsewhere, state.promised is not None, len(state.tenants), state.memory_bytes
 
-    gpus = sorted((room for room in rooms if room.card.device.kind == "cuda"), key=cost)
-    devices = [*(room.card.device.id for room in gpus), HOST]
-    seats = [
+    gpus = sorted(
+        (state for state in device_states if state.offered.device.kind == "cuda"), key=cost
+    )
+    devices = [*(state.offered.device.id for state in gpus), HOST]
+    chat_reservations = [
         ChatReservation(device, memory_bytes[device])
         for device in devices
         if device in memory_bytes
     ]
-    return next((seat for seat in seats if has_room(seat, rooms)), None)
+    return next(
+        (
+            reservation
+            for reservation in chat_reservations
+            if has_memory_for(reservation, device_states)
+        ),
+        None,
+    )
 
 
-def _host_memory(rooms: Sequence[DeviceState]) -> int:
-    slots = sum(room.memory_bytes for room in rooms if room.card.device.kind == "cpu")
-    return slots or min(room.card.device.host_memory_bytes or 0 for room in rooms)
+def _host_memory(device_states: Sequence[DeviceState]) -> int:
+    slots = sum(state.memory_bytes for state in device_states if state.offered.device.kind == "cpu")
+    return slots or min(state.offered.device.host_memory_bytes or 0 for state in device_states)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from core.scheduling.snapshot import Card, Demand, Running, WaitReason
+from core.scheduling.snapshot import Demand, Running, WaitReason, WorkerDevice
 
 # Estimates can be a tenth too low. Alone that costs a job a retry; shared, it costs the others too.
 SHARING_MARGIN = 1.15
@@ -12,7 +12,7 @@ SHARING_MARGIN = 1.15
 
 @dataclass(eq=False)
 class DeviceState:
-    card: Card
+    offered: WorkerDevice
     most_jobs: int
     tenants: list[Running] = field(default_factory=list)
     promised: list[Demand] | None = None  # who will be here once its reservation is met
@@ -20,10 +20,10 @@ class DeviceState:
 
     @property
     def memory_bytes(self) -> int:
-        return self.card.device.memory_bytes - self.card.others_bytes
+        return self.offered.device.memory_bytes - self.offered.others_bytes
 
     def suits(self, job: Demand) -> bool:
-        return job.needs.met_by(self.card.device) and job.needs.memory_bytes <= self.memory_bytes
+        return job.needs.met_by(self.offered.device) and job.needs.memory_bytes <= self.memory_bytes
 
     def holds(self, job: Demand, beside: list[Demand]) -> bool:
         """For a job that it suits. A job on several devices runs at the pace of its slowest."""
@@ -52,26 +52,26 @@ class DeviceState:
         return blockers
 
 
-def by_worker(rooms: Iterable[DeviceState]) -> list[list[DeviceState]]:
+def by_worker(device_states: Iterable[DeviceState]) -> list[list[DeviceState]]:
     groups = defaultdict(list)
-    for room in rooms:
-        groups[room.card.worker].append(room)
+    for state in device_states:
+        groups[state.offered.worker].append(state)
     return list(groups.values())
 
 
 class Obstacles:
     """Why a job could not start even if no other job existed."""
 
-    _MEMORY: dict[WaitReason, Callable[[Card], int]] = {
-        "no_device": lambda card: card.device.memory_bytes,
-        "draining": lambda card: -1 if card.is_draining else card.device.memory_bytes,
-        "other_programs": lambda card: (
-            -1 if card.is_draining else card.device.memory_bytes - card.others_bytes
+    _MEMORY: dict[WaitReason, Callable[[WorkerDevice], int]] = {
+        "no_device": lambda offered: offered.device.memory_bytes,
+        "draining": lambda offered: -1 if offered.is_draining else offered.device.memory_bytes,
+        "other_programs": lambda offered: (
+            -1 if offered.is_draining else offered.device.memory_bytes - offered.others_bytes
         ),
     }
 
-    def __init__(self, cards: Iterable[Card]) -> None:
-        self._cards = list(cards)
+    def __init__(self, offered_devices: Iterable[WorkerDevice]) -> None:
+        self._offered = list(offered_devices)
         self._largest: dict[object, list[tuple[WaitReason, int]]] = {}
 
     def to(self, job: Demand) -> WaitReason | None:
@@ -82,13 +82,13 @@ class Obstacles:
             (why for why, most in self._largest[kind] if job.needs.memory_bytes > most), None
         )
 
-    def _most(self, job: Demand, memory_of: Callable[[Card], int]) -> int:
+    def _most(self, job: Demand, memory_of: Callable[[WorkerDevice], int]) -> int:
         """The most memory that enough devices of one worker each have."""
         any_size, count = job.needs.model_copy(update={"memory_bytes": 0}), job.needs.count
         sizes = defaultdict(list)
-        for card in self._cards:
-            if any_size.met_by(card.device):
-                sizes[card.worker].append(memory_of(card))
+        for offered in self._offered:
+            if any_size.met_by(offered.device):
+                sizes[offered.worker].append(memory_of(offered))
         return max((sorted(s)[-count] for s in sizes.values() if len(s) >= count), default=-1)
 
 

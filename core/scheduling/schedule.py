@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from core.protocol.chat import HOST
-from core.scheduling.chat_reservations import has_room
+from core.scheduling.chat_reservations import has_memory_for
 from core.scheduling.devices import DeviceState, Obstacles, by_worker, kind_of
 from core.scheduling.snapshot import (
     Decision,
@@ -31,11 +31,11 @@ def schedule(snapshot: Snapshot, asking: str | None = None) -> Decision:
     return _Pass(snapshot, asking).decide()
 
 
-def rooms_after(snapshot: Snapshot, worker: str) -> list[DeviceState]:
+def device_states_after(snapshot: Snapshot, worker: str) -> list[DeviceState]:
     """A worker's devices, with the jobs that run there or are about to."""
     one_pass = _Pass(snapshot, None)
     one_pass.decide()
-    return one_pass.rooms_of[worker]
+    return one_pass.states_of[worker]
 
 
 class _Exit(NamedTuple):
@@ -54,7 +54,7 @@ _NOBODY = _Exit(-math.inf)
 
 class _Vacancy(NamedTuple):
     last: _Exit
-    room: DeviceState
+    state: DeviceState
     blockers: list[tuple[_Exit, Running]]
 
 
@@ -63,24 +63,24 @@ class _Pass:
         self._snapshot, self._asking, self._decision = snapshot, asking, Decision()
         self._slice = snapshot.policy.time_slice_seconds
         self._brief = min(BRIEF_SECONDS, self._slice / 10)
-        self._obstacles = Obstacles(snapshot.cards)
-        rooms = {
-            card.place: DeviceState(
-                card, snapshot.policy.jobs_per_gpu if card.device.kind == "cuda" else 1
+        self._obstacles = Obstacles(snapshot.offered_devices)
+        device_states = {
+            offered.device_id: DeviceState(
+                offered, snapshot.policy.jobs_per_gpu if offered.device.kind == "cuda" else 1
             )
-            for card in snapshot.cards
+            for offered in snapshot.offered_devices
         }
-        self._rooms = [room for room in rooms.values() if not room.card.is_draining]
-        self.rooms_of: dict[str, list[DeviceState]] = defaultdict(list)
-        for room in rooms.values():
-            self.rooms_of[room.card.worker].append(room)
+        self._states = [state for state in device_states.values() if not state.offered.is_draining]
+        self.states_of: dict[str, list[DeviceState]] = defaultdict(list)
+        for state in device_states.values():
+            self.states_of[state.offered.worker].append(state)
         self._held: Counter[str] = Counter()  # devices that count toward an owner's limit
         self._granted: Counter[str] = Counter()  # and those that count toward their share
         for running in snapshot.running:
             self._held[running.job.owner] += running.job.needs.count
             self._granted[running.job.owner] += 0 if running.is_leaving else running.job.needs.count
-            for place in rooms.keys() & running.places:
-                rooms[place].tenants.append(running)
+            for device_id in device_states.keys() & running.device_ids:
+                device_states[device_id].tenants.append(running)
         self._at_limit: set[str] = set()
         # Where a job must wait, so must all after it that need as much. They reserve nothing.
         self._too_large: dict[object, int] = {}
@@ -136,56 +136,66 @@ class _Pass:
         return reason
 
     def _start(self, job: Demand) -> bool:
-        def cost(room: DeviceState) -> tuple[bool, int, bool, bool, int]:
+        def cost(state: DeviceState) -> tuple[bool, int, bool, bool, int]:
             # An idle device is the fastest; the smallest leaves room for large jobs.
-            is_elsewhere = room.card.worker != self._asking
-            is_promised, ousts_chat = room.is_promised_against(job), self._ousts_chat(job, room)
-            return is_promised, len(room.tenants), ousts_chat, is_elsewhere, room.memory_bytes
+            is_elsewhere = state.offered.worker != self._asking
+            is_promised, ousts_chat = state.is_promised_against(job), self._ousts_chat(job, state)
+            return is_promised, len(state.tenants), ousts_chat, is_elsewhere, state.memory_bytes
 
         free = [
-            room
-            for room in self._rooms
-            if room.is_free_for(job) and (room.can_lend or not room.is_promised_against(job))
+            state
+            for state in self._states
+            if state.is_free_for(job) and (state.can_lend or not state.is_promised_against(job))
         ]
         count = job.needs.count
-        offers = [sorted(rooms, key=cost) for rooms in by_worker(free) if len(rooms) >= count]
+        offers = [
+            sorted(device_states, key=cost)
+            for device_states in by_worker(free)
+            if len(device_states) >= count
+        ]
         if not offers:
             return False
         # Of equal workers the fullest, so that others stay whole for jobs on several devices.
-        chosen = min(offers, key=lambda rooms: (cost(rooms[count - 1]), len(rooms)))[:count]
-        places = self._decision.starts[job.job_id] = tuple(room.card.place for room in chosen)
-        if any(room.is_promised_against(job) for room in chosen):
+        chosen = min(
+            offers, key=lambda device_states: (cost(device_states[count - 1]), len(device_states))
+        )[:count]
+        device_ids = self._decision.starts[job.job_id] = tuple(
+            state.offered.device_id for state in chosen
+        )
+        if any(state.is_promised_against(job) for state in chosen):
             self._decision.borrowing.add(job.job_id)
-        if any(self._ousts_chat(job, room) for room in chosen):
+        if any(self._ousts_chat(job, state) for state in chosen):
             self._decision.after_chat.add(job.job_id)
-        for room in chosen:
-            room.tenants.append(Running(job, places, can_yield=False))
-            if room.promised is not None:
-                room.promised.append(job)
+        for state in chosen:
+            state.tenants.append(Running(job, device_ids, can_yield=False))
+            if state.promised is not None:
+                state.promised.append(job)
         return True
 
-    def _ousts_chat(self, job: Demand, room: DeviceState) -> bool:
-        seat = self._snapshot.seats.get(room.card.worker)
-        if seat is None or seat.device not in (HOST, room.card.device.id):
+    def _ousts_chat(self, job: Demand, state: DeviceState) -> bool:
+        reservation = self._snapshot.chat_reservations.get(state.offered.worker)
+        if reservation is None or reservation.device not in (HOST, state.offered.device.id):
             return False
-        return not has_room(seat, self.rooms_of[room.card.worker], job)
+        return not has_memory_for(reservation, self.states_of[state.offered.worker], job)
 
     def _reserve(self, job: Demand) -> WaitReason | None:
         count = job.needs.count
-        unpromised = [room for room in self._rooms if room.promised is None and room.suits(job)]
+        unpromised = [
+            state for state in self._states if state.promised is None and state.suits(job)
+        ]
         offers = [
-            _soonest([self._vacancy(room, job) for room in rooms], count)
-            for rooms in by_worker(unpromised)
-            if len(rooms) >= count
+            _soonest([self._vacancy(state, job) for state in device_states], count)
+            for device_states in by_worker(unpromised)
+            if len(device_states) >= count
         ]
         if not offers:
             return None
         chosen = min(offers, key=lambda vacancies: vacancies[-1].last)
         blockers = {t.job.job_id: (exit, t) for vacancy in chosen for exit, t in vacancy.blockers}
         last, last_tenant = blockers[chosen[-1].last.job_id]
-        for _, room, _ in chosen:
-            room.promised = [job, *(t.job for t in room.tenants if t.job.job_id not in blockers)]
-            room.can_lend = count > 1 and last.seconds > self._brief and last_tenant.can_yield
+        for _, state, _ in chosen:
+            state.promised = [job, *(t.job for t in state.tenants if t.job.job_id not in blockers)]
+            state.can_lend = count > 1 and last.seconds > self._brief and last_tenant.can_yield
         if count > 1 and not job.is_reserving and chosen[0].last is _NOBODY:
             self._decision.reserving.add(job.job_id)
         for job_id, (exit, _) in blockers.items():
@@ -199,11 +209,11 @@ class _Pass:
                 self._granted[tenant.job.owner] -= tenant.job.needs.count
         return "making_room"
 
-    def _vacancy(self, room: DeviceState, job: Demand) -> _Vacancy:
-        exits = {tenant.job.job_id: self._exit(tenant, job) for tenant in room.tenants}
-        first_to_go = sorted(room.tenants, key=lambda tenant: exits[tenant.job.job_id])
-        blockers = [(exits[t.job.job_id], t) for t in room.in_the_way_of(job, first_to_go)]
-        return _Vacancy(blockers[0][0] if blockers else _NOBODY, room, blockers)
+    def _vacancy(self, state: DeviceState, job: Demand) -> _Vacancy:
+        exits = {tenant.job.job_id: self._exit(tenant, job) for tenant in state.tenants}
+        first_to_go = sorted(state.tenants, key=lambda tenant: exits[tenant.job.job_id])
+        blockers = [(exits[t.job.job_id], t) for t in state.in_the_way_of(job, first_to_go)]
+        return _Vacancy(blockers[0][0] if blockers else _NOBODY, state, blockers)
 
     def _exit(self, tenant: Running, job: Demand) -> _Exit:
         other = tenant.job

@@ -53,10 +53,10 @@ class Simulation:
     def _apply(self, decision: Decision) -> None:
         for job_id in decision.reserving:
             self._waiting[job_id] = replace(self._waiting[job_id], is_reserving=True)
-        for job_id, places in decision.starts.items():
+        for job_id, device_ids in decision.starts.items():
             job = replace(self._waiting.pop(job_id), is_reserving=False)
             is_borrowing = job_id in decision.borrowing
-            self._running[job_id] = Running(job, places, self.now, is_borrowing=is_borrowing)
+            self._running[job_id] = Running(job, device_ids, self.now, is_borrowing=is_borrowing)
         for job_id in decision.stops:
             self._running[job_id] = replace(self._running[job_id], is_leaving=True)
             self._leaves_at[job_id] = self.now + self._save_seconds
@@ -103,7 +103,7 @@ def forecast_starts(snapshot: Snapshot, awaits: Mapping[str, set[str]]) -> dict[
     for moment, decision in Simulation(snapshot, awaits=awaits).rounds():
         starts |= dict.fromkeys(unknown & decision.starts.keys(), moment.now)
         unknown -= decision.starts.keys()
-        effort += len(snapshot.waiting) + 10 * len(moment.cards) + 10
+        effort += len(snapshot.waiting) + 10 * len(moment.offered_devices) + 10
         if not unknown:
             break
         if effort > FORECAST_EFFORT:
@@ -113,7 +113,9 @@ def forecast_starts(snapshot: Snapshot, awaits: Mapping[str, set[str]]) -> dict[
 
 def _by_throughput(moment: Snapshot, decision: Decision, unknown: set[str]) -> dict[str, float]:
     """For the tail of a long queue: the work ahead of each job, over the devices at work."""
-    devices = max(sum(each.job.needs.count for each in moment.running), len(moment.cards), 1)
+    devices = max(
+        sum(each.job.needs.count for each in moment.running), len(moment.offered_devices), 1
+    )
     ahead = sum(each.job.seconds * each.job.needs.count for each in moment.running)
     jobs, starts = {job.job_id: job for job in moment.waiting}, {}
     for job_id, reason in decision.reasons.items():

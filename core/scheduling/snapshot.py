@@ -8,7 +8,7 @@ from typing import Literal
 from core.settings import Policy
 from core.spec.hardware import Device, DeviceNeeds
 
-Place = tuple[str, str]  # a worker's id and its device's
+DeviceId = tuple[str, str]  # a worker's id and its device's
 YieldReason = Literal["priority", "time_slice", "reservation"]
 WaitReason = Literal[
     "starting",
@@ -23,14 +23,14 @@ WaitReason = Literal[
 
 
 @dataclass(frozen=True)
-class Card:
+class WorkerDevice:
     worker: str
     device: Device
     others_bytes: int = 0  # what programs outside Tunery hold
     is_draining: bool = False
 
     @property
-    def place(self) -> Place:
+    def device_id(self) -> DeviceId:
         return self.worker, self.device.id
 
 
@@ -52,7 +52,7 @@ class Demand:
 @dataclass(frozen=True)
 class Running:
     job: Demand
-    places: tuple[Place, ...]
+    device_ids: tuple[DeviceId, ...]
     training_since: float | None = None  # None until this attempt has done a step
     can_yield: bool = True  # not once its last step is done
     is_leaving: bool = False
@@ -70,18 +70,18 @@ class ChatReservation:
 @dataclass(frozen=True)
 class Snapshot:
     now: float
-    cards: Sequence[Card]
+    offered_devices: Sequence[WorkerDevice]
     waiting: Sequence[Demand]
     running: Sequence[Running] = ()
     usage: Mapping[str, float] = field(default_factory=dict)  # decayed device-seconds, by owner
     device_limits: Mapping[str, int] = field(default_factory=dict)
     policy: Policy = field(default_factory=Policy)
-    seats: Mapping[str, ChatReservation] = field(default_factory=dict)  # by worker
+    chat_reservations: Mapping[str, ChatReservation] = field(default_factory=dict)  # by worker
 
 
 @dataclass
 class Decision:
-    starts: dict[str, tuple[Place, ...]] = field(default_factory=dict)
+    starts: dict[str, tuple[DeviceId, ...]] = field(default_factory=dict)
     borrowing: set[str] = field(default_factory=set)  # some of `starts`
     after_chat: set[str] = field(default_factory=set)  # those that must wait for chat to leave
     stops: dict[str, YieldReason] = field(default_factory=dict)

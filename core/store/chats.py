@@ -13,13 +13,13 @@ from sqlalchemy import delete, func, select
 
 from core.errors import TuneryError
 from core.folders import remove
-from core.scheduling.chat_reservations import best_seat
-from core.scheduling.schedule import rooms_after
+from core.scheduling.chat_reservations import best_reservation
+from core.scheduling.schedule import device_states_after
 from core.scheduling.snapshot import ChatReservation
 from core.store import queue, workers
 from core.store.database import Transaction
 from core.store.storage import Storage
-from core.store.tables import ChatSeat, Json, OpenChat, User, Worker
+from core.store.tables import Json, OpenChat, StoredChatReservation, User, Worker
 
 QUESTION, ANSWER = "question.json", "answer.jsonl"
 MAX_OPEN_FOR_USER = 16
@@ -58,7 +58,10 @@ def next_for(tx: Transaction, worker_id: str, served_at: Mapping[str, float]) ->
     if not chats:
         return None
     live = workers.live_workers(tx)
-    loaded = {seat.worker_id: seat.base for seat in tx.scalars(select(ChatSeat))}
+    loaded = {
+        reservation.worker_id: reservation.base
+        for reservation in tx.scalars(select(StoredChatReservation))
+    }
 
     def is_mine(chat: OpenChat) -> bool:
         merits = {
@@ -87,33 +90,40 @@ def refuse(tx: Transaction, chat_id: str, worker_id: str, error: Json) -> None:
         chat.worker_id, chat.refusals = None, chat.refusals | {worker_id: error}
 
 
-def find_seat(
+def find_reservation(
     tx: Transaction, worker_id: str, memory_bytes: Mapping[str, int]
 ) -> ChatReservation | None:
     """Beside the jobs that run on this worker, and those that are about to."""
     snapshot = queue.read_queue(tx).snapshot
-    rooms, present = rooms_after(snapshot, worker_id), snapshot.seats.get(worker_id)
-    return best_seat(memory_bytes, rooms, present.device if present else None) if rooms else None
+    device_states, present = (
+        device_states_after(snapshot, worker_id),
+        snapshot.chat_reservations.get(worker_id),
+    )
+    return (
+        best_reservation(memory_bytes, device_states, present.device if present else None)
+        if device_states
+        else None
+    )
 
 
-def take_seat(tx: Transaction, worker_id: str, seat: ChatReservation, base: str) -> None:
-    held = {"device": seat.device, "memory_bytes": seat.memory_bytes}
-    tx.merge(ChatSeat(worker_id=worker_id, base=base, is_leaving=False, **held))
+def reserve(tx: Transaction, worker_id: str, reservation: ChatReservation, base: str) -> None:
+    held = {"device": reservation.device, "memory_bytes": reservation.memory_bytes}
+    tx.merge(StoredChatReservation(worker_id=worker_id, base=base, is_leaving=False, **held))
 
 
-def leave_seat(tx: Transaction, worker_id: str) -> None:
-    tx.execute(delete(ChatSeat).where(ChatSeat.worker_id == worker_id))
+def release(tx: Transaction, worker_id: str) -> None:
+    tx.execute(delete(StoredChatReservation).where(StoredChatReservation.worker_id == worker_id))
 
 
 def must_leave(tx: Transaction, worker_id: str) -> bool:
-    seat = tx.get(ChatSeat, worker_id)
-    return seat is None or seat.is_leaving
+    reservation = tx.get(StoredChatReservation, worker_id)
+    return reservation is None or reservation.is_leaving
 
 
-def seconds_until_room(tx: Transaction, worker_id: str) -> int:
+def seconds_until_free(tx: Transaction, worker_id: str) -> int:
     """A guess: when the first of the worker's jobs will end."""
     running = queue.read_queue(tx).snapshot.running
-    ends = [each.job.seconds for each in running if each.places[0][0] == worker_id]
+    ends = [each.job.seconds for each in running if each.device_ids[0][0] == worker_id]
     least, most = RETRY_SECONDS
     return round(min(max(min(ends, default=0), least), most))
 

@@ -2,7 +2,7 @@
 
 from sqlalchemy import select
 
-from core.protocol.trackers import Answer, Point, Position
+from core.protocol.trackers import Point, Position, TrackerResponse
 from core.store import backoff
 from core.store.database import Transaction
 from core.store.leases import LeaseLost
@@ -72,7 +72,7 @@ def points_after(tx: Transaction, job_id: str, position: Position) -> list[Point
     return sorted([*points, *held_out.values()], key=lambda point: point.step)
 
 
-def opened(tx: Transaction, feed: Feed, answer: Answer) -> None:
+def opened(tx: Transaction, feed: Feed, answer: TrackerResponse) -> None:
     if (answer.url, answer.path) != (feed.url, feed.path):
         feed.url, feed.path = answer.url, answer.path
         message = f"The {feed.type} run is at {answer.url or answer.path}"

@@ -13,9 +13,9 @@ def find_user(tx: Transaction, caller: User, named: str, param: str | None = Non
     named = caller.id if named == "me" else named
     user = tx.scalar(select(User).where((User.id == named) | (User.name == named)))
     if user is None or not (caller.is_admin or user.id == caller.id):
-        mend = "GET /v1/users lists them." if caller.is_admin else "Only an admin sees others."
+        fix = "GET /v1/users lists them." if caller.is_admin else "Only an admin sees others."
         code = "invalid_reference" if param else "not_found"
-        raise TuneryError(f"There is no user '{named[:100]}'. {mend}", code=code, param=param)
+        raise TuneryError(f"There is no user '{named[:100]}'. {fix}", code=code, param=param)
     return user
 
 

@@ -13,7 +13,7 @@ from core.store import states, usage, workers
 from core.store.database import Transaction
 from core.store.durations import Durations
 from core.store.policy import current_policy
-from core.store.tables import Attempt, ChatSeat, Job, JobStatus, StopReason, User
+from core.store.tables import Attempt, Job, JobStatus, StopReason, StoredChatReservation, User
 
 _COLUMNS = (
     *(Job.id, Job.owner_id, Job.name, Job.shared, Job.status, Job.priority, Job.number, Job.needs),
@@ -47,15 +47,15 @@ def read_queue(tx: Transaction, also: tuple[JobStatus, ...] = ()) -> Queue:
     limits = {id: usage.limit_of(tx, user, "max_running_devices") for id, user in owners.items()}
     snapshot = Snapshot(
         now=tx.now,
-        cards=workers.cards(tx),
+        offered_devices=workers.offered_devices(tx),
         waiting=[demands[row.id] for row in rows if row.status == "queued"],
         running=[_running(row, demands[row.id]) for row in running],
         usage={id: usage.recent_seconds(tx, user, attempts[id]) for id, user in owners.items()},
         device_limits={id: limit for id, limit in limits.items() if limit is not None},
         policy=current_policy(tx),
-        seats={
+        chat_reservations={
             s.worker_id: ChatReservation(s.device, s.memory_bytes)
-            for s in tx.scalars(select(ChatSeat))
+            for s in tx.scalars(select(StoredChatReservation))
         },
     )
     return Queue(snapshot, {row.id: row for row in rows}, owners, demands)
@@ -92,7 +92,7 @@ def give_orders(tx: Transaction, asking: str | None = None) -> Decision:
         _job(tx, job_id).is_reserving = True
     for job_id in orders.decision.after_chat:
         [(worker_id, _), *_] = orders.decision.starts[job_id]
-        tx.get_one(ChatSeat, worker_id).is_leaving = True
+        tx.get_one(StoredChatReservation, worker_id).is_leaving = True
     return orders.decision
 
 
@@ -101,12 +101,16 @@ def claim(
 ) -> list[tuple[Job, list[Device]]]:
     """Starts what belongs on this worker, except on devices where a process is still ending."""
     decision, claimed = give_orders(tx, worker_id), []
-    devices = {card.place: card.device for card in workers.cards(tx) if card.worker == worker_id}
-    for job_id, places in decision.starts.items():
+    devices = {
+        offered.device_id: offered.device
+        for offered in workers.offered_devices(tx)
+        if offered.worker == worker_id
+    }
+    for job_id, device_ids in decision.starts.items():
         if job_id in decision.after_chat:
             continue
-        if all(place in devices and place[1] not in unvacated for place in places):
-            job, own = _job(tx, job_id), [devices[place] for place in places]
+        if all(device_id in devices and device_id[1] not in unvacated for device_id in device_ids):
+            job, own = _job(tx, job_id), [devices[device_id] for device_id in device_ids]
             states.start(tx, job, worker_id, own, lease_seconds, job_id in decision.borrowing)
             claimed.append((job, own))
     return claimed
@@ -153,7 +157,7 @@ def _running(row: Any, job: Demand) -> Running:
     is_trained = progress["step"] >= progress["total_steps"]
     return Running(
         job=job,
-        places=tuple((attempt.worker_id, device["id"]) for device in attempt.devices),
+        device_ids=tuple((attempt.worker_id, device["id"]) for device in attempt.devices),
         training_since=attempt.training_since,
         can_yield=not is_trained and progress["stage"] in ("loading", "training"),
         is_leaving=row.stop_reason is not None,

@@ -20,7 +20,7 @@ class Fault:
 
     code: str
     what: str
-    mend: str
+    fix: str
 
 
 WORKER_LOST = Fault(
@@ -62,7 +62,7 @@ def take_back(tx: Transaction, work: Job | PlanRequest, fault: Fault = WORKER_LO
     most = current_policy(tx).max_failures
     error = {
         "message": f"{fault.what} That makes {most} failures with no progress in between. "
-        f"{fault.mend}, then retry.",
+        f"{fault.fix}, then retry.",
         "code": fault.code,
         "param": None,
     }

@@ -140,8 +140,8 @@ def pause(tx: Transaction, job: Job) -> None:
 
 def resume(tx: Transaction, job: Job) -> None:
     if job.status in ENDED:
-        mend = "" if job.status == "succeeded" else " Retry it: POST /v1/jobs/{id}/retry."
-        message = f"The job's status is {job.status}, so it cannot be resumed.{mend}"
+        fix = "" if job.status == "succeeded" else " Retry it: POST /v1/jobs/{id}/retry."
+        message = f"The job's status is {job.status}, so it cannot be resumed.{fix}"
         raise TuneryError(message, code="conflict")
     if job.status == "paused":
         _move_to_plan(tx, job, "Resumed. ")

@@ -353,7 +353,7 @@ class OpenChat(Base):
     wanted_until: Mapped[float]  # renewed by the API that holds the caller's connection
 
 
-class ChatSeat(Base):
+class StoredChatReservation(Base):
     """The memory that a worker's chat process may hold."""
 
     __tablename__ = "chat_seats"

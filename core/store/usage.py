@@ -123,5 +123,5 @@ def _promised_bytes(tx: Transaction, user: User) -> int:
 
 
 def _refusal(message: str, param: str | None = None) -> TuneryError:
-    mend = f"{message}, or ask an admin to raise the limit."
-    return TuneryError(mend, code="limit_reached", param=param)
+    fix = f"{message}, or ask an admin to raise the limit."
+    return TuneryError(fix, code="limit_reached", param=param)

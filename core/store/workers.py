@@ -5,7 +5,7 @@ from collections import defaultdict
 from sqlalchemy import select
 
 from core.errors import TuneryError
-from core.scheduling.snapshot import Card, Place
+from core.scheduling.snapshot import DeviceId, WorkerDevice
 from core.spec.hardware import Device
 from core.store import states
 from core.store.database import Transaction
@@ -28,15 +28,17 @@ def devices_of(worker: Worker) -> list[Device]:
     return [Device.model_validate(device | {"worker": worker.id}) for device in worker.devices]
 
 
-def cards(tx: Transaction) -> list[Card]:
+def offered_devices(tx: Transaction) -> list[WorkerDevice]:
     return [
-        Card(worker.id, device, (worker.others_bytes or {}).get(device.id, 0), worker.is_draining)
+        WorkerDevice(
+            worker.id, device, (worker.others_bytes or {}).get(device.id, 0), worker.is_draining
+        )
         for worker in live_workers(tx)
         for device in devices_of(worker)
     ]
 
 
-def running_on(tx: Transaction) -> dict[Place, list[str]]:
+def running_on(tx: Transaction) -> dict[DeviceId, list[str]]:
     """The jobs on each busy device, the longest there first."""
     jobs = defaultdict(list)
     attempts = tx.scalars(select(Attempt).where(Attempt.ended_at.is_(None)))

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from api.http.relay import check_waiting
 from core.errors import TuneryError
 from core.store.database import Database
-from core.store.tables import ChatSeat, OpenChat, Worker
+from core.store.tables import OpenChat, StoredChatReservation, Worker
 from tests.api.test_requests import error_in
 from tests.core.serving.test_answers import ASKED, by_transformers
 from tests.support.servers import wait_for
@@ -282,7 +282,10 @@ def test_nothing_frozen_or_dead_hangs_a_caller_or_keeps_memory(tmp_path, model_r
                 list(stream)
 
         chat(stack, endless["model"])
-        wait_for(lambda: not (stack.chat_processes() or rows(stack, ChatSeat)), "the idle end")
+        wait_for(
+            lambda: not (stack.chat_processes() or rows(stack, StoredChatReservation)),
+            "the idle end",
+        )
 
         stream = begun(stack, endless)
         stack.chat_processes()[0].suspend()

@@ -35,7 +35,7 @@ def test_a_body_of_unstated_length_is_limited_too(api):
 
 
 @pytest.mark.parametrize(
-    ("change", "param", "mend"),
+    ("change", "param", "fix"),
     [
         ({"trainng": {}}, "trainng", "Did you mean 'training'?"),
         ({"training": {"learning_rat": 1}}, "training.learning_rat", "'learning_rate'"),
@@ -65,9 +65,9 @@ def test_a_body_of_unstated_length_is_limited_too(api):
         ({"metadata": {"k": 1}}, "metadata.k", "string"),
     ],
 )
-def test_an_invalid_spec_is_refused_with_its_field_and_the_mend(api, change, param, mend):
+def test_an_invalid_spec_is_refused_with_its_field_and_the_fix(api, change, param, fix):
     error = error_in(api.http.post("/jobs", json=SAMPLE | change), 422)
-    assert error["param"] == param and mend in error["message"]
+    assert error["param"] == param and fix in error["message"]
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def doctor(tmp_path, **settings):
     assert done.returncode == (not answer["ok"])
     for check in answer["checks"]:
         assert check["status"] == "ok" or check["mend"]
-        said = f"{check['status']}: {check['detail']} {check['mend']}\n"
+        said = f"{check['status']}: {check['detail']} {check['fix']}\n"
         found[check["name"]] = found.get(check["name"], "") + said
     return done.returncode, found, done.stdout + done.stderr
 
@@ -88,8 +88,8 @@ def test_every_fault_is_named_in_one_run_and_no_secret_is(tmp_path, hub):
         "absent, which is no folder",
     ):
         assert said in found["settings"]
-    mends = {"database": "DATABASE_URL", "broker": "BROKER_URL", "storage": "HOME", "hub": "TOKEN"}
-    for name, variable in mends.items():
+    fixes = {"database": "DATABASE_URL", "broker": "BROKER_URL", "storage": "HOME", "hub": "TOKEN"}
+    for name, variable in fixes.items():
         assert found[name].startswith("fail") and f"_{variable}" in found[name]
 
 
@@ -114,7 +114,7 @@ def test_the_schema_and_the_key_file_are_judged_and_not_touched(tmp_path):
     (settings.home / "admin.key").touch()
     (settings.home / "admin.key").chmod(0o644)
     [_, exposed] = check_storage(settings)
-    assert exposed.status == "fail" and "chmod 600" in exposed.mend
+    assert exposed.status == "fail" and "chmod 600" in exposed.fix
 
 
 def test_a_check_that_hangs_or_breaks_is_a_failure_and_holds_up_no_other():
@@ -145,7 +145,7 @@ def test_a_tracker_that_is_configured_and_not_installed_fails(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     assert next(check_trackers()).status == "ok"
     monkeypatch.setenv("WANDB_MODE", "offline")
-    assert "pip install '.[wandb]'" in next(check_trackers()).mend
+    assert "pip install '.[wandb]'" in next(check_trackers()).fix
     assert next(check_trackers()).status == "fail"
 
 

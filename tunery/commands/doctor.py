@@ -87,8 +87,8 @@ def _check_service() -> Iterator[Check]:
         name = "key" if isinstance(error, AuthenticationError) else "service"
         # A box is checked before its first start, too.
         is_unstarted = error.code in ("not_running", "no_api_key") and not named_url()
-        cause, _, mend = error.message.partition(". ")
-        yield _check(name, "warn" if is_unstarted else "fail", f"{cause.rstrip('.')}.", mend)
+        cause, _, fix = error.message.partition(". ")
+        yield _check(name, "warn" if is_unstarted else "fail", f"{cause.rstrip('.')}.", fix)
         return
     yield _check("service", "ok", f"Tunery answers at {client.url}.")
     yield _check("key", "ok", f"It is {user['name']}'s, from {client.connection.key_source}.")
@@ -101,5 +101,5 @@ def _check_service() -> Iterator[Check]:
         yield _check("workers", "fail", "None is running.", "Start `tunery worker` on the box.")
 
 
-def _check(name: str, status: str, detail: str, mend: str | None = None) -> Check:
-    return {"name": name, "status": status, "detail": detail, "mend": mend or None}
+def _check(name: str, status: str, detail: str, fix: str | None = None) -> Check:
+    return {"name": name, "status": status, "detail": detail, "mend": fix or None}

@@ -160,8 +160,8 @@ class _Watcher:
                 self._say(job, event.created_at, styled(message, fg=COLOURS.get(event.level)))
         reason = job.queue.reason if job.queue and job.status != "validating" else None
         if reason and reason.code != self._reasons.get(job.id) and not self._is_group:
-            mend = f" To go on: tunery resume {job.id}" * (job.status == "paused")
-            self._say(job, time.time(), reason.message + mend)
+            fix = f" To go on: tunery resume {job.id}" * (job.status == "paused")
+            self._say(job, time.time(), reason.message + fix)
         self._reasons[job.id] = reason.code if reason else ""
 
     def _is_news(self, event: "Event") -> bool:

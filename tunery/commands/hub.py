@@ -30,8 +30,8 @@ class Repository:
             made = api.create_repo(name, private=not is_public, exist_ok=True)
             info = api.model_info(made.repo_id)
         if bool(info.private) == is_public:
-            state, mend = ("private", "Leave out") if is_public else ("public", "Give")
-            message = f"{info.id} exists, and is {state}. {mend} --public, or change it on the hub."
+            state, fix = ("private", "Leave out") if is_public else ("public", "Give")
+            message = f"{info.id} exists, and is {state}. {fix} --public, or change it on the hub."
             raise TuneryError(message, code="hub_conflict")
         held = {file.rfilename for file in info.siblings or []} - {".gitattributes"}
         if held and not replace:
@@ -54,9 +54,9 @@ def _hub_errors() -> Iterator[None]:
         yield
     except HfHubHTTPError as error:
         status = error.response.status_code
-        mend = " Check that your token may write there." * (status in (401, 403))
+        fix = " Check that your token may write there." * (status in (401, 403))
         said = (error.server_message or error.response.reason_phrase).strip().rstrip(".")
-        raise TuneryError(f"The hub answers {status}: {said}.{mend}", code="hub_error") from error
+        raise TuneryError(f"The hub answers {status}: {said}.{fix}", code="hub_error") from error
     except Exception as error:  # its transports, LFS and Xet each raise their own kinds
         cause = (
             f" ({error.__cause__})" if isinstance(error, RuntimeError) and error.__cause__ else ""

@@ -119,8 +119,8 @@ def _changed(spec: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
 def _check_all_count(spec: dict[str, Any], chosen: dict[str, Any]) -> None:
     for key, other in _OVERRULED_BY.items():
         if key in chosen and (value := value_at(spec, other)) is not None:
-            mend = "Leave one out." if other in chosen else f"Add --set {other}=null."
-            raise UsageError(f"{key} has no effect, since {other} is {_shown(value)}. {mend}", key)
+            fix = "Leave one out." if other in chosen else f"Add --set {other}=null."
+            raise UsageError(f"{key} has no effect, since {other} is {_shown(value)}. {fix}", key)
 
 
 def value_at(spec: Any, key: str) -> Any:

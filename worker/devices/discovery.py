@@ -12,7 +12,7 @@ import psutil
 from core.errors import TuneryError
 from core.spec.hardware import Device
 from worker.devices.cuda_order import visible_uuids
-from worker.devices.nvml import Card, find_cards
+from worker.devices.nvml import PhysicalGpu, find_physical_gpus
 
 logger = logging.getLogger("tunery")
 
@@ -28,8 +28,8 @@ def find_devices(
     if asked == "cpu":
         return _slots(slots or 1)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    cards = find_cards(_cpu().memory_bytes)
-    if asked is None and (not cards or visible in ("", "-1")):
+    physical_gpus = find_physical_gpus(_cpu().memory_bytes)
+    if asked is None and (not physical_gpus or visible in ("", "-1")):
         return _slots(slots or 1)
     if slots is not None:
         raise TuneryError(
@@ -38,21 +38,25 @@ def find_devices(
             code="invalid_setting",
         )
     if asked is not None:
-        cards = [_named(name.strip(), cards) for name in asked.split(",")]
+        physical_gpus = [_named(name.strip(), physical_gpus) for name in asked.split(",")]
     elif visible is not None:
-        cards = [_named(name, cards) for name in _in_cudas_order(visible, cards)]
+        physical_gpus = [
+            _named(name, physical_gpus) for name in _in_cudas_order(visible, physical_gpus)
+        ]
     if importlib.metadata.version("torch").endswith("+cpu"):
         raise TuneryError(
             "This box has a GPU, but torch is a CPU build. Run `make install TORCH_CUDA=cu130` "
             "(`cu126` for a driver before 580 or a card before Turing), or pass --devices cpu.",
             code="invalid_setting",
         )
-    return _devices_of(cards, warn)
+    return _devices_of(physical_gpus, warn)
 
 
-def _devices_of(cards: list[Card], warn: Callable[[str], None]) -> list[Device]:
-    skipped = [f"GPU {c.number} ({c.name}) is skipped: {c.problem}." for c in cards if c.problem]
-    gpus = {gpu.id: gpu for card in cards for gpu in card.devices}
+def _devices_of(physical_gpus: list[PhysicalGpu], warn: Callable[[str], None]) -> list[Device]:
+    skipped = [
+        f"GPU {c.number} ({c.name}) is skipped: {c.problem}." for c in physical_gpus if c.problem
+    ]
+    gpus = {gpu.id: gpu for physical in physical_gpus for gpu in physical.devices}
     if not gpus:
         message = f"{' '.join(skipped)} See what nvidia-smi says, or pass --devices cpu."
         raise TuneryError(message, code="device_unavailable")
@@ -61,26 +65,34 @@ def _devices_of(cards: list[Card], warn: Callable[[str], None]) -> list[Device]:
     return list(gpus.values())
 
 
-def _in_cudas_order(visible: str, cards: list[Card]) -> list[str]:
+def _in_cudas_order(visible: str, physical_gpus: list[PhysicalGpu]) -> list[str]:
     """Returns the entries of CUDA_VISIBLE_DEVICES as names that mean the same cards to NVML."""
     names = [name.strip() for name in visible.split(",")]
     is_bus_order = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-    are_alike = len({card.name for card in cards}) == 1  # then CUDA too goes by the bus
+    are_alike = (
+        len({physical.name for physical in physical_gpus}) == 1
+    )  # then CUDA too goes by the bus
     if is_bus_order or are_alike or not any(name.isdecimal() for name in names):
         return names
-    ids = [gpu.id for card in cards for gpu in card.devices] + [card.uuid for card in cards]
+    ids = [gpu.id for physical in physical_gpus for gpu in physical.devices] + [
+        physical.uuid for physical in physical_gpus
+    ]
     return [next((id for id in ids if id.endswith(uuid)), uuid) for uuid in visible_uuids()]
 
 
-def _named(name: str, cards: list[Card]) -> Card:
+def _named(name: str, physical_gpus: list[PhysicalGpu]) -> PhysicalGpu:
     """Returns the card, with only the named instance if the name is a MIG instance's."""
-    for card in cards:
-        if name == str(card.number) or (name.startswith("GPU-") and card.uuid.startswith(name)):
-            return card
-        for gpu in card.devices:
+    for physical in physical_gpus:
+        if name == str(physical.number) or (
+            name.startswith("GPU-") and physical.uuid.startswith(name)
+        ):
+            return physical
+        for gpu in physical.devices:
             if name.startswith("MIG-") and gpu.id.startswith(name):
-                return Card(card.number, card.uuid, card.name, [gpu])
-    found = ", ".join(f"{card.number} ({card.name})" for card in cards) or "none"
+                return PhysicalGpu(physical.number, physical.uuid, physical.name, [gpu])
+    found = (
+        ", ".join(f"{physical.number} ({physical.name})" for physical in physical_gpus) or "none"
+    )
     raise TuneryError(
         f"There is no GPU '{name}'. The GPUs here: {found}. Check --devices and "
         "CUDA_VISIBLE_DEVICES, or pass --devices cpu.",

@@ -21,7 +21,7 @@ _HOST_SHARE = 1 / 8
 
 
 @dataclass
-class Card:
+class PhysicalGpu:
     """A physical card. It gives one device, one for each MIG instance, or none and a reason."""
 
     number: int  # as nvidia-smi shows it
@@ -40,10 +40,10 @@ def session() -> Iterator[None]:
         pynvml.nvmlShutdown()
 
 
-def find_cards(host_memory_bytes: int) -> list[Card]:
+def find_physical_gpus(host_memory_bytes: int) -> list[PhysicalGpu]:
     try:
         with session():
-            return [_card(n, host_memory_bytes) for n in range(pynvml.nvmlDeviceGetCount())]
+            return [_physical_gpu(n, host_memory_bytes) for n in range(pynvml.nvmlDeviceGetCount())]
     except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
         return []
     except pynvml.NVMLError as error:
@@ -75,19 +75,22 @@ def bytes_by_process(handle: Any) -> dict[int, int]:
     return {}
 
 
-def _card(number: int, host_memory_bytes: int) -> Card:
-    card = Card(number)
+def _physical_gpu(number: int, host_memory_bytes: int) -> PhysicalGpu:
+    physical = PhysicalGpu(number)
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(number)
-        card.uuid, card.name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+        physical.uuid, physical.name = (
+            pynvml.nvmlDeviceGetUUID(handle),
+            pynvml.nvmlDeviceGetName(handle),
+        )
         major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
         parts = _mig_instances(handle) if _is_mig(handle) else [handle]
-        card.devices = [_device(part, major, minor, host_memory_bytes) for part in parts]
+        physical.devices = [_device(part, major, minor, host_memory_bytes) for part in parts]
     except pynvml.NVMLError as error:
-        card.problem = f"NVML cannot report it or its memory ({error})"
+        physical.problem = f"NVML cannot report it or its memory ({error})"
     else:
-        card.problem = None if parts else "it is in MIG mode, and no instance is visible"
-    return card
+        physical.problem = None if parts else "it is in MIG mode, and no instance is visible"
+    return physical
 
 
 def _is_mig(handle: Any) -> bool:

@@ -44,8 +44,8 @@ def run_checks(checks: dict[str, Check], seconds: dict[str, int]) -> list[dict[s
         try:
             found[name] = list(checks[name]())
         except Exception as error:
-            mend = "Mend what this names, and run the doctor again."
-            found[name] = [Finding("fail", f"The check broke off: {first_line(error)}.", mend)]
+            fix = "Mend what this names, and run the doctor again."
+            found[name] = [Finding("fail", f"The check broke off: {first_line(error)}.", fix)]
 
     began, rows = time.monotonic(), []
     threads = {name: threading.Thread(target=run, args=[name], daemon=True) for name in checks}
@@ -53,15 +53,15 @@ def run_checks(checks: dict[str, Check], seconds: dict[str, int]) -> list[dict[s
         thread.start()
     for name, thread in threads.items():
         thread.join(max(began + seconds[name] - time.monotonic(), 0))
-        mend = "Look for a server, a mount or a driver that hangs."
-        late = Finding("fail", f"No answer within {seconds[name]} s.", mend)
+        fix = "Look for a server, a mount or a driver that hangs."
+        late = Finding("fail", f"No answer within {seconds[name]} s.", fix)
         rows += [_row(name, finding) for finding in found.get(name, [late])]
     return rows
 
 
 def _row(name: str, finding: Finding) -> dict[str, Any]:
     detail = hide_credentials(finding.detail).encode(errors="backslashreplace").decode()
-    return {"name": name, "status": finding.status, "detail": detail, "mend": finding.mend}
+    return {"name": name, "status": finding.status, "detail": detail, "mend": finding.fix}
 
 
 if __name__ == "__main__":

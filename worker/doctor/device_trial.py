@@ -28,14 +28,14 @@ class Trial:
     warnings: list[str] = field(default_factory=list)
 
     @property
-    def found_card_taken(self) -> bool:
+    def found_device_taken(self) -> bool:
         return any(words in (self.error or "") for words in _TAKEN)
 
 
-def try_cards(gpus: list[Device], *, train: bool) -> list[Trial]:
+def try_devices(gpus: list[Device], *, train: bool) -> list[Trial]:
     """Runs a matrix product on each card, and with `train` also a tiny job."""
     with ThreadPoolExecutor(len(gpus)) as pool:
-        return list(pool.map(lambda gpu: _try_card(gpu, train), gpus))
+        return list(pool.map(lambda gpu: _try_device(gpu, train), gpus))
 
 
 def usable(devices: list[Device]) -> list[Device]:
@@ -43,8 +43,8 @@ def usable(devices: list[Device]) -> list[Device]:
     if devices[0].kind == "cpu":
         return devices
     kept, problems = [], []
-    for gpu, trial in zip(devices, try_cards(devices, train=False), strict=True):
-        if trial.error and not trial.found_card_taken:
+    for gpu, trial in zip(devices, try_devices(devices, train=False), strict=True):
+        if trial.error and not trial.found_device_taken:
             problems.append(f"torch cannot compute on {gpu.name} ({gpu.id}): {trial.error}.")
         else:
             kept.append(gpu)
@@ -68,7 +68,7 @@ def how_to_reinstall(gpus: list[Device]) -> str:
     return f"Install the build for this driver and these cards: `{command}`."
 
 
-def _try_card(gpu: Device, train: bool) -> Trial:
+def _try_device(gpu: Device, train: bool) -> Trial:
     arguments = [gpu.model_dump_json()] if train else []
     try:
         done = subprocess.run(

@@ -21,7 +21,7 @@ BUSY_CORES, BUSY_BYTES_PER_SECOND = 0.01, 1000
 SAVING_BYTES_PER_SECOND = 20_000
 # While a stage waits for a flush its own counters stand still, and the kernel's disk writes go on.
 FLUSHING_BYTES_PER_SECOND = 2**20
-_MEND = "Look in the job's log for the cause"
+_FIX = "Look in the job's log for the cause"
 
 
 class Vitals:
@@ -54,8 +54,8 @@ class Vitals:
             what = f"finished no step for {self._silence:.0f} s"
         else:
             return None
-        mend = f"{_MEND}, or raise TUNERY_STALL_SECONDS"
-        return Fault("stalled", f"The job's process {what}, and was ended.", mend)
+        fix = f"{_FIX}, or raise TUNERY_STALL_SECONDS"
+        return Fault("stalled", f"The job's process {what}, and was ended.", fix)
 
     def worry(self) -> str | None:
         """Once, for a stage that is busy and says nothing: it may be right to."""
@@ -68,7 +68,7 @@ class Vitals:
         return self._child.ending == str(-signal.SIGKILL) and oom_kills() > self._oom_kills
 
     def crash(self) -> Fault:
-        return Fault("process_crashed", f"The job's process {self._child.how_it_ended}.", _MEND)
+        return Fault("process_crashed", f"The job's process {self._child.how_it_ended}.", _FIX)
 
     @property
     def _silence(self) -> float:

@@ -41,7 +41,7 @@ class _Unwanted(Exception):
     """The caller has gone, and the process is ready for another order."""
 
 
-class _NoRoom(Exception):
+class _NoMemory(Exception):
     pass
 
 
@@ -49,7 +49,7 @@ class Chat:
     def __init__(
         self, context: Context, worker_id: str, devices: list[Device], on_free: Callable[[], None]
     ) -> None:
-        self.seat: ChatReservation | None = None
+        self.reservation: ChatReservation | None = None
         self._context, self._id, self._on_free = context, worker_id, on_free
         service = context.service
         self._database, self._storage = service.database, service.storage
@@ -97,7 +97,7 @@ class Chat:
             self._untold = None
         with self._database.read() as tx:
             is_asked = chats.next_for(tx, self._id, self._served_at) is not None
-            must_leave = self.seat is None or chats.must_leave(tx, self._id)
+            must_leave = self.reservation is None or chats.must_leave(tx, self._id)
         is_spent = not is_asked and time.monotonic() > self._idle_until
         if must_leave or is_spent or not self._is_alive():
             self._leave()
@@ -133,11 +133,11 @@ class Chat:
         except _Unwanted:
             with self._database.write() as tx:  # its API may have been killed
                 chats.close(tx, self._storage, chat.id)
-        except _NoRoom:
+        except _NoMemory:
             with self._database.write() as tx:
                 message = "Jobs hold the memory that this model needs, on GPUs and CPUs alike."
                 error = {"message": f"{message} Try again later.", "code": "no_room"}
-                wait = {"retry_seconds": chats.seconds_until_room(tx, self._id)}
+                wait = {"retry_seconds": chats.seconds_until_free(tx, self._id)}
                 chats.refuse(tx, chat.id, self._id, error | wait)
         except Exception as error:
             self._end_process()  # in whatever state it is
@@ -151,12 +151,12 @@ class Chat:
         prepared = self._prepare(chat, self._process.device if self._process else HOST)
         if prepared is None:
             return
-        seat = self._take_seat(chat, prepared)
-        if not (self._process and self._process.device == seat.device):
+        reservation = self._reserve(chat, prepared)
+        if not (self._process and self._process.device == reservation.device):
             self._end_process()
-            if self._prepare(chat, seat.device) is None:
+            if self._prepare(chat, reservation.device) is None:
                 return
-        proceed = Proceed(device=seat.device, memory_bytes=seat.memory_bytes)
+        proceed = Proceed(device=reservation.device, memory_bytes=reservation.memory_bytes)
         for reply in self._carry_out(chat, proceed):
             self._relay(chat, reply)
             if isinstance(reply, Failed):
@@ -176,29 +176,29 @@ class Chat:
             self._relay(chat, reply)
         return None
 
-    def _take_seat(self, chat: OpenChat, prepared: Prepared) -> ChatReservation:
+    def _reserve(self, chat: OpenChat, prepared: Prepared) -> ChatReservation:
         """Another base or device gets a new process, since only an end frees all memory."""
         while True:
             with self._database.write() as tx:
-                seat = self._find_seat(tx, prepared)
-                held = self.seat and (self.seat.device, self._loaded)
-                if held in (None, (seat.device, prepared.base)):
-                    chats.take_seat(tx, self._id, seat, chat.base)
-                    self.seat, self._loaded = seat, prepared.base
-                    return seat
+                reservation = self._find_reservation(tx, prepared)
+                held = self.reservation and (self.reservation.device, self._loaded)
+                if held in (None, (reservation.device, prepared.base)):
+                    chats.reserve(tx, self._id, reservation, chat.base)
+                    self.reservation, self._loaded = reservation, prepared.base
+                    return reservation
             self._leave()
 
-    def _find_seat(self, tx: Transaction, prepared: Prepared) -> ChatReservation:
-        sizes, held = dict(prepared.memory_bytes), self.seat
+    def _find_reservation(self, tx: Transaction, prepared: Prepared) -> ChatReservation:
+        sizes, held = dict(prepared.memory_bytes), self.reservation
         if held and held.device in sizes and self._loaded == prepared.base:
             # Until it has made the swap, the process holds what it needed before.
             sizes[held.device] = max(sizes[held.device], held.memory_bytes)
         own = held.memory_bytes if held and held.device == HOST else 0
         if sizes.get(HOST, 0) > psutil.virtual_memory().available + own:
             del sizes[HOST]  # other programs hold it, which no estimate of a job says
-        if seat := chats.find_seat(tx, self._id, sizes):
-            return seat
-        raise _NoRoom
+        if reservation := chats.find_reservation(tx, self._id, sizes):
+            return reservation
+        raise _NoMemory
 
     def _carry_out(self, chat: OpenChat, order: Order) -> Iterator[Reply]:
         """The process's replies, up to its last."""
@@ -222,7 +222,7 @@ class Chat:
             process.check_is_working()
             with self._database.read() as tx:
                 has_left = not chats.is_wanted(tx, chat.id)
-                must_leave = self.seat is not None and chats.must_leave(tx, self._id)
+                must_leave = self.reservation is not None and chats.must_leave(tx, self._id)
             process.beat()
             if is_wanted and has_left:
                 is_wanted = False
@@ -253,8 +253,8 @@ class Chat:
     def _leave(self) -> None:
         """The process first, so that the memory is free when the queue counts it so."""
         self._end_process()
-        if self.seat:
+        if self.reservation:
             with self._database.write() as tx:
-                chats.leave_seat(tx, self._id)
-            self.seat = self._loaded = None
+                chats.release(tx, self._id)
+            self.reservation = self._loaded = None
             self._on_free()

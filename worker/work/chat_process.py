@@ -9,7 +9,7 @@ from worker.process.children import BEAT, LAPSED
 from worker.process.vitals import Vitals
 from worker.work.supervisor import Context
 
-_MEND = "Try again; the worker's log may have the cause."
+_FIX = "Try again; the worker's log may have the cause."
 
 
 class ChatProcess:
@@ -33,19 +33,19 @@ class ChatProcess:
         if self._child.is_running:
             return replies
         if self._child.ending == LAPSED:
-            message = f"The worker froze or lost the database, and its chat process ended. {_MEND}"
+            message = f"The worker froze or lost the database, and its chat process ended. {_FIX}"
             raise TuneryError(message, code="worker_lost")
         if self._vitals.was_killed_for_memory():
             message = "The box ran out of memory, and the chat process was ended to spare its jobs."
             raise TuneryError(f"{message} Try again later.", code="out_of_memory")
-        message = f"The chat process {self._child.how_it_ended}. {_MEND}"
+        message = f"The chat process {self._child.how_it_ended}. {_FIX}"
         raise TuneryError(message, code="process_crashed")
 
     def check_is_working(self) -> None:
         """While it has an order to carry out."""
         if self._vitals.stall() and time.monotonic() - self._heard_at > self._stall_seconds:
             message = f"The chat process did nothing for {self._stall_seconds:g} s, and was ended."
-            raise TuneryError(f"{message} {_MEND}", code="stalled")
+            raise TuneryError(f"{message} {_FIX}", code="stalled")
 
     def beat(self) -> None:
         """Without these its keeper ends it, since others will soon count its memory as free."""

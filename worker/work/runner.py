@@ -113,8 +113,8 @@ class Runner:
         planned: Counter[str] = Counter()
         for each in self._trainings():
             planned.update({device.id: each.memory_bytes for device in each.devices})
-        if seat := self.chat.seat:
-            planned[seat.device] += seat.memory_bytes
+        if reservation := self.chat.reservation:
+            planned[reservation.device] += reservation.memory_bytes
         return self._neighbours.held_bytes(planned)
 
     def _launch(self, supervisor: Supervisor[Any]) -> None:

@@ -61,7 +61,7 @@ class Training(Supervisor[Job]):
                     if lost.fault == recovery.WORKER_LOST:
                         raise
                     self._log(f"{lost.fault.what}\n".encode())
-                    message = f"{lost.fault.what} {lost.fault.mend}."
+                    message = f"{lost.fault.what} {lost.fault.fix}."
                     failure = EvaluationError(message=message, code=lost.fault.code)
         except TuneryError as error:
             failure = EvaluationError(message=error.message, code=error.code, param=error.param)

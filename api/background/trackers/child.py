@@ -12,7 +12,7 @@ from typing import Self
 import psutil
 
 from core.credentials import SERVICE_VARIABLES, hide_credentials
-from core.protocol.trackers import Answer, Close, Log, Open
+from core.protocol.trackers import Close, Log, Open, TrackerResponse
 
 ANSWER_SECONDS = 180.0
 _TICK_SECONDS = 0.25
@@ -30,7 +30,7 @@ class TrackerFailed(Exception):
     """Its text is fit for the job's owner to read."""
 
 
-class Child:
+class TrackerProcess:
     """`meanwhile` is called several times a second during every wait."""
 
     def __init__(self, meanwhile: Callable[[], None], seconds: float = ANSWER_SECONDS) -> None:
@@ -67,12 +67,12 @@ class Child:
         self._process.wait()
         self._socket.close()
 
-    def ask(self, request: Open | Log | Close) -> Answer:
+    def ask(self, request: Open | Log | Close) -> TrackerResponse:
         try:
             line = self._exchange(f"{request.model_dump_json()}\n".encode())
         except (EOFError, ConnectionError):
             raise TrackerFailed("Its process crashed.") from None
-        answer = Answer.model_validate_json(line)
+        answer = TrackerResponse.model_validate_json(line)
         if answer.error:
             raise TrackerFailed(" ".join(hide_credentials(answer.error).split())[:500])
         return answer

@@ -3,10 +3,10 @@
 import time
 from contextlib import suppress
 
-from api.background.trackers.child import Child, TrackerFailed
+from api.background.trackers.child import TrackerFailed, TrackerProcess
 from api.background.trackers.summary import summary_of
 from core.folders import remove
-from core.protocol.trackers import Answer, Close, Log, Open, Position
+from core.protocol.trackers import Close, Log, Open, Position, TrackerResponse
 from core.service import Service
 from core.store import feeds
 from core.store.jobs import job_exists
@@ -35,13 +35,13 @@ class _Feeder:
 
     def run(self) -> None:
         try:
-            with Child(self._renew) as child:
+            with TrackerProcess(self._renew) as child:
                 self._feed_through(child)
         except (TrackerFailed, OSError) as error:
             with self._database.write() as tx:
                 feeds.failed(tx, feeds.held(tx, self._feed), f"{str(error).rstrip('.')}.")
 
-    def _feed_through(self, child: Child) -> None:
+    def _feed_through(self, child: TrackerProcess) -> None:
         attempt, answer = self._open(child)
         while True:
             with self._database.read() as tx:
@@ -63,7 +63,7 @@ class _Feeder:
             feeds.advance(tx, self._feed, answer.position)
             feeds.closed(tx, feeds.held(tx, self._feed), job)
 
-    def _open(self, child: Child) -> tuple[int, Answer]:
+    def _open(self, child: TrackerProcess) -> tuple[int, TrackerResponse]:
         with self._database.read() as tx:
             job = feeds.job_of(tx, self._feed)
             spec = (job.plan.result or {}).get("spec", job.spec)

@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import BinaryIO
 
 from api.background.trackers.run import Run
-from core.protocol.trackers import REQUEST, Answer, Close, Log, Open
+from core.protocol.trackers import REQUEST, Close, Log, Open, TrackerResponse
 from core.trackers import missing_step
 
 _GRACE_SECONDS = 10
@@ -30,10 +30,10 @@ def main() -> None:
     while line := requests.get():
         try:
             run = _obey(run, REQUEST.validate_json(line))
-            answer = Answer(position=run.position, url=run.url, path=run.path)
+            answer = TrackerResponse(position=run.position, url=run.url, path=run.path)
         except Exception as error:
             said = f"{type(error).__name__}: {error}".replace("\0", "")
-            answer = Answer(error=said.encode(errors="replace").decode())
+            answer = TrackerResponse(error=said.encode(errors="replace").decode())
         with suppress(ConnectionError):
             connection.sendall(f"{answer.model_dump_json()}\n".encode())
     if run:

@@ -118,8 +118,8 @@ def _column_names(header: Record) -> list[str]:
 def _row(record: Record, columns: list[str], ragged: bool) -> Row | BadRow:
     line, cells = record
     if len(cells) > len(columns) and record.width > len(columns):
-        mend = "Name the column." if ragged else "Put quotes around cells that hold the separator."
-        return BadRow(line, f"The row has {record.width} cells, the header {len(columns)}. {mend}")
+        fix = "Name the column." if ragged else "Put quotes around cells that hold the separator."
+        return BadRow(line, f"The row has {record.width} cells, the header {len(columns)}. {fix}")
     if len(cells) < len(columns) and not ragged:
         return BadRow(
             line,

@@ -7,7 +7,7 @@ from typing import Any
 from core.data.example import BadRow, Example, Message, Origin, Row
 from core.data.shapes import prompts, replies
 from core.data.shapes.cells import Binder, Cells
-from core.data.shapes.detect import Layout, detect
+from core.data.shapes.detect import RowLayout, detect
 from core.data.shapes.faults import RowError
 from core.data.shapes.leftovers import Leftovers
 from core.data.shapes.names import fold
@@ -113,7 +113,7 @@ def _keep_earlier_replies_as_context(messages: list[Message], origins: list[Orig
             messages[index]["weight"] = 0
 
 
-def _readings(layout: Layout, sample: Sample, data: DataSpec) -> Iterator[str]:
+def _readings(layout: RowLayout, sample: Sample, data: DataSpec) -> Iterator[str]:
     """Yields a warning for each choice of detection that the columns' names do not make plain."""
     columns = layout.columns
     guessed = {role for role in columns if not getattr(data.columns, role, None)}

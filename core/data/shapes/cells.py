@@ -6,16 +6,16 @@ from typing import Any
 
 from core.data.example import Row
 from core.data.shapes import names
-from core.data.shapes.detect import Layout
+from core.data.shapes.detect import RowLayout
 from core.data.shapes.faults import RowError, listed
 from core.data.shapes.json_values import decoded
-from core.data.shapes.ledger import Ledger, Place
+from core.data.shapes.ledger import CellPath, Ledger
 from core.data.shapes.values import is_blank
 
 
 @dataclass(frozen=True)
 class Cells:
-    layout: Layout
+    layout: RowLayout
     fields: dict[str, Any]
     keys: dict[str, str]  # by role
     free: list[str]  # the columns that have no role
@@ -41,14 +41,14 @@ class Cells:
     def title(self, role: str) -> str:
         return f"'{self.keys.get(role) or self.layout.columns[role]}'"
 
-    def place(self, role: str) -> Place:
-        return Place((self.keys.get(role, role),), role, self.ledger)
+    def place(self, role: str) -> CellPath:
+        return CellPath((self.keys.get(role, role),), role, self.ledger)
 
 
 class Binder:
     """Matches each row's keys to the layout, since rows need not spell or have the same ones."""
 
-    def __init__(self, layout: Layout, is_mapped: bool) -> None:
+    def __init__(self, layout: RowLayout, is_mapped: bool) -> None:
         self._layout = layout
         self._is_mapped = is_mapped
         self._match = lru_cache(maxsize=256)(self._match_keys)

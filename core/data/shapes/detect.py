@@ -26,7 +26,7 @@ _EXCLUSIVE = {
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowLayout:
     shape: str
     columns: dict[str, str]  # by role
     optional: dict[str, tuple[str, ...]]  # names of the roles that later rows may still bring
@@ -35,7 +35,7 @@ class Layout:
     has_plain_prompt: bool  # the prompt column holds text, and not messages
 
 
-def detect(sample: Sample, data: DataSpec, takes_pairs: bool) -> Layout:
+def detect(sample: Sample, data: DataSpec, takes_pairs: bool) -> RowLayout:
     roles = _Roles(sample, data)
     if "text" not in roles.columns:
         _find_replies(roles)
@@ -49,7 +49,7 @@ def detect(sample: Sample, data: DataSpec, takes_pairs: bool) -> Layout:
     optional = _optional_roles(roles)
     for role, synonyms in optional.items():
         roles.claim(role, synonyms)
-    return Layout(
+    return RowLayout(
         _shape(roles), roles.columns, optional, _encoded(roles), roles.template, _is_plain(roles)
     )
 

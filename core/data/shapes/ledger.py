@@ -55,17 +55,17 @@ class Ledger:
 
 
 @dataclass(slots=True)
-class Place:
+class CellPath:
     """Where a value stands in its row. `role` is the role of its column."""
 
     path: Path = ()
     role: str = ""
     ledger: Ledger = field(default_factory=Ledger)
 
-    def at(self, key: str) -> "Place":
-        return Place((*self.path, key), self.role, self.ledger)
+    def at(self, key: str) -> "CellPath":
+        return CellPath((*self.path, key), self.role, self.ledger)
 
-    def items(self, value: Any) -> list[tuple[Any, "Place"]]:
+    def items(self, value: Any) -> list[tuple[Any, "CellPath"]]:
         """Returns a list's items with their place. Any other value counts as a single item."""
         if not isinstance(value, list):
             return [(value, self)]
@@ -86,7 +86,7 @@ class Place:
 class Fields:
     """An object in a row. Case and punctuation do not matter: `toolUse` is `tool_use`."""
 
-    def __init__(self, value: dict[str, Any], place: Place) -> None:
+    def __init__(self, value: dict[str, Any], place: CellPath) -> None:
         self.value, self.place = value, place
         self._keys = {fold(key): key for key, held in value.items() if held is not None}
         self._taken: set[str] = set()
@@ -107,7 +107,7 @@ class Fields:
         """Returns the value of the key that `find` gives, which then counts as read."""
         return self.enter(*names)[0]
 
-    def enter(self, *names: str) -> tuple[Any, Place]:
+    def enter(self, *names: str) -> tuple[Any, CellPath]:
         """Takes a key, and also returns its place, for a value that has pieces of its own."""
         key = self.find(*names)
         if key is None:

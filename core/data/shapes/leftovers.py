@@ -7,7 +7,7 @@ from functools import lru_cache
 from core.data.example import Message, Unused
 from core.data.shapes import flags, names
 from core.data.shapes.cells import Cells
-from core.data.shapes.detect import Layout
+from core.data.shapes.detect import RowLayout
 from core.data.shapes.faults import brief
 from core.data.shapes.values import is_blank
 from core.spec.data import DataSpec
@@ -30,7 +30,7 @@ _NOT_IN_THE_SIDES = (
 
 
 class Leftovers:
-    def __init__(self, layout: Layout, data: DataSpec, suggested: dict[str, str] | None) -> None:
+    def __init__(self, layout: RowLayout, data: DataSpec, suggested: dict[str, str] | None) -> None:
         self._layout, self._suggested = layout, suggested
         self._mapped = data.columns.model_dump(exclude_none=True) if data.columns else {}
         self._column = lru_cache(maxsize=256)(self._explain_column)

@@ -10,7 +10,7 @@ from typing import Any
 from core.data.example import CALL_ID, Message, Path, ToolCall
 from core.data.shapes import flags
 from core.data.shapes.faults import RowError, brief
-from core.data.shapes.ledger import Fields, Place
+from core.data.shapes.ledger import CellPath, Fields
 from core.data.shapes.names import fold, folded
 from core.data.shapes.tools import CALL_ID_KEYS, NAME_KEYS, parse_calls, read_call
 from core.data.shapes.values import as_text, is_blank, written
@@ -39,7 +39,7 @@ class Content:
     paths: dict[str, Path] = field(default_factory=dict)  # by the key of the message
     flags: set[bool | None] = field(default_factory=set)  # of its parts; None where one has none
 
-    def add(self, body: Any, place: Place) -> None:
+    def add(self, body: Any, place: CellPath) -> None:
         """Adds a string, a part or a list of parts."""
         is_part = isinstance(body, dict) and ("type" in body or place.path[-1:] == ("parts",))
         if not isinstance(body, list) and not is_part:
@@ -62,7 +62,7 @@ class Content:
             raise RowError(f"It has a part of type {brief(kind)}, and only text can be trained.")
         _READERS[fold(kind)](self, part, kind)
 
-    def add_reasoning(self, value: Any, place: Place) -> None:
+    def add_reasoning(self, value: Any, place: CellPath) -> None:
         if thought := _thought(value, place):
             self.reasoning += thought
             self.paths["reasoning_content"] = place.path
@@ -109,7 +109,7 @@ def _kind(part: Fields) -> str:
     return part.find(*_READERS) or next((k for k, v in part.value.items() if v is not None), "text")
 
 
-def _thought(value: Any, place: Place) -> str:
+def _thought(value: Any, place: CellPath) -> str:
     """Returns the text of reasoning, which some formats nest or give in several paragraphs."""
     if isinstance(value, list):
         return "\n\n".join(filter(None, (_thought(*item) for item in place.items(value))))

@@ -6,7 +6,7 @@ from core.data.example import Message
 from core.data.shapes.cells import Cells
 from core.data.shapes.faults import RowError, brief
 from core.data.shapes.json_values import decoded
-from core.data.shapes.ledger import Place
+from core.data.shapes.ledger import CellPath
 from core.data.shapes.tools import parse_tools
 from core.data.shapes.turns import (
     Role,
@@ -65,11 +65,11 @@ def with_context(messages: list[Message], cells: Cells, default: str | None) -> 
     return opening + rest
 
 
-def _text_turn(role: Role, value: Any, what: str, place: Place) -> Message:
+def _text_turn(role: Role, value: Any, what: str, place: CellPath) -> Message:
     return place.made({"role": role, "content": as_text(value, what)})
 
 
-def _prompt_turns(prompt: Any, what: str, place: Place) -> list[Message]:
+def _prompt_turns(prompt: Any, what: str, place: CellPath) -> list[Message]:
     if is_open_transcript(prompt):
         return parse_transcript(prompt, place)[:-1]
     if isinstance(prompt, list) or is_turn(prompt):

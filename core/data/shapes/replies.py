@@ -6,7 +6,7 @@ from core.data.example import Message
 from core.data.shapes.cells import Cells
 from core.data.shapes.faults import RowError, brief
 from core.data.shapes.json_values import decoded
-from core.data.shapes.ledger import Place
+from core.data.shapes.ledger import CellPath
 from core.data.shapes.prompts import is_open_transcript
 from core.data.shapes.turns import is_conversation, is_transcript, is_turn, parse_turns
 from core.data.shapes.values import as_label, as_text, is_blank, written
@@ -83,7 +83,7 @@ def compared(cells: Cells, prompt: Turns) -> tuple[Turns, list[Turns]]:
     return prompt, sides
 
 
-def _reply(value: Any, title: str, place: Place, cells: Cells) -> Turns:
+def _reply(value: Any, title: str, place: CellPath, cells: Cells) -> Turns:
     if is_turn(value) or is_conversation(value):
         return parse_turns(value, title, place)
     if isinstance(value, list) and not any(isinstance(item, dict) for item in value):
@@ -141,7 +141,7 @@ def _overlap(before: Turns, after: Turns) -> int:
     return next((n for n in counts if ends[-n] == starts[0] and ends[-n:] == starts[:n]), 0)
 
 
-def _ranking(cells: Cells) -> list[tuple[Any, Place]]:
+def _ranking(cells: Cells) -> list[tuple[Any, CellPath]]:
     title = cells.title("ranked")
     given = decoded(cells.require("ranked"), title)
     if not isinstance(given, list) or len(given) < 2:
@@ -156,14 +156,16 @@ def _ranking(cells: Cells) -> list[tuple[Any, Place]]:
     return items
 
 
-def _sorted_by(key: str, items: list[tuple[Any, Place]], title: str) -> list[tuple[Any, Place]]:
+def _sorted_by(
+    key: str, items: list[tuple[Any, CellPath]], title: str
+) -> list[tuple[Any, CellPath]]:
     marks = [item.get(key) if isinstance(item, dict) else None for item, _ in items]
     if not all(isinstance(mark, int | float) for mark in marks) or len(set(marks)) < len(marks):
         raise RowError(f"Each reply in {title} needs its own number as '{key}': {brief(marks)}.")
     return sorted(items, key=lambda item: item[0][key], reverse=key == "score")
 
 
-def _without_mark(key: str, item: dict[str, Any], place: Place) -> tuple[Any, Place]:
+def _without_mark(key: str, item: dict[str, Any], place: CellPath) -> tuple[Any, CellPath]:
     """Returns the reply in an object that also holds its rank or score."""
     rest = {name: value for name, value in item.items() if name != key}
     return (rest, place) if is_turn(rest) else place.open(rest).enter(*_RANKED_TEXT_KEYS)

@@ -1,12 +1,12 @@
 """Suggests a mapping for a table that is read as documents but looks like questions and answers."""
 
 from core.data.shapes import names
-from core.data.shapes.detect import Layout
+from core.data.shapes.detect import RowLayout
 from core.data.shapes.sample import Sample
 from core.spec.data import DataSpec
 
 
-def suggest_columns(layout: Layout, sample: Sample, data: DataSpec) -> dict[str, str] | None:
+def suggest_columns(layout: RowLayout, sample: Sample, data: DataSpec) -> dict[str, str] | None:
     """Returns the `data.columns` that would train a table such as `text,label` to answer.
 
     A corpus often has columns beside its text, such as a title or a source. Those get no

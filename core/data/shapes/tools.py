@@ -6,7 +6,7 @@ from typing import Any
 from core.data.example import Message, Path, ToolCall
 from core.data.shapes.faults import RowError, brief
 from core.data.shapes.json_values import decoded
-from core.data.shapes.ledger import Fields, Place
+from core.data.shapes.ledger import CellPath, Fields
 from core.data.shapes.names import fold, folded
 from core.data.shapes.values import is_blank
 
@@ -19,11 +19,11 @@ _SCHEMA_KEYS = folded("parameters input_schema parameters_json_schema")
 _SCHEMA_TYPES = ("OBJECT", "ARRAY", "STRING", "NUMBER", "INTEGER", "BOOLEAN", "NULL")
 
 
-def parse_tools(value: Any, place: Place | None = None) -> list[dict[str, Any]]:
-    return list(_tools(value, place or Place()))
+def parse_tools(value: Any, place: CellPath | None = None) -> list[dict[str, Any]]:
+    return list(_tools(value, place or CellPath()))
 
 
-def parse_calls(value: Any, place: Place) -> list[tuple[ToolCall, Path]]:
+def parse_calls(value: Any, place: CellPath) -> list[tuple[ToolCall, Path]]:
     """Returns each call, with the path of its id."""
     what = "A tool call"
     return [read_call(_opened(item, at, what)) for item, at in _items(value, place, what)]
@@ -76,12 +76,12 @@ def _declared(value: Any, schema: Any, *, strict: bool = False) -> Any:
     }
 
 
-def _items(value: Any, place: Place, what: str) -> list[tuple[Any, Place]]:
+def _items(value: Any, place: CellPath, what: str) -> list[tuple[Any, CellPath]]:
     value = None if is_blank(value) else decoded(value, what)
     return [] if is_blank(value) else place.items(value)
 
 
-def _opened(value: Any, place: Place, what: str) -> Fields:
+def _opened(value: Any, place: CellPath, what: str) -> Fields:
     value = decoded(value, what)
     if not isinstance(value, dict):
         raise RowError(f"{what} must be a function with a name, but is {brief(value)}.")
@@ -97,7 +97,7 @@ def _named_function(item: Fields, what: str) -> tuple[Fields, str]:
     return function, name
 
 
-def _tools(value: Any, place: Place) -> Iterator[dict[str, Any]]:
+def _tools(value: Any, place: CellPath) -> Iterator[dict[str, Any]]:
     for given, at in _items(value, place, "The list of tools"):
         item = _opened(given, at, "A tool")
         if item.find(*_GROUP_KEYS) and not item.find(*NAME_KEYS, *_FUNCTION_KEYS):

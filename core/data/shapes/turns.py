@@ -9,7 +9,7 @@ from core.data.example import Message
 from core.data.shapes import flags
 from core.data.shapes.faults import RowError, brief
 from core.data.shapes.json_values import decoded
-from core.data.shapes.ledger import Fields, Place
+from core.data.shapes.ledger import CellPath, Fields
 from core.data.shapes.names import MEDIA, fold, folded
 from core.data.shapes.parts import (
     CONTENT_KEYS,
@@ -52,7 +52,7 @@ def is_turn(value: Any) -> bool:
     """Whether a value is a message, and not an object that merely has a `role`."""
     if not isinstance(value, dict):
         return False
-    fields = Fields(value, Place())
+    fields = Fields(value, CellPath())
     speaker = fields.peek(*_ROLE_KEYS)
     if fields.find("message") and fold(str(speaker)) in _ROLES:  # as Cohere's first API has it
         return True
@@ -74,7 +74,7 @@ def is_transcript(value: Any) -> bool:
     )
 
 
-def parse_transcript(transcript: str, place: Place) -> list[Message]:
+def parse_transcript(transcript: str, place: CellPath) -> list[Message]:
     pieces = _TRANSCRIPT_TURN.split("\n\n" + transcript.lstrip())
     return [
         place.made({"role": _ROLES[speaker.lower()], "content": content})
@@ -82,9 +82,9 @@ def parse_transcript(transcript: str, place: Place) -> list[Message]:
     ]
 
 
-def parse_turns(value: Any, what: str, place: Place | None = None) -> list[Message]:
+def parse_turns(value: Any, what: str, place: CellPath | None = None) -> list[Message]:
     """The messages of a list of turns, of one turn, of a transcript, or of either as JSON text."""
-    place = place or Place()
+    place = place or CellPath()
     if is_transcript(value):
         return parse_transcript(value, place)
     value = decoded(value, what)
@@ -108,7 +108,7 @@ def parse_turns(value: Any, what: str, place: Place | None = None) -> list[Messa
     return messages
 
 
-def content_text(value: Any, place: Place) -> str:
+def content_text(value: Any, place: CellPath) -> str:
     """The text of a string, of a list of text parts, or of a turn that holds either."""
     if isinstance(value, dict) and ("parts" in value or is_turn(value)):
         turn = place.open(value)
@@ -126,7 +126,7 @@ class _Turn:
     """A turn while it is read. Some formats spread an assistant's turn over several objects."""
 
     number: int
-    place: Place
+    place: CellPath
     message: Message
     content: Content
     joins_previous: bool = False
@@ -169,7 +169,7 @@ class _Turn:
         return [*content.results, self.place.made(message, content.paths)]
 
 
-def _turns_of(given: Any, place: Place, number: int) -> Iterator[_Turn]:
+def _turns_of(given: Any, place: CellPath, number: int) -> Iterator[_Turn]:
     if isinstance(given, str) and given.startswith("{"):
         given = decoded(given, "It")
     if not isinstance(given, dict):
@@ -188,7 +188,7 @@ def _turns_of(given: Any, place: Place, number: int) -> Iterator[_Turn]:
         raise RowError("It has no role. Use system, user, assistant or tool.")
 
 
-def _new_turn(role: Role, place: Place, number: int) -> _Turn:
+def _new_turn(role: Role, place: CellPath, number: int) -> _Turn:
     return _Turn(number, place, {"role": role, "content": ""}, Content(role == "assistant"))
 
 

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from core.errors import TuneryError
-from core.scheduling.chat_reservations import best_seat
+from core.scheduling.chat_reservations import best_reservation
 from core.scheduling.devices import SHARING_MARGIN
-from core.scheduling.schedule import rooms_after
-from core.scheduling.snapshot import Card, ChatReservation, Snapshot
+from core.scheduling.schedule import device_states_after
+from core.scheduling.snapshot import ChatReservation, Snapshot, WorkerDevice
 from core.settings import Policy
 from core.spec.hardware import Device
 from core.store import chats, people
@@ -20,68 +20,85 @@ from tests.core.scheduling.test_scheduling import NOW, decide, job, on, placed
 from tests.support import store_steps as steps
 
 
-def cards(*sizes, host=200, **fields):
+def offered_devices(*sizes, host=200, **fields):
     gpu = {"kind": "cuda", "name": "GPU", "host_memory_bytes": host}
     return [
-        Card("box", Device(id=str(n), memory_bytes=size, **gpu), **fields)
+        WorkerDevice("box", Device(id=str(n), memory_bytes=size, **gpu), **fields)
         for n, size in enumerate(sizes)
     ]
 
 
-def seat_for(size, box, running=(), waiting=(), present=None, **fields):
-    sizes = {card.device.id: size for card in box} | {"cpu": 2 * size}
-    rooms = rooms_after(Snapshot(NOW, box, waiting, running, **fields), "box")
-    return getattr(best_seat(sizes, rooms, present), "device", None)
+def device_for_chat(size, box, running=(), waiting=(), present=None, **fields):
+    sizes = {offered.device.id: size for offered in box} | {"cpu": 2 * size}
+    device_states = device_states_after(Snapshot(NOW, box, waiting, running, **fields), "box")
+    return getattr(best_reservation(sizes, device_states, present), "device", None)
 
 
 def test_chat_takes_an_idle_gpu_then_what_a_job_leaves_then_the_cpu_then_nothing():
     busy = [on(job("a1", 40, host_bytes=100), 0)]
-    assert seat_for(20, cards(80, 80), busy) == "1"
-    assert seat_for(20, cards(80, 80), busy, present="0") == "0"
-    assert seat_for(29, cards(80), busy) == "0"
-    assert seat_for(30, cards(80), busy) == "cpu"
-    assert seat_for(40, cards(80), busy) is None
+    assert device_for_chat(20, offered_devices(80, 80), busy) == "1"
+    assert device_for_chat(20, offered_devices(80, 80), busy, present="0") == "0"
+    assert device_for_chat(29, offered_devices(80), busy) == "0"
+    assert device_for_chat(30, offered_devices(80), busy) == "cpu"
+    assert device_for_chat(40, offered_devices(80), busy) is None
 
 
 def test_chat_keeps_off_a_gpu_that_is_not_to_be_shared():
-    assert seat_for(20, cards(80), waiting=[job("a1")]) == "cpu"  # it is about to start
-    assert seat_for(1, cards(80), [on(job("a1", 10, runs_alone=True), 0)]) == "cpu"
-    assert seat_for(1, cards(80, 80), [on(job("a1", 10, devices=2), 0, 1)]) == "cpu"
-    assert seat_for(1, cards(80), [on(job("a1", 10), 0)], policy=Policy(jobs_per_gpu=1)) == "cpu"
-    assert seat_for(20, cards(80, others_bytes=70)) == "cpu"
-    assert seat_for(1, cards(80, is_draining=True)) == "cpu"
+    assert (
+        device_for_chat(20, offered_devices(80), waiting=[job("a1")]) == "cpu"
+    )  # it is about to start
+    assert device_for_chat(1, offered_devices(80), [on(job("a1", 10, runs_alone=True), 0)]) == "cpu"
+    assert (
+        device_for_chat(1, offered_devices(80, 80), [on(job("a1", 10, devices=2), 0, 1)]) == "cpu"
+    )
+    assert (
+        device_for_chat(
+            1, offered_devices(80), [on(job("a1", 10), 0)], policy=Policy(jobs_per_gpu=1)
+        )
+        == "cpu"
+    )
+    assert device_for_chat(20, offered_devices(80, others_bytes=70)) == "cpu"
+    assert device_for_chat(1, offered_devices(80, is_draining=True)) == "cpu"
 
 
 def test_a_job_spares_chat_if_it_can_and_else_has_it_leave():
-    seats = {"box": ChatReservation("0", 30)}
-    spared = decide(cards(80, 80), [job("a1")], seats=seats)
+    chat_reservations = {"box": ChatReservation("0", 30)}
+    spared = decide(offered_devices(80, 80), [job("a1")], chat_reservations=chat_reservations)
     assert placed(spared) == {"a1": "1"} and not spared.after_chat
-    assert decide(cards(80), [job("a1", 30)], seats=seats).reasons == {"a1": "starting"}
-    assert decide(cards(80), [job("a1")], seats=seats).reasons == {"a1": "making_room"}
+    assert decide(
+        offered_devices(80), [job("a1", 30)], chat_reservations=chat_reservations
+    ).reasons == {"a1": "starting"}
+    assert decide(
+        offered_devices(80), [job("a1")], chat_reservations=chat_reservations
+    ).reasons == {"a1": "making_room"}
     on_host = {"box": ChatReservation("cpu", 100)}
-    assert decide(cards(80), [job("a1", host_bytes=100)], seats=on_host).after_chat == {"a1"}
+    assert decide(
+        offered_devices(80), [job("a1", host_bytes=100)], chat_reservations=on_host
+    ).after_chat == {"a1"}
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.lists(st.integers(1, 80), max_size=6), st.integers(1, 80))
 def test_no_job_starts_into_chats_memory_and_none_waits_for_it_to_idle(sizes, held):
     waiting = [job(f"a{n}", size) for n, size in enumerate(sizes)]
-    decision = decide(cards(80), waiting, seats={"box": ChatReservation("0", held)})
+    decision = decide(
+        offered_devices(80), waiting, chat_reservations={"box": ChatReservation("0", held)}
+    )
     at_once = [j.needs.memory_bytes for j in waiting if decision.reasons[j.job_id] == "starting"]
     assert not at_once or (sum(at_once) + held) * SHARING_MARGIN <= 80
-    assert decision.starts == decide(cards(80), waiting).starts
+    assert decision.starts == decide(offered_devices(80), waiting).starts
 
 
 def test_a_claim_waits_until_chat_has_left(tx):
     steps.add_worker(tx)
     tx.flush()
-    chats.take_seat(tx, "worker", ChatReservation("cpu", 90), "a/b")
+    chats.reserve(tx, "worker", ChatReservation("cpu", 90), "a/b")
     waiting = steps.submit(tx)
     steps.plan_all(tx)
     assert not chats.must_leave(tx, "worker")
     assert steps.run(tx) is None and chats.must_leave(tx, "worker")
-    assert chats.find_seat(tx, "worker", {"cpu": 90}) is None
-    chats.leave_seat(tx, "worker")
+    assert chats.find_reservation(tx, "worker", {"cpu": 90}) is None
+    chats.release(tx, "worker")
     assert steps.run(tx) is waiting
 
 
@@ -89,7 +106,7 @@ def test_the_worker_with_the_model_goes_first_and_users_take_turns(tx):
     for name in ("cold", "warm"):
         steps.add_worker(tx, name)
     admin, ada = steps.user(tx), people.add_user(tx, "ada")
-    chats.take_seat(tx, "warm", ChatReservation("cpu", 1), "a/b")
+    chats.reserve(tx, "warm", ChatReservation("cpu", 1), "a/b")
     for name, user in (("first", admin), ("second", admin), ("hers", ada)):
         chats.ask(tx, user, name, "a/b", 30)
         tx.now += 0.1

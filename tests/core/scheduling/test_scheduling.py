@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from core.scheduling.schedule import schedule
 from core.scheduling.simulation import Simulation, forecast_starts
-from core.scheduling.snapshot import Card, Demand, Running, Snapshot, accrued, decayed
+from core.scheduling.snapshot import Demand, Running, Snapshot, WorkerDevice, accrued, decayed
 from core.settings import Policy
 from core.spec.hardware import Device, DeviceNeeds
 
@@ -18,7 +18,7 @@ NUMBERS = count()
 
 def gpus(*sizes, worker="box", kind="cuda"):
     return [
-        Card(worker, Device(id=str(n), kind=kind, name="GPU", memory_bytes=size))
+        WorkerDevice(worker, Device(id=str(n), kind=kind, name="GPU", memory_bytes=size))
         for n, size in enumerate(sizes)
     ]
 
@@ -33,8 +33,8 @@ def on(demand, *devices, trained=10, **fields):
     return Running(demand, tuple(("box", str(n)) for n in devices), NOW - trained, **fields)
 
 
-def decide(cards, waiting, running=(), asking=None, **fields):
-    return schedule(Snapshot(NOW, cards, waiting, running, **fields), asking)
+def decide(offered_devices, waiting, running=(), asking=None, **fields):
+    return schedule(Snapshot(NOW, offered_devices, waiting, running, **fields), asking)
 
 
 def placed(decision):
@@ -94,18 +94,18 @@ def test_a_job_takes_the_smallest_idle_card_and_shares_one_only_with_a_margin():
 
 
 def test_the_worker_that_asks_wins_a_tie_and_a_job_stays_on_one_worker():
-    cards = gpus(80, worker="frozen") + gpus(80, worker="awake")
-    assert decide(cards, [job("a1")], asking="awake").starts == {"a1": (("awake", "0"),)}
-    assert decide(cards, [job("a1", devices=2)]).reasons == {"a1": "no_device"}
+    offered_devices = gpus(80, worker="frozen") + gpus(80, worker="awake")
+    assert decide(offered_devices, [job("a1")], asking="awake").starts == {"a1": (("awake", "0"),)}
+    assert decide(offered_devices, [job("a1", devices=2)]).reasons == {"a1": "no_device"}
 
 
 def test_each_job_is_told_why_it_waits():
-    [card] = gpus(80)
+    [offered] = gpus(80)
     waiting = [job("a1", 90), job("a2", 60), job("a3", 10, kind="cpu"), job("a4", 40)]
-    reasons = decide([replace(card, others_bytes=30)], waiting).reasons
+    reasons = decide([replace(offered, others_bytes=30)], waiting).reasons
     assert list(reasons.values()) == ["no_device", "other_programs", "no_device", "starting"]
-    assert decide([replace(card, is_draining=True)], [job("a1")]).reasons == {"a1": "draining"}
-    reasons = decide([card], [job("a2"), job("a3")], [on(job("a1"), 0)]).reasons
+    assert decide([replace(offered, is_draining=True)], [job("a1")]).reasons == {"a1": "draining"}
+    reasons = decide([offered], [job("a2"), job("a3")], [on(job("a1"), 0)]).reasons
     assert reasons == {"a2": "devices_busy", "a3": "behind_others"}
 
 
@@ -198,18 +198,22 @@ JOBS = st.tuples(
 @settings(derandomize=True, max_examples=80, deadline=None)
 @given(st.lists(JOBS, max_size=14))
 def test_every_job_ends_and_no_card_or_limit_is_ever_overfilled(drawn):
-    cards = gpus(80, 80, 80) + [replace(card, others_bytes=10) for card in gpus(40, 80, worker="b")]
+    offered_devices = gpus(80, 80, 80) + [
+        replace(offered, others_bytes=10) for offered in gpus(40, 80, worker="b")
+    ]
     arrivals = [(at, job(f"{who}{n}", *rest)) for n, (at, who, *rest) in enumerate(sorted(drawn))]
-    simulation = Simulation(Snapshot(0, cards, [], device_limits={"a": 3}), arrivals)
+    simulation = Simulation(Snapshot(0, offered_devices, [], device_limits={"a": 3}), arrivals)
     for moment, _ in simulation.rounds():
         assert moment.now < 5000 + 1.2 * sum(each.seconds + 20 for _, each in arrivals)
         memory, devices = Counter(), Counter()
         for each in moment.running:
-            assert len({worker for worker, _ in each.places}) == 1
-            assert len(set(each.places)) == each.job.needs.count
-            memory.update(dict.fromkeys(each.places, each.job.needs.memory_bytes))
-            devices[each.job.owner] += len(each.places)
-        assert all(memory[c.place] + c.others_bytes <= c.device.memory_bytes for c in cards)
+            assert len({worker for worker, _ in each.device_ids}) == 1
+            assert len(set(each.device_ids)) == each.job.needs.count
+            memory.update(dict.fromkeys(each.device_ids, each.job.needs.memory_bytes))
+            devices[each.job.owner] += len(each.device_ids)
+        assert all(
+            memory[c.device_id] + c.others_bytes <= c.device.memory_bytes for c in offered_devices
+        )
         assert devices["a"] <= 3
     assert len(simulation.ended_at) == len(arrivals)
 

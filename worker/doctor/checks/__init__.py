@@ -8,7 +8,7 @@ from typing import Literal
 class Finding:
     status: Literal["ok", "warn", "fail"]
     detail: str
-    mend: str | None = None
+    fix: str | None = None
 
 
 def first_line(error: BaseException) -> str:

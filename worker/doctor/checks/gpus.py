@@ -7,11 +7,11 @@ from core.errors import TuneryError
 from core.spec.hardware import Device
 from worker.devices import nvml
 from worker.devices.discovery import find_devices
-from worker.doctor import device_trial as card_trial
+from worker.doctor import device_trial
 from worker.doctor.checks import Finding
 from worker.doctor.device_trial import Trial
 
-SECONDS = card_trial.SECONDS + 30
+SECONDS = device_trial.SECONDS + 30
 
 
 def check_gpus() -> Iterator[Finding]:
@@ -19,15 +19,15 @@ def check_gpus() -> Iterator[Finding]:
     try:
         gpus = [d for d in find_devices(None, warn=skipped.append) if d.kind == "cuda"]
     except TuneryError as error:
-        detail, _, mend = error.message.rpartition(". ")
-        yield Finding("fail", f"{detail}.", mend)
+        detail, _, fix = error.message.rpartition(". ")
+        yield Finding("fail", f"{detail}.", fix)
         return
     if not gpus:
         yield _no_gpu()
         return
-    trials = card_trial.try_cards(gpus, train=True)
+    trials = device_trial.try_devices(gpus, train=True)
     cuda = next((trial.cuda for trial in trials if trial.cuda), None)
-    errors, reinstall = [trial.error for trial in trials], card_trial.how_to_reinstall(gpus)
+    errors, reinstall = [trial.error for trial in trials], device_trial.how_to_reinstall(gpus)
     yield from judge(gpus, *nvml.driver_versions(), cuda, errors, reinstall)
     for gpu, trial in zip(gpus, trials, strict=True):
         yield from _warnings(gpu, trial)
@@ -58,20 +58,20 @@ def judge(
     for gpu, error in zip(gpus, errors, strict=True):
         card = f"{gpu.name} ({gpu.memory_bytes / 2**30:.0f} GiB)"
         if error:
-            is_taken = Trial(error=error).found_card_taken
-            mend = "Free it: nvidia-smi shows what holds it." if is_taken else reinstall
-            yield Finding("fail", f"torch cannot train on {card}: {error}.", mend)
+            is_taken = Trial(error=error).found_device_taken
+            fix = "Free it: nvidia-smi shows what holds it." if is_taken else reinstall
+            yield Finding("fail", f"torch cannot train on {card}: {error}.", fix)
         elif gpu.fast_bfloat16:
             yield Finding("ok", f"{card} trains, and has bfloat16.")
         else:
-            mend = 'Leave `dtype` at "auto"; if a loss overflows, set it to "float32".'
-            yield Finding("warn", f"{card} trains, but has no bfloat16.", mend)
+            fix = 'Leave `dtype` at "auto"; if a loss overflows, set it to "float32".'
+            yield Finding("warn", f"{card} trains, but has no bfloat16.", fix)
 
 
 def _warnings(gpu: Device, trial: Trial) -> Iterator[Finding]:
     for warning in trial.warnings:
-        mend = "Jobs still run, more slowly. docs/gpu.md lists what a box needs."
-        yield Finding("warn", f"On {gpu.name}: {warning}", mend)
+        fix = "Jobs still run, more slowly. docs/gpu.md lists what a box needs."
+        yield Finding("warn", f"On {gpu.name}: {warning}", fix)
 
 
 def _no_gpu() -> Finding:

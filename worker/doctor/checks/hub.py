@@ -17,7 +17,7 @@ def check_hub() -> Iterator[Finding]:
     cache = check_folder(Path(constants.HF_HUB_CACHE), "HF_HOME")
     if not constants.HF_HUB_OFFLINE:
         yield _access()
-        yield Finding(cache.status, f"The model cache: {cache.detail}", cache.mend)
+        yield Finding(cache.status, f"The model cache: {cache.detail}", cache.fix)
         return
     models = len(list(Path(constants.HF_HUB_CACHE).glob("models--*")))
     yield Finding(
@@ -39,16 +39,16 @@ def _access() -> Finding:
             follow_redirects=True,
         )
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        mend = f"Check the network, HTTPS_PROXY and HF_ENDPOINT. {_WITHOUT}"
-        return Finding("fail", f"{hub} does not answer: {first_line(error)}.", mend)
+        fix = f"Check the network, HTTPS_PROXY and HF_ENDPOINT. {_WITHOUT}"
+        return Finding("fail", f"{hub} does not answer: {first_line(error)}.", fix)
     if answer.status_code == 401 and token:
-        mend = "Make a new one under Settings, Access Tokens on the hub, and set HF_TOKEN to it."
-        return Finding("fail", f"{hub} refuses the token.", mend)
+        fix = "Make a new one under Settings, Access Tokens on the hub, and set HF_TOKEN to it."
+        return Finding("fail", f"{hub} refuses the token.", fix)
     if answer.is_success and token:
         return Finding("ok", f"{hub} answers, and accepts the token.")
     if answer.is_success or answer.status_code == 401:
-        mend = "For gated and private ones, set HF_TOKEN on the worker."
-        return Finding("ok", f"{hub} answers. With no token it gives public models.", mend)
+        fix = "For gated and private ones, set HF_TOKEN on the worker."
+        return Finding("ok", f"{hub} answers. With no token it gives public models.", fix)
     detail = f"{hub} answered {answer.status_code} when asked who this is."
-    mend = "A mirror may do so and still serve models. Otherwise check HF_ENDPOINT, or try later."
-    return Finding("fail" if answer.is_server_error else "warn", detail, mend)
+    fix = "A mirror may do so and still serve models. Otherwise check HF_ENDPOINT, or try later."
+    return Finding("fail" if answer.is_server_error else "warn", detail, fix)

@@ -25,8 +25,8 @@ def check_database(settings: Settings) -> Iterator[Finding]:
     except (ArgumentError, ValueError):
         url = None
     if url is None or url.get_backend_name() not in ("sqlite", "postgresql"):
-        mend = f"Set it to {_URL_FORMS}; or unset it for SQLite."
-        yield Finding("fail", "TUNERY_DATABASE_URL is no SQLite or PostgreSQL URL.", mend)
+        fix = f"Set it to {_URL_FORMS}; or unset it for SQLite."
+        yield Finding("fail", "TUNERY_DATABASE_URL is no SQLite or PostgreSQL URL.", fix)
     elif url.get_backend_name() == "sqlite":
         yield _sqlite(Path(url.database or ""), is_default=settings.database_url is None)
     else:
@@ -46,17 +46,17 @@ def _sqlite(file: Path, *, is_default: bool) -> Finding:
     has_log = any(Path(f"{file}-{log}").exists() for log in ("wal", "journal"))
     options = {"uri": "true"} | ({"mode": "ro"} if has_log else {"immutable": "1"})
     url = URL.create("sqlite", database=f"file:{quote(str(file))}", query=options)
-    mend = "If it is damaged, restore it from a backup. After a crash, a start may recover it."
-    return _schema(create_engine(url), f"SQLite at {file}", mend)
+    fix = "If it is damaged, restore it from a backup. After a crash, a start may recover it."
+    return _schema(create_engine(url), f"SQLite at {file}", fix)
 
 
-def _schema(engine: Engine, place: str, mend: str) -> Finding:
+def _schema(engine: Engine, place: str, fix: str) -> Finding:
     try:
         with engine.connect() as connection:
             found = MigrationContext.configure(connection).get_current_revision()
             scripts = ScriptDirectory.from_config(alembic_config(connection))
     except DBAPIError as error:
-        return Finding("fail", f"{place} does not open: {first_line(error.orig or error)}.", mend)
+        return Finding("fail", f"{place} does not open: {first_line(error.orig or error)}.", fix)
     finally:
         engine.dispose()
     newest, *older = [script.revision for script in scripts.walk_revisions()]
@@ -65,10 +65,10 @@ def _schema(engine: Engine, place: str, mend: str) -> Finding:
     if found is None:
         return Finding("ok", f"{place} is empty, and gets its tables at the first start.")
     if found in older:
-        mend = "Back it up: the next start migrates it, and there is no way down."
-        return Finding("warn", f"{place} has schema {found}; this release has {newest}.", mend)
-    mend = "Upgrade Tunery here, or restore the backup."
-    return Finding("fail", f"{place} has schema {found}, of a newer release than this.", mend)
+        fix = "Back it up: the next start migrates it, and there is no way down."
+        return Finding("warn", f"{place} has schema {found}; this release has {newest}.", fix)
+    fix = "Upgrade Tunery here, or restore the backup."
+    return Finding("fail", f"{place} has schema {found}, of a newer release than this.", fix)
 
 
 def check_broker(settings: Settings) -> Iterator[Finding]:
@@ -78,14 +78,14 @@ def check_broker(settings: Settings) -> Iterator[Finding]:
         else:
             yield Finding("ok", f"A SQLite file, {name}, which needs no server.")
         return
-    mend = "Start it, or correct TUNERY_BROKER_URL: redis://:password@host:6379/0."
+    fix = "Start it, or correct TUNERY_BROKER_URL: redis://:password@host:6379/0."
     if "://" not in settings.broker:  # kombu would take it for the name of an AMQP host
-        yield Finding("fail", "TUNERY_BROKER_URL is no URL.", mend)
+        yield Finding("fail", "TUNERY_BROKER_URL is no URL.", fix)
         return
     try:
         yield Finding("ok", f"{_connect(settings.broker)} answers.")
     except Exception as error:  # each transport has errors of its own
-        yield Finding("fail", f"The broker does not answer: {first_line(error)}.", mend)
+        yield Finding("fail", f"The broker does not answer: {first_line(error)}.", fix)
 
 
 def _connect(broker: str) -> str:

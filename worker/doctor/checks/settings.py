@@ -23,9 +23,9 @@ def usable_settings() -> Settings:
 
 
 def check_settings() -> list[Finding]:
-    mend = "Correct it, or unset it for the default. The service will not start with it."
+    fix = "Correct it, or unset it for the default. The service will not start with it."
     findings = [
-        Finding("fail", f"{_PREFIX}{name.upper()}: {problem}.", mend)
+        Finding("fail", f"{_PREFIX}{name.upper()}: {problem}.", fix)
         for name, problem in _bad_values().items()
     ]
     findings += [*_unknown_names(), *_missing_roots(usable_settings())]
@@ -47,8 +47,8 @@ def _unknown_names() -> Iterator[Finding]:
         if variable.upper().startswith(_PREFIX) and name not in known:
             # Without the prefix, which would make any two names look alike.
             nearest = did_you_mean(name, known).strip().replace("'", f"'{_PREFIX}", 1)
-            mend = nearest or "Unset it. docs/deployment.md lists the settings."
-            yield Finding("warn", f"{variable} is no setting, and is ignored.", mend)
+            fix = nearest or "Unset it. docs/deployment.md lists the settings."
+            yield Finding("warn", f"{variable} is no setting, and is ignored.", fix)
 
 
 def _missing_roots(settings: Settings) -> Iterator[Finding]:

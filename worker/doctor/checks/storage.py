@@ -18,10 +18,10 @@ def check_storage(settings: Settings) -> Iterator[Finding]:
     yield check_folder(home, "TUNERY_HOME", inside=("files", "jobs", "chats", "workers"))
     for file in (home / "admin.key", home / "tunery.db"):
         if os.access(file, os.F_OK) and file.stat().st_mode & 0o077:
-            mend = f"Run chmod 600 {shlex.quote(str(file))}"
+            fix = f"Run chmod 600 {shlex.quote(str(file))}"
             if file.suffix == ".key":
-                mend += ". If others may have read it, delete it and restart the API."
-            yield Finding("fail", f"Other users of this box may open {file}.", mend)
+                fix += ". If others may have read it, delete it and restart the API."
+            yield Finding("fail", f"Other users of this box may open {file}.", fix)
 
 
 def check_folder(folder: Path, variable: str, inside: tuple[str, ...] = ()) -> Finding:
@@ -29,15 +29,15 @@ def check_folder(folder: Path, variable: str, inside: tuple[str, ...] = ()) -> F
         return Finding("fail", f"{folder} is not a folder.", f"Set {variable} to one.")
     for path in (folder, *(folder / name for name in inside)):
         if problem := why_not_writable(path):
-            mend = f"Run as the service's user, give it the folder, or set {variable} to another."
-            return Finding("fail", problem, mend)
+            fix = f"Run as the service's user, give it the folder, or set {variable} to another."
+            return Finding("fail", problem, fix)
     free = shutil.disk_usage(_nearest(folder)).free / _GIB
     state = "is writable" if folder.exists() else "will be made when it is needed"
     detail = f"{folder} {state}, with {free:,.1f} GiB free."
     if free >= _LITTLE_GIB:
         return Finding("ok", detail)
-    mend = f"Free some space, or set {variable} to a folder on a larger disk."
-    return Finding("fail" if free < _TOO_LITTLE_GIB else "warn", detail, mend)
+    fix = f"Free some space, or set {variable} to a folder on a larger disk."
+    return Finding("fail" if free < _TOO_LITTLE_GIB else "warn", detail, fix)
 
 
 def why_not_writable(path: Path) -> str | None:
