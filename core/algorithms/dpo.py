@@ -14,7 +14,7 @@ from torch.nn.functional import logsigmoid
 from trl import DPOConfig, DPOTrainer
 
 from core.engine.batches import Batch, Examples, take, trained_mask
-from core.engine.trl_seams import OwnReference
+from core.engine.fused_head import OwnReference
 from core.spec.preferences import SORTING_LOSSES, Dpo
 from core.training.arguments import training_arguments
 from core.training.judged import ROUNDING, RatioTrainer, reply_sums, wins

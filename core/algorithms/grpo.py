@@ -12,7 +12,7 @@ import torch
 from trl import GRPOConfig, GRPOTrainer
 
 from core.engine.batches import Batch, trained_mask
-from core.engine.trl_seams import policy_inputs
+from core.engine.fused_head import policy_inputs
 from core.spec.reinforcement import Grpo
 from core.training.grouped import GroupTrainer
 from core.training.online import has_no_variance

@@ -16,7 +16,7 @@ import torch
 from trl import KTOConfig, KTOTrainer
 
 from core.engine.batches import Batch, Examples, trained_mask
-from core.engine.trl_seams import OwnReference
+from core.engine.fused_head import OwnReference
 from core.spec.preferences import Kto
 from core.training.arguments import training_arguments
 from core.training.judged import ROUNDING, RatioTrainer, reply_sums, wins

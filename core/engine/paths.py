@@ -18,10 +18,10 @@ from trl.trainer.utils import FusedCausalLMOutput
 from core.engine import attention
 from core.engine.batches import Batch, deal, trained_mask
 from core.engine.cutting import deal_trees
+from core.engine.fused_head import own_output_head
 from core.engine.gather import gather_rows
 from core.engine.layers import faster_forward
 from core.engine.tree import PrefixTree, unpadded
-from core.engine.trl_seams import own_output_head
 from core.models.heads import unwrapped
 
 _Patch = tuple[dict[str, Any], str, Any]  # an object's attributes, a name, and its value for now

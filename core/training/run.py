@@ -13,8 +13,8 @@ from core.algorithms import TRAINERS
 from core.data.measured import read_measured
 from core.data.split import HELD_OUT
 from core.data.token_file import read_tokens
+from core.engine.fused_head import tune_output_head
 from core.engine.sharding import held_share, load_on_ranks
-from core.engine.trl_seams import tune_output_head
 from core.errors import TuneryError
 from core.folders import find_damage, flush
 from core.models.dropout import disable_dropout

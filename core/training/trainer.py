@@ -9,10 +9,10 @@ from accelerate.utils import send_to_device
 
 from core.engine.batches import Batch, Examples, at_own_position, collate, trained_mask
 from core.engine.choice import choose_path
+from core.engine.fused_head import OwnBatches, fall_back_if_triton_fails, left_as_it_was
 from core.engine.paths import StockPath, ValueHead
 from core.engine.sharding import local
 from core.engine.spreading import connect_cards, on_card_of_head
-from core.engine.trl_seams import OwnBatches, fall_back_if_triton_fails, left_as_it_was
 from core.errors import unsupported
 from core.models.probe import Probe
 from core.protocol.tasks import Reporter, Rollout

@@ -11,7 +11,7 @@ import transformers
 import trl
 from trl.trainer import utils
 
-from core.engine.trl_seams import OwnBatches, OwnReference
+from core.engine.fused_head import OwnBatches, OwnReference
 from core.models.hub_kernels import UNUSED_KERNEL
 from core.training.saving import SavingTrainer
 
