@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from transformers import AddedToken, PreTrainedTokenizerBase
 
@@ -28,9 +30,19 @@ _PROBE: list[Message] = [
 ]
 
 
+@dataclass(frozen=True)
+class TokenSettings:
+    """The fields of a spec that change the tokenizer, for callers that have no job."""
+
+    special_tokens: SpecialTokens = field(default_factory=SpecialTokens)
+    added_tokens: list[str] = field(default_factory=list)
+    chat_template: str | None = None
+    chat_template_args: dict[str, Any] = field(default_factory=dict)
+
+
 def fit_vocabulary(
     tokenizer: PreTrainedTokenizerBase,
-    spec: JobSpec,
+    spec: JobSpec | TokenSettings,
     embedding_rows: int,
     own_stop_ids: list[int],
     note: Callable[[str], None],
@@ -120,7 +132,7 @@ def _set_special_tokens(
         tokenizer.pad_token = tokenizer.eos_token
 
 
-def _add_ordinary_tokens(tokenizer: PreTrainedTokenizerBase, spec: JobSpec) -> None:
+def _add_ordinary_tokens(tokenizer: PreTrainedTokenizerBase, spec: JobSpec | TokenSettings) -> None:
     def refusal(token: str, problem: str) -> TuneryError:
         param = f"added_tokens.{spec.added_tokens.index(token)}"
         return TuneryError(f"The token {token} {problem}", code="invalid_value", param=param)

@@ -9,13 +9,9 @@ from transformers import PreTrainedTokenizerBase
 from core.data.tokens import tokenize
 from core.errors import TuneryError
 from core.graders import Answer, GraderSet
-from core.models import sources
-from core.models.config import load_config, load_tokenizer, skeleton
-from core.models.heads import has_score_head
-from core.models.lora import adapter_head, outline_adapter
+from core.models.resolving import ModelQuery, resolve_reward_model
 from core.planning.grader_review import STOCK_ANSWER, GraderReview
-from core.planning.lineage import resolve_lineage
-from core.protocol.tasks import PendingParent, PlanTask
+from core.protocol.tasks import PlanTask
 from core.spec.data_summary import GraderPreview
 from core.spec.formula import names_in
 from core.spec.graders import ComparingGrader, FormulaGrader, Grader, RewardModelGrader
@@ -27,46 +23,15 @@ def find_reward_models(graders: list[Grader], task: PlanTask, param: str) -> dic
     found = {}
     for index, grader in enumerate(graders):
         if isinstance(grader, RewardModelGrader):
+            query = ModelQuery(grader.model, task.reward_models.get(grader.model), grader.revision)
             try:
-                found[grader.label] = find_reward_model(grader, task)
+                found[grader.label] = resolve_reward_model(query, task.access)
             except TuneryError as error:
                 field = "revision" if error.param == "revision" else "model"
                 error.param = f"{param}.{index}.{field}"
                 error.message = f"In the grader '{grader.label}': {error.message}"
                 raise
     return found
-
-
-def find_reward_model(grader: RewardModelGrader, task: PlanTask) -> Start:
-    """It scores with the very weights that a further `reward` job would start from."""
-    job = task.reward_models.get(grader.model)
-    spec = JobSpec.model_validate(
-        {
-            "model": grader.model,
-            "revision": grader.revision,
-            "algorithm": "reward",
-            "data": {"train": {"sample": "tickets"}},
-        }
-    )
-    start = resolve_lineage(spec, task.model_copy(update={"parent": job}), lambda _: None).start
-    config = load_config(start.base, start.config_overrides)
-    if isinstance(job, PendingParent):
-        is_trained = job.plan.start.head == "score"
-    elif start.adapter:
-        is_trained = adapter_head(sources.small_files(start.adapter)) == "score"
-    else:
-        is_trained = has_score_head(config)
-    if not is_trained:
-        raise TuneryError(
-            f"'{grader.model}' has no trained head that gives one score, so its rewards would be "
-            'random. Train one with "algorithm": "reward", and name that job.',
-            code="unsupported_model",
-        )
-    model = skeleton(start.base, config, "score")
-    if start.adapter:
-        outline_adapter(model, sources.with_weights(start.adapter))
-    load_tokenizer(start.tokenizer)
-    return start
 
 
 class GraderTrials:

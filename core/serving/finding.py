@@ -1,4 +1,4 @@
-"""What a model's name stands for, checked without loading its weights."""
+"""Finds the model that a chat request names, and checks it without loading its weights."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -7,34 +7,29 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from core.data.inference import Conversations
-from core.data.vocabulary import fit_vocabulary
+from core.data.vocabulary import TokenSettings, fit_vocabulary
 from core.engine.sampler import check_can_sample
-from core.errors import TuneryError
+from core.errors import TuneryError, unsupported
 from core.folders import MANIFEST, inside_roots, read_manifest, sha256_of
 from core.models import sources
 from core.models.config import (
-    IS_DIFFUSION,
     context_length,
     load_config,
     own_stop_ids,
     sdpa_is_exact,
     skeleton,
 )
+from core.models.diffusion import DiffusionModel
 from core.models.families import stored_denoiser
 from core.models.loading import embedding_rows
 from core.models.lora import outline_adapter
 from core.models.quantization import stored_quantization
+from core.models.resolving import ModelQuery, resolve_model, resolve_reward_model
 from core.models.tokenizer import starting_tokenizer
-from core.planning.diffusion import DiffusionPlanner
-from core.planning.grading import find_reward_model
-from core.planning.lineage import resolve_lineage
 from core.protocol.chat import ServingTask, Trained
-from core.protocol.tasks import PlanTask
 from core.serving.bounds import bounded_memory
 from core.sizing.shape import Shape
 from core.spec.diffusion import Denoiser
-from core.spec.graders import RewardModelGrader
-from core.spec.job import JobSpec
 from core.spec.plan import Head, ModelSource, Start
 from core.spec.vocabulary import Vocabulary
 from core.spec.weights import Attention, Dtype, EightBit, FourBit
@@ -124,25 +119,20 @@ class Finder:
         )
 
     def _start(self, name: str, trained: Trained | None, head: Head) -> Start:
-        """The very weights that a further job would start from."""
-        parent = trained.parent.model_copy(update={"merged": None}) if trained else None
-        task = PlanTask(
-            spec={},
-            parent=parent,
-            reward_models={name: parent} if parent else {},
-            access=self._task.access,
-            devices=self._task.devices,
-            free_disk_bytes=0,
-        )
+        """Resolves the name to a reward model if `head` is "score", else to one that writes."""
+        query = ModelQuery(name, trained.parent if trained else None)
         try:
             if head == "score":
-                return find_reward_model(RewardModelGrader(type="reward_model", model=name), task)
-            return _writer(name, task)
+                return resolve_reward_model(query, self._task.access)
+            start = resolve_model(query, self._task.access).start
         except TuneryError as error:
             error.param = "model"
-            if "is a reward model" in error.message:
-                error.message = f"'{name}' is a reward model, and writes no text. POST /v1/scores."
             raise
+        if start.head == "score":
+            raise unsupported(
+                "model", f"'{name}' is a reward model, and writes no text. POST /v1/scores."
+            )
+        return start
 
     def _check_base(self, name: str, start: Start) -> None:
         base = start.base
@@ -173,38 +163,24 @@ class Finder:
 
 
 def _ignore(warning: str) -> None:
-    """A plan's warnings are about training."""
-
-
-def _spec_of(name: str, algorithm: str = "sft") -> JobSpec:
-    data = {"train": {"sample": "tickets"}}
-    return JobSpec.model_validate({"model": name, "algorithm": algorithm, "data": data})
-
-
-def _writer(name: str, task: PlanTask) -> Start:
-    """A causal model stays causal, and a diffusion model is taken as one."""
-    try:
-        return resolve_lineage(_spec_of(name), task, _ignore).start
-    except TuneryError as error:
-        if IS_DIFFUSION not in error.message:
-            raise
-    return resolve_lineage(_spec_of(name, "diffusion"), task, _ignore).start
+    """Drops a warning about training, which chat does not do."""
 
 
 def _fit(
     name: str, start: Start, tokenizer: PreTrainedTokenizerBase, rows: int, stops: list[int]
 ) -> tuple[Vocabulary, Denoiser | None]:
-    """As a plan would, for a model that no job of this service has made."""
+    """Finds the template and stop tokens of a model that no job of this service has made."""
     if start.head == "tokens":
-        return fit_vocabulary(tokenizer, _spec_of(name), rows, stops, _ignore), None
-    spec = _spec_of(name, "diffusion")
-    masks = DiffusionPlanner(spec, start, rows, tokenizer)
-    vocabulary = fit_vocabulary(tokenizer, spec, rows, stops, _ignore, "masks", masks.family)
-    return vocabulary, masks.earlier or masks.finish(spec, vocabulary, None, _ignore)
+        return fit_vocabulary(tokenizer, TokenSettings(), rows, stops, _ignore), None
+    model = DiffusionModel(ModelQuery(name), start, rows, tokenizer)
+    vocabulary = fit_vocabulary(
+        tokenizer, TokenSettings(), rows, stops, _ignore, "masks", model.family
+    )
+    return vocabulary, model.earlier or model.denoiser(vocabulary.stop_ids)
 
 
 def _damage(folder: Path) -> str | None:
-    """Of what inference reads. An optimizer's state can be twice the size of the weights."""
+    """Says which file is damaged, if any. It skips the optimizer's state, which is large."""
     try:
         files = read_manifest(folder).files
     except (OSError, ValueError):
@@ -220,7 +196,7 @@ def _damage(folder: Path) -> str | None:
 
 
 def _base_key(start: Start) -> str:
-    """Returns what names a loaded base. An old fingerprint misses changes, so times count too."""
+    """Returns a key for the loaded base. It holds file times, as old fingerprints miss changes."""
     head = start.adapter if start.head == "score" else None  # a reward model stays loaded whole
     fields = {"base", "adapter_quantization", "config_overrides", "head"}
     return f"{start.model_dump_json(include=fields)} {head} {_stamp(_folders(start.base, head))}"

@@ -10,7 +10,7 @@ from core.errors import TuneryError
 from core.evaluation.comparison import evaluate
 from core.planning.correction import make_corrected_plan
 from core.planning.downloads import check_room_to_download, download_weights
-from core.planning.planner import list_modules
+from core.planning.modules import list_modules
 from core.protocol.tasks import Failed, Finished, JobTask, Outcome, PlanTask, Reporter, Stopped
 from core.sizing.peak import process_peak_bytes, report_if_out_of_memory
 from core.spec.plan import Plan

@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
 from core.errors import TuneryError
-from core.planning.planner import list_modules
+from core.planning.modules import list_modules
 from tests.support.families.jobs import (
     FEW_ROWS,
     all_tensors,

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from core.data.split import hold_out
 from core.errors import TuneryError
-from core.planning.planner import list_modules
+from core.planning.modules import list_modules
 from core.spec.hardware import Device
 from tests.support.tiny import echo_rows, jsonl, make_model
 

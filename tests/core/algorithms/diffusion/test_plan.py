@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from core.errors import TuneryError
-from core.planning.planner import list_modules
+from core.planning.modules import list_modules
 from tests.support.diffusion_checkpoints import make_published
 from tests.support.tiny import echo_rows, make_encoder, make_tokenizer
 
