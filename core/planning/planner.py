@@ -7,7 +7,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from core.data.prepare import PreparedData
 from core.data.vocabulary import fit_vocabulary
 from core.engine.sampler import check_can_sample
-from core.errors import TuneryError, unsupported
+from core.errors import unsupported
 from core.models import sources
 from core.models.config import (
     check_same_weights,
@@ -19,7 +19,6 @@ from core.models.config import (
 from core.models.families import Family
 from core.models.loading import embedding_rows, grow_embedding
 from core.models.lora import adapter_head, outline_adapter
-from core.models.modules import module_groups
 from core.models.tokenizer import starting_tokenizer
 from core.planning import placement, schedule
 from core.planning.adapter import check_adapter, check_dropout, outline, settle_quantization
@@ -42,7 +41,7 @@ from core.sizing.shape import Shape
 from core.spec.hardware import Device
 from core.spec.job import Export, JobSpec, TrainingSpec
 from core.spec.objective import Objective
-from core.spec.plan import Head, ModelModules, Plan, Start, loads_second_model
+from core.spec.plan import Head, Plan, Start, loads_second_model
 from core.spec.reinforcement import Online
 from core.spec.vocabulary import Vocabulary
 
@@ -117,31 +116,6 @@ def make_plan(task: PlanTask) -> Plan:
     if task.output:
         tokenizer.save_pretrained(task.output / "tokenizer")
     return plan
-
-
-def list_modules(task: PlanTask) -> ModelModules:
-    """Of the model as the first algorithm that can take it would train it."""
-    refusals = []
-    for algorithm in ("sft", "reward", "diffusion"):
-        try:
-            return _modules_under(algorithm, task)
-        except TuneryError as error:
-            if error.param != "model" or not error.code.startswith("unsupported"):
-                raise
-            refusals.append(error)
-    raise refusals[1]
-
-
-def _modules_under(algorithm: str, task: PlanTask) -> ModelModules:
-    rest = {"algorithm": algorithm, "data": {"train": {"sample": "tickets"}}}
-    start = resolve_lineage(JobSpec.model_validate(task.spec | rest), task, lambda _: None).start
-    model = _skeleton(start, start.head)
-    return ModelModules(
-        base=start.base,
-        architecture=type(model).__name__,
-        parameters=model.num_parameters(),
-        modules=module_groups(model),
-    )
 
 
 def _skeleton(start: Start, head: Head) -> PreTrainedModel:
