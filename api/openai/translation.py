@@ -12,11 +12,6 @@ from core.errors import TuneryError
 from core.spec.job import JobSpec
 from core.store.tables import Json
 
-METHODS: dict[str, MethodType] = {
-    "sft": "supervised",
-    "dpo": "dpo",
-    **dict.fromkeys(["grpo", "rloo", "ppo"], "reinforcement"),
-}
 GROUP_SIZE = 8
 # Any field beside `messages` is the graders', whatever detection would take it for.
 _ONLY_MESSAGES = {"messages": "messages"} | dict.fromkeys(
@@ -43,6 +38,14 @@ _THEIR_NAMES = {
 }
 
 
+def method_of(spec: JobSpec) -> MethodType | None:
+    """Returns OpenAI's name for the job's algorithm, or None if OpenAI has no such method."""
+    if spec.trains and spec.sampling:
+        return "reinforcement"
+    methods = {settings["algorithm"]["name"]: method for method, settings in _DEFAULTS.items()}
+    return methods.get(spec.algorithm.name)
+
+
 def to_spec(asked: FineTuningRequest, model: str, files: dict[str, Glance]) -> JobSpec:
     """`tunery` overrides what is left to the service, and may not contradict what was said."""
     own = dict(asked.tunery)
@@ -60,11 +63,11 @@ def to_spec(asked: FineTuningRequest, model: str, files: dict[str, Glance]) -> J
     except ValidationError as error:
         details = [each | {"loc": ("body", *each["loc"])} for each in error.errors()]
         raise in_their_terms(invalid_request(details)) from None
-    if METHODS.get(spec.algorithm.name) != asked.method.type:
+    if method_of(spec) != asked.method.type:
         raise _contradiction("algorithm", f"This is not {asked.method.type}. Use POST /v1/jobs.")
     if spec.training.max_steps and "training.epochs" in said:
         raise _contradiction("training.max_steps", "It would override n_epochs. Leave one out.")
-    if spec.algorithm.name == "sft" and not (spec.data and spec.data.columns):
+    if asked.method.type == "supervised" and not (spec.data and spec.data.columns):
         _refuse_another_methods_rows(files)
     return spec
 

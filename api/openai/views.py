@@ -8,11 +8,9 @@ from sqlalchemy import func, select
 from api.openai import results
 from api.openai.answers import FineTuningCheckpoint, FineTuningError, FineTuningJob
 from api.openai.metrics import renamed
-from api.openai.translation import GROUP_SIZE, METHODS, their_name
+from api.openai.translation import GROUP_SIZE, method_of, their_name
+from core.spec.algorithms import kind_of
 from core.spec.job import JobSpec
-from core.spec.objective import Objective
-from core.spec.preferences import Dpo
-from core.spec.reinforcement import Online
 from core.spec.stored import from_stored
 from core.spec.trackers import Wandb
 from core.store import aliases, checkpoints, references
@@ -32,7 +30,7 @@ def job_views(tx: Transaction, jobs: Sequence[Job]) -> list[FineTuningJob]:
 
 
 def model_of(job: Job) -> str | None:
-    if job.status != "succeeded" or references.evaluates(job):
+    if job.status != "succeeded" or not kind_of(job.spec).makes_model:
         return None
     return job.openai["alias"] if job.openai else job.id
 
@@ -71,9 +69,9 @@ def _seconds_left(job: Job) -> float | None:
 
 
 def _hyperparameters(spec: JobSpec, plan: Json | None) -> Json:
-    training, algorithm = spec.training, spec.algorithm
+    training, algorithm = spec.training, spec.trained_objective
     multiplier, epochs = training.learning_rate_multiplier, training.epochs
-    if training.learning_rate and isinstance(algorithm, Objective):
+    if training.learning_rate and algorithm:
         own = algorithm.lora_learning_rate if spec.lora else algorithm.full_learning_rate
         multiplier = float(f"{multiplier * training.learning_rate / own:.12g}")
     if training.max_steps:
@@ -86,11 +84,11 @@ def _hyperparameters(spec: JobSpec, plan: Json | None) -> Json:
 
 
 def _method(job: Job, spec: JobSpec, common: Json) -> Json | None:
-    algorithm, kind = spec.algorithm, METHODS.get(spec.algorithm.name)
+    algorithm, kind = spec.sampling, method_of(spec)
     if kind is None:
         return None
-    if not isinstance(algorithm, Online):
-        beta = {"beta": algorithm.beta} if isinstance(algorithm, Dpo) else {}
+    if algorithm is None:
+        beta = spec.algorithm.model_dump(include={"beta"})
         return {"type": kind, kind: {"hyperparameters": common | beta}}
     own = {
         "compute_multiplier": algorithm.group_size / GROUP_SIZE,

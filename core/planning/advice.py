@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 
 from core.sizing.memory import CALIBRATIONS
-from core.spec.data_summary import RowCounts
 from core.spec.job import TrainingSpec
 from core.spec.plan import Plan
-from core.spec.preferences import Kto
 
 
 def advise(plan: Plan) -> Iterator[str]:
+    """Yields the warnings that can be read from a finished plan."""
     if plan.spec.trains:
         yield from _on_training(plan)
     if plan.spec.data and plan.spec.data.max_rows:
@@ -46,7 +45,8 @@ def _on_evaluating(plan: Plan) -> Iterator[str]:
 
 
 def _on_training(plan: Plan) -> Iterator[str]:
-    rows, training, algorithm = plan.rows, plan.spec.training, plan.spec.algorithm
+    rows, training, algorithm = plan.rows, plan.spec.training, plan.spec.trained_objective
+    assert algorithm
     if rows.rejected:
         yield f"{rows.rejected} of {rows.read} rows are left out: see `rejections`."
     if training.max_steps and training.epochs != TrainingSpec().epochs:
@@ -54,8 +54,7 @@ def _on_training(plan: Plan) -> Iterator[str]:
             f"training.epochs ({training.epochs:g}) is ignored, because training.max_steps "
             f'({training.max_steps}) is set. To train by epochs, set "max_steps": null.'
         )
-    if isinstance(algorithm, Kto):
-        yield from _on_labels(rows, algorithm)
+    yield from algorithm.warnings(rows)
     if plan.truncation.trained_tokens:
         writes = plan.start.head != "score"
         yield (
@@ -95,17 +94,4 @@ def _on_training(plan: Plan) -> Iterator[str]:
         yield (
             f"A learning rate of {training.learning_rate:g} is high enough to wreck most models. "
             'For the default, set "training.learning_rate": null.'
-        )
-
-
-def _on_labels(rows: RowCounts, kto: Kto) -> Iterator[str]:
-    """Warns of unbalanced labels. KTO's paper has good replies outweigh bad ones by 1 to 4/3."""
-    good, bad = rows.train - rows.labelled_bad, rows.labelled_bad
-    if not (good and bad):
-        yield f"Every reply is labelled {'good' if good else 'bad'}. KTO learns best from both."
-    elif not 2 / 3 <= good * kto.desirable_weight / (bad * kto.undesirable_weight) <= 2:
-        weight = f"{kto.undesirable_weight * bad / good:.2g}"
-        yield (
-            f"{good} replies are good and {bad} bad. An algorithm.desirable_weight of "
-            f'{weight} would balance them: set "desirable_weight": {weight}.'
         )

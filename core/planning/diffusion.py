@@ -8,14 +8,15 @@ from core.errors import unsupported
 from core.models.diffusion import MASK_SETTING, DiffusionModel
 from core.models.resolving import ModelQuery
 from core.protocol.tasks import Parent, PendingParent
-from core.spec.algorithms import Evaluate
-from core.spec.diffusion import Denoiser, Diffusion, Sampler
+from core.spec.diffusion import Denoiser, Sampler
 from core.spec.job import JobSpec
 from core.spec.plan import Start
 from core.spec.vocabulary import Vocabulary
 
 
 class DiffusionPlanner:
+    """The steps of a plan that only a masked diffusion model needs."""
+
     def __init__(
         self,
         spec: JobSpec,
@@ -24,7 +25,7 @@ class DiffusionPlanner:
         tokenizer: PreTrainedTokenizerBase,
         parent: Parent | PendingParent | None = None,
     ) -> None:
-        settings = spec.objective if isinstance(spec.objective, Diffusion) else None
+        settings = spec.objective.masking if spec.objective else None
         query, new_tokens = ModelQuery(spec.model, parent), spec.special_tokens.additional
         model = DiffusionModel(query, start, embedding_rows, tokenizer, settings, new_tokens)
         if model.earlier and not spec.trains:  # A model is measured as it was trained.
@@ -40,6 +41,7 @@ class DiffusionPlanner:
         return self._model.settings.reply_length
 
     def check(self, vocabulary: Vocabulary) -> None:
+        """Refuses a mask token or an end-of-turn token that contradicts the chat template."""
         tokenizer, end_of_turn = self._tokenizer, self._model.settings.end_of_turn
         if tokenizer.mask_token_id in (*vocabulary.stop_ids, tokenizer.bos_token_id):
             raise unsupported(
@@ -71,7 +73,7 @@ class DiffusionPlanner:
         settings = self._model.settings.model_copy(
             update={"reply_length": denoiser.reply_length, "sampler": denoiser.sampler}
         )
-        if isinstance(spec.algorithm, Evaluate):  # No tokens are named: a baseline has its own.
+        if spec.evaluates:  # No tokens are named: a baseline has its own.
             spec.algorithm = spec.algorithm.model_copy(update={"objective": settings})
         elif spec.trains:
             found = {

@@ -1,4 +1,4 @@
-"""The weights that a plan needs from the hub: whether the disk has room, and fetching them."""
+"""Downloads the weights that a plan needs from the hub, and checks that the disk has room."""
 
 import shutil
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from huggingface_hub import constants
 from core.errors import TuneryError
 from core.models import sources
 from core.protocol.tasks import PlanTask, Reporter
-from core.spec.plan import EvaluationPlan, ModelSource, Plan
+from core.spec.plan import ModelSource, Plan
 
 
 def download_weights(plan: Plan, report: Reporter | None = None) -> None:
@@ -40,10 +40,11 @@ def check_room_to_download(plan: Plan, task: PlanTask) -> None:
 
 
 def _models(plan: Plan) -> Iterator[ModelSource]:
-    evaluation = plan.evaluation or EvaluationPlan()
-    for start in (plan.start, *plan.reward_models.values(), *evaluation.reward_models.values()):
-        yield start.base
-    if evaluation.baseline_plan:
-        yield from _models(evaluation.baseline_plan)
+    """Yields every base model that the job loads."""
+    yield plan.start.base
+    for model in (*plan.frozen_models("training"), *plan.frozen_models("report")):
+        yield model.start.base
+    if plan.evaluation and plan.evaluation.baseline_plan:
+        yield from _models(plan.evaluation.baseline_plan)
     if plan.spec.reference == "base" and plan.start.origin:
         yield plan.start.origin

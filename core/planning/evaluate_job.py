@@ -1,4 +1,4 @@
-"""What only an `evaluate` job needs of its plan: how to read its file, and its baseline."""
+"""Plans what only an `evaluate` job has: the choice of how to measure, and a named baseline."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -10,14 +10,12 @@ from core.data.sources import OpenSource
 from core.data.split import split_to_repeat
 from core.errors import TuneryError, unsupported
 from core.protocol.tasks import Parent, PlanTask
-from core.spec.algorithms import Evaluate, Sft
-from core.spec.diffusion import Diffusion
+from core.spec.algorithms import usual_objective
 from core.spec.job import JobSpec
 from core.spec.objective import Objective
 from core.spec.plan import BASELINE_FOLDER, Head, Plan
-from core.spec.preferences import Dpo, Kto, Reward
 
-# These say how to load `model`. The baseline is loaded as its own files say.
+# These settings say how to load `model`, so they do not apply to the baseline.
 _OF_THE_MODEL = {
     "revision",
     "base_model",
@@ -26,31 +24,31 @@ _OF_THE_MODEL = {
     "special_tokens",
     "added_tokens",
 }
+# A model with one of these heads can only be measured by an algorithm that has the same head.
+_MODEL_KINDS = {"score": "reward", "masks": "diffusion"}
 
 
 def with_objective(spec: JobSpec, head: Head, task: PlanTask) -> JobSpec:
-    algorithm = spec.algorithm
-    if not isinstance(algorithm, Evaluate):
+    """Returns the spec of an `evaluate` job with its objective filled in. Others are unchanged."""
+    if not spec.evaluates:
         return spec
-    objective = algorithm.objective or _suited_to_the_rows(spec, head, task)
-    for own, its_head, kind in ((Reward, "score", "reward"), (Diffusion, "masks", "diffusion")):
+    objective = spec.objective or _suited_to_the_rows(spec, head, task)
+    for its_head, kind in _MODEL_KINDS.items():
         is_one = head == its_head
-        if isinstance(objective, own) != is_one:
+        if (objective is not None and objective.head == its_head) != is_one:
             raise unsupported(
                 "algorithm.objective",
                 f"'{spec.model}' is {'a' if is_one else 'no'} {kind} model, so it cannot be "
                 "measured that way. Compare models of one kind, and leave algorithm.objective out.",
             )
-    resolved = algorithm.model_copy(update={"objective": objective})
+    resolved = spec.algorithm.model_copy(update={"objective": objective})
     return spec.model_copy(update={"algorithm": resolved})
 
 
 def _suited_to_the_rows(spec: JobSpec, head: Head, task: PlanTask) -> Objective | None:
-    """None for prompts alone, which have no loss."""
-    if head == "score":
-        return Reward(name="reward")
-    if head == "masks":
-        return Diffusion(name="diffusion")
+    """Chooses an objective by the model's head and the first rows. Prompts alone have none."""
+    if head != "tokens":
+        return usual_objective(head)
     data = spec.data
     assert data
     source = data.eval or data.train
@@ -62,15 +60,15 @@ def _suited_to_the_rows(spec: JobSpec, head: Head, task: PlanTask) -> Objective 
         error.param = error.param or ("data.eval" if data.eval else "data.train")
         raise
     if any(example.label is not None for example in examples):
-        return Kto(name="kto")
+        return usual_objective(head, "labelled")
     if any(example.replies for example in examples):
-        return Dpo(name="dpo")
+        return usual_objective(head, "pairs")
     are_prompts = all(e.text is None and e.messages[-1]["role"] != "assistant" for e in examples)
-    return None if examples and are_prompts else Sft(name="sft")
+    return None if examples and are_prompts else usual_objective(head, "replies")
 
 
 def compare_with_training(plan: Plan, task: PlanTask) -> Iterator[str]:
-    """Warnings, where the job in `model` was trained in a way that bears on these rows."""
+    """Warns if the job in `model` trained on these rows, or with other prompts around them."""
     parent, data = task.parent, plan.spec.data
     trained_on = parent and parent.plan and parent.plan.spec.data
     if not (plan.spec.evaluates and parent and parent.plan and trained_on and data):
@@ -93,7 +91,7 @@ def compare_with_training(plan: Plan, task: PlanTask) -> Iterator[str]:
 
 
 def add_baseline(plan: Plan, task: PlanTask, make_plan: Callable[[PlanTask], Plan]) -> None:
-    """The baseline gets a plan of its own, since its tokenizer and its template may differ."""
+    """Gives a named baseline a plan of its own, since its tokenizer and template may differ."""
     spec = plan.spec
     if spec.baseline is None or plan.evaluation is None:
         return
@@ -110,6 +108,6 @@ def add_baseline(plan: Plan, task: PlanTask, make_plan: Callable[[PlanTask], Pla
         error.message, error.param = f"In the baseline: {error.message}", "algorithm.baseline"
         raise
     plan.evaluation.baseline_plan = other
-    if other.memory_bytes > plan.memory_bytes:  # they load in turn
+    if other.memory_bytes > plan.memory_bytes:  # The two models are loaded one at a time.
         plan.memory_bytes = plan.device.memory_bytes = other.memory_bytes
     plan.warnings += [f"In the baseline: {w}" for w in other.warnings if w not in plan.warnings]

@@ -1,18 +1,17 @@
-"""Planning the report: which held-out rows are scored and answered, and at what cost."""
+"""Plans the report: which held-out rows are scored, which get completions, and the memory."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from core.data.measured import Origins, draw_lots, write_measured
 from core.engine.sampler import check_can_sample
 from core.errors import TuneryError, unsupported
-from core.models.config import context_length, load_config, skeleton
-from core.planning.grading import find_reward_models
+from core.models.config import context_length
+from core.planning.draft import Draft
+from core.planning.frozen_models import as_plan_fields, find_frozen_models, weight_bytes
 from core.planning.prompts import HeldOutPrompts
-from core.protocol.tasks import PlanTask
 from core.sizing.fitting import ENOUGH_ANSWERS
 from core.sizing.memory import Adapter, Load, frozen_bytes, peak_memory
 from core.sizing.shape import Shape
@@ -20,7 +19,6 @@ from core.spec.diffusion import MAX_REPLY_LENGTH, Sampler
 from core.spec.evaluation import EvaluationSpec
 from core.spec.hardware import Device
 from core.spec.plan import EvaluationPlan, Plan
-from core.spec.reinforcement import Online
 from core.workspace.model_refs import default_baseline
 
 FEWEST_MEASURED_ROWS = 200
@@ -31,22 +29,9 @@ NEAR_ROWS = 20_000
 NEW_TOKENS_WITHOUT_REPLY, MOST_NEW_TOKENS = 256, 1024
 
 
-@dataclass(frozen=True)
-class Setting:
-    """What the planner has found so far."""
-
-    task: PlanTask
-    model: PreTrainedModel  # its skeleton
-    tokenizer: PreTrainedTokenizerBase
-    shape: Shape
-    load: Load
-    device: Device
-    note: Callable[[str], None]
-
-
-def plan_evaluation(plan: Plan, held_out: Origins, setting: Setting) -> None:
-    """Sets `plan.evaluation`, and resolves the spec's."""
-    spec, task = plan.spec, setting.task
+def plan_evaluation(plan: Plan, draft: Draft, held_out: Origins, shape: Shape, load: Load) -> None:
+    """Sets `plan.evaluation`, and fills in the defaults of the spec's `evaluation` section."""
+    spec, task = plan.spec, draft.task
     spec.evaluation = asked = spec.evaluation.model_copy()
     plan.evaluation = planned = EvaluationPlan()
     if not spec.trains and spec.baseline is None:
@@ -62,19 +47,21 @@ def plan_evaluation(plan: Plan, held_out: Origins, setting: Setting) -> None:
     if task.output:
         write_measured(task.output, held_out, chosen)
     if plan.rows.eval > planned.rows:
-        setting.note(
+        draft.note(
             f"{planned.rows} of the {plan.rows.eval} held-out examples are measured. "
             "evaluation.max_rows sets that."
         )
 
-    planned.reward_models = find_reward_models(asked.graders, task, "evaluation.graders")
-    lengths = _plan_prompts(plan, np.unique(held_out.rows[chosen]), setting)
+    for field, models in as_plan_fields(find_frozen_models(spec, task, "report")).items():
+        setattr(planned, field, models)
+    lengths = _plan_prompts(plan, np.unique(held_out.rows[chosen]), draft)
     planned.prompts = len(lengths)
     if lengths:
-        _fit_answering(plan, max(lengths) + spec.max_new_tokens, setting)
+        _fit_answering(plan, max(lengths) + spec.max_new_tokens, draft.device, shape, load)
 
 
 def _check_has_rows(plan: Plan) -> None:
+    """Refuses a setting that needs held-out rows, if there are none."""
     spec = plan.spec
     needs = {
         "evaluation.graders": spec.evaluation.graders,
@@ -88,18 +75,16 @@ def _check_has_rows(plan: Plan) -> None:
             )
 
 
-def _plan_prompts(plan: Plan, rows: np.ndarray, setting: Setting) -> list[int]:
-    """Returns their lengths."""
+def _plan_prompts(plan: Plan, rows: np.ndarray, draft: Draft) -> list[int]:
+    """Chooses and writes the prompts that both models complete. Returns their lengths in tokens."""
     spec, asked = plan.spec, plan.spec.evaluation
-    context = context_length(setting.model.config) or 2**40
-    if isinstance(spec.objective, Online):
+    context = context_length(draft.model.config) or 2**40
+    if spec.sampling:
         longest = spec.training.max_length - spec.max_new_tokens
-        if not asked.graders:  # the held-out examples are the prompts
+        if not asked.graders:  # The held-out examples are prompts already.
             return [min(plan.lengths.max, longest)] * len(rows)
-        return HeldOutPrompts(plan, setting.tokenizer, setting.task, rows).write(
-            longest, setting.note
-        )
-    if not _can_answer(plan, setting.model):
+        return HeldOutPrompts(plan, draft.tokenizer, draft.task, rows).write(longest, draft.note)
+    if not _can_answer(plan, draft.model):
         return []
     if plan.diffusion:
         _follow_sampler(asked, plan.diffusion.sampler, context)
@@ -110,7 +95,7 @@ def _plan_prompts(plan: Plan, rows: np.ndarray, setting: Setting) -> list[int]:
     if not asked.graders:
         rows = rows[: max(asked.answers, int((rows < NEAR_ROWS).sum()))]
     rows = rows[draw_lots(rows, asked.answers, spec.training.seed)]
-    prompts = HeldOutPrompts(plan, setting.tokenizer, setting.task, rows)
+    prompts = HeldOutPrompts(plan, draft.tokenizer, draft.task, rows)
     reply = prompts.longest_reply()
     asked.max_new_tokens = asked.max_new_tokens or _default_new_tokens(plan, reply, context)
     if asked.max_new_tokens >= context:
@@ -119,17 +104,15 @@ def _plan_prompts(plan: Plan, rows: np.ndarray, setting: Setting) -> list[int]:
             f"A prompt and its answer must together fit in the model's {context} tokens.",
         )
     if asked.graders and reply >= asked.max_new_tokens:
-        setting.note(
+        draft.note(
             f"A held-out reply has {reply} tokens, so an answer like it would be cut off at "
             f"evaluation.max_new_tokens ({asked.max_new_tokens})."
         )
-    return prompts.write(
-        min(spec.training.max_length, context - asked.max_new_tokens), setting.note
-    )
+    return prompts.write(min(spec.training.max_length, context - asked.max_new_tokens), draft.note)
 
 
 def _can_answer(plan: Plan, model: PreTrainedModel) -> bool:
-    """A model that cannot is refused only if the spec asks for answers."""
+    """Whether the model can generate. If it cannot, a spec that needs completions is refused."""
     asked = plan.spec.evaluation
     try:
         if plan.start.head == "score":
@@ -145,7 +128,7 @@ def _can_answer(plan: Plan, model: PreTrainedModel) -> bool:
 
 
 def _follow_sampler(asked: EvaluationSpec, sampler: Sampler, context: int) -> None:
-    """For a diffusion model, `max_new_tokens` is the number of masks."""
+    """Takes defaults from a diffusion model's sampler. `max_new_tokens` is its number of masks."""
     assert sampler.reply_length
     asked.max_new_tokens = asked.max_new_tokens or min(sampler.reply_length, context // 2)
     if asked.max_new_tokens > MAX_REPLY_LENGTH:
@@ -155,6 +138,7 @@ def _follow_sampler(asked: EvaluationSpec, sampler: Sampler, context: int) -> No
 
 
 def _default_answers(plan: Plan, rows: int) -> int:
+    """Returns how many completions to generate, at a small share of the cost of training."""
     spec = plan.spec
     if spec.evaluation.graders:
         affordable = plan.steps * spec.training.batch_size // 10
@@ -162,13 +146,14 @@ def _default_answers(plan: Plan, rows: int) -> int:
     if not spec.trains:
         return MOST_ANSWERS
     rows_each = 50
-    if plan.diffusion:  # each step of each model reads the whole row, at a third of training's cost
+    if plan.diffusion:  # Each pass of each model costs a third as much as training on the row.
         rows_each = max(rows_each, 7 * (plan.diffusion.sampler.steps or spec.max_new_tokens))
     affordable = plan.steps * spec.training.batch_size // rows_each
     return min(max(affordable, FEWEST_ANSWERS), MOST_ANSWERS)
 
 
 def _default_new_tokens(plan: Plan, longest_reply: int, context: int) -> int:
+    """Returns a length limit that leaves room for completions like the rows' own."""
     spec = plan.spec
     room = longest_reply * 3 // 2 + 8 if longest_reply else NEW_TOKENS_WITHOUT_REPLY
     most = MOST_NEW_TOKENS
@@ -178,14 +163,14 @@ def _default_new_tokens(plan: Plan, longest_reply: int, context: int) -> int:
     return max(min(room, most, context // 2), 1)
 
 
-def _fit_answering(plan: Plan, longest: int, setting: Setting) -> None:
-    """As many answers side by side as the memory that the job holds anyway has room for."""
-    planned, shape = plan.evaluation, setting.shape
+def _fit_answering(plan: Plan, longest: int, device: Device, shape: Shape, load: Load) -> None:
+    """Chooses how many completions to generate at once, within the memory that the job has."""
+    planned = plan.evaluation
     assert planned
     lone = replace(
-        setting.load,
+        load,
         adapter=Adapter(0, 0, 0),
-        checkpointing=True,  # the nearest to keeping no activations
+        checkpointing=True,  # This is the nearest to keeping no activations.
         offloading=False,
         reference=None,
         reward_model_bytes=0,
@@ -194,33 +179,23 @@ def _fit_answering(plan: Plan, longest: int, setting: Setting) -> None:
         block=min(plan.diffusion.sampler.block_size, longest) if plan.diffusion else 0,
     )
     needed = peak_memory(shape, lone)
-    if planned.reward_models:
-        sizes = [
-            frozen_bytes(
-                Shape.of(
-                    skeleton(each.base, load_config(each.base, each.config_overrides), "score")
-                ),
-                plan.dtype,
-                each.adapter_quantization,
-            )
-            for each in planned.reward_models.values()
-        ]
-        # They load once the model has gone.
-        needed += max(sum(sizes) - frozen_bytes(shape, plan.dtype, lone.quantization), 0)
+    # The graders' models load after the model has been unloaded, so they reuse its memory.
+    graders = weight_bytes(plan.frozen_models("report"), plan.dtype)
+    needed += max(graders - frozen_bytes(shape, plan.dtype, lone.quantization), 0)
     room = max(plan.memory_bytes, needed)
     if needed > plan.memory_bytes and plan.spec.evaluation.graders:
-        if needed > setting.device.memory_bytes:
+        if needed > device.memory_bytes:
             raise TuneryError(
                 f"Grading needs about {needed / 2**30:.1f} GiB, and the largest device has "
-                f"{setting.device.memory_bytes / 2**30:.1f} GiB. Lower evaluation.max_new_tokens, "
+                f"{device.memory_bytes / 2**30:.1f} GiB. Lower evaluation.max_new_tokens, "
                 "or choose a smaller reward model.",
                 code="does_not_fit",
                 param="evaluation",
             )
         plan.memory_bytes = plan.device.memory_bytes = needed
     at_once = min(planned.prompts, ENOUGH_ANSWERS[lone.kind])
-    if not plan.spec.trains:  # it has no training's memory to use, and asks for its own
-        room = max(room, int(0.9 * setting.device.memory_bytes))
+    if not plan.spec.trains:  # There is no memory from training to reuse, so it asks for more.
+        room = max(room, int(0.9 * device.memory_bytes))
 
     def peak_with(answers: int) -> int:
         # A cache that grows by a token at a time leaves as much again in gaps in the heap.

@@ -1,4 +1,4 @@
-"""Graders in the plan: finding their reward models, and trying the others on real rows."""
+"""Tries a job's graders on its real rows while the job is planned."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -51,7 +51,7 @@ def _from_whole_model(spec: JobSpec, task: PlanTask, model: ResolvedModel) -> Li
         start.head = inheritance.head_after(spec, start.head)
         lora = inheritance.lora_after_whole_model(spec, trained_whole=model.trained_whole)
         return inheritance.settled(start, lora, model.quantization)
-    if spec.evaluates:
+    if not spec.makes_model:
         # A bare encoder writes no text, so it can only be measured on masked tokens.
         if start.head == "tokens" and is_encoder(load_config(start.base, {})):
             start.head = "masks"

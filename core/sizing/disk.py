@@ -29,7 +29,7 @@ def disk_needed(
     spec: JobSpec, start: Start, shape: Shape, load: Load, steps: int, side: int, task: PlanTask
 ) -> int:
     """Returns the estimate, or refuses a job that the disk has no room for."""
-    needed = 0 if spec.evaluates else _peak_bytes(spec, start, shape, load, steps, side)
+    needed = _peak_bytes(spec, start, shape, load, steps, side) if spec.makes_model else 0
     assert spec.export_dtype != "auto"
     size = DTYPE_BYTES[spec.export_dtype]
     hosts = [device.host_memory_bytes for device in task.devices if device.kind == "cuda"]

@@ -129,3 +129,9 @@ class Evaluate(JobKind):
 _AnyJobKind = _TrainingAlgorithm | Merge | Evaluate
 JOB_KINDS: dict[str, type[JobKind]] = _by_name(get_args(_AnyJobKind))
 Algorithm = Annotated[_AnyJobKind, Field(discriminator="name"), _or_its_name(_AnyJobKind)]
+
+
+def kind_of(stored_spec: dict[str, Any]) -> type[JobKind]:
+    """Returns the declarations of a stored spec's algorithm, without validating the spec."""
+    algorithm = stored_spec.get("algorithm", "sft")
+    return JOB_KINDS[algorithm["name"] if isinstance(algorithm, dict) else algorithm]

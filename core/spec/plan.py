@@ -1,12 +1,13 @@
 """The plan: what a job will train on, and every choice that was left to the service."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from core.spec.base import Record
 from core.spec.data_summary import DataSummary
 from core.spec.diffusion import Denoiser
 from core.spec.hardware import DeviceNeeds
+from core.spec.inputs import ROLES, Phase, Role
 from core.spec.job import JobSpec
 from core.spec.objective import Head as Head
 from core.spec.vocabulary import Vocabulary
@@ -71,6 +72,14 @@ class Start(Record):
     that was not recorded."""
     is_provisional: bool = False
     """Whether a job that has not finished is stood in for. The plan is made again when it has."""
+
+
+class FrozenModel(NamedTuple):
+    """A model that a job loads but does not train, such as a reward model."""
+
+    role: Role
+    label: str  # its grader's name, or else its role's
+    start: Start
 
 
 class LoraPlan(Record):
@@ -161,7 +170,18 @@ class Plan(DataSummary):
     warnings: list[str]
     """What is allowed, but may not be what was meant."""
 
+    def frozen_models(self, phase: Phase) -> list[FrozenModel]:
+        """Returns the models that the job loads in this phase, besides those that it compares."""
+        section = self if phase == "training" else self.evaluation or EvaluationPlan()
+        return [
+            FrozenModel(role, label, start)
+            for role in ROLES
+            if role.frozen and role.frozen.phase == phase
+            for label, start in getattr(section, role.frozen.plan_field).items()
+        ]
+
     def keeps_epoch_at(self, step: int) -> bool:
+        """Whether this step ends an epoch whose checkpoint is kept."""
         training = self.spec.training
         return training.keep_epochs > 0 and step % training.epoch_steps(self.rows.train) == 0
 

@@ -1,10 +1,12 @@
 """The `ft:` names of the models that were made through OpenAI's routes."""
 
 import re
+from copy import deepcopy
 
 from sqlalchemy import select
 
 from core.errors import TuneryError
+from core.spec.inputs import inputs_of
 from core.store.accounts import visible_to
 from core.store.database import Transaction
 from core.store.tables import Checkpoint, Job, Json, User
@@ -49,13 +51,10 @@ def resolve(tx: Transaction, user: User, model: str, param: str = "model") -> st
 
 
 def resolved_in(tx: Transaction, user: User, spec: Json) -> Json:
-    """A spec with ids in place of `ft:` names, as `GET /v1/models` lists both."""
-
-    def within(section: Json, field: str, param: str) -> Json:
-        if not str(section.get(field)).startswith("ft:"):
-            return section
-        return section | {field: resolve(tx, user, section[field], param)}
-
-    if isinstance(spec.get("algorithm"), dict):
-        spec = spec | {"algorithm": within(spec["algorithm"], "baseline", "algorithm.baseline")}
-    return within(spec, "model", "model")
+    """Returns a copy of the spec with ids in place of its models' `ft:` names."""
+    spec = deepcopy(spec)
+    for model in inputs_of(spec, "model"):
+        if model.value.startswith("ft:"):
+            field = model.param.rpartition(".")[2]
+            model.section[field] = resolve(tx, user, model.value, model.param)
+    return spec

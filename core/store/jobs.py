@@ -8,6 +8,7 @@ from sqlalchemy import delete, select
 
 from core.errors import TuneryError
 from core.protocol.tasks import Progress
+from core.spec.algorithms import kind_of
 from core.spec.evaluation import Reevaluation
 from core.spec.job import JobSpec
 from core.spec.stored import from_stored
@@ -117,9 +118,8 @@ def retry(tx: Transaction, job: Job) -> None:
     if job.status not in ("failed", "cancelled"):
         message = f"The job's status is {job.status}. Only a failed or cancelled job is retried."
         raise TuneryError(message, code="conflict")
-    is_trained = job.progress["step"] == job.progress["total_steps"] and not references.evaluates(
-        job
-    )
+    has_done_its_steps = job.progress["step"] == job.progress["total_steps"]
+    is_trained = has_done_its_steps and kind_of(job.spec).makes_model
     if job.seconds_used >= (job.time_limit_seconds or math.inf) and not is_trained:
         raise TuneryError(
             f"The job has used {job.seconds_used:.0f} s, and its limit is {job.time_limit_seconds}"

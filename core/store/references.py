@@ -1,4 +1,4 @@
-"""The ids inside a spec: uploads, and the jobs or checkpoints that it starts from or grades by."""
+"""Looks up the ids in a spec: its uploads, and the jobs and checkpoints that it names as models."""
 
 import re
 from pathlib import Path
@@ -7,6 +7,8 @@ from sqlalchemy import select
 
 from core.errors import TuneryError
 from core.protocol.tasks import Parent, PendingParent
+from core.spec.algorithms import kind_of
+from core.spec.inputs import inputs_of
 from core.spec.plan import Plan
 from core.store.accounts import find, visible_to
 from core.store.checkpoints import result_step
@@ -16,30 +18,18 @@ from core.store.tables import Artifact, Checkpoint, Dependency, File, Job, Json,
 
 
 def file_ids(spec: Json) -> dict[str, str]:
-    """The uploads that a spec names, by field."""
-    data = spec.get("data") or {}
-    return {f"data.{key}": data[key] for key in ("train", "eval") if isinstance(data.get(key), str)}
+    """Returns the ids of the uploads that a spec names, by field."""
+    return {d.param: d.value for d in inputs_of(spec, "data") if isinstance(d.value, str)}
 
 
 def model_ids(spec: Json) -> dict[str, str]:
-    """The jobs and checkpoints that a spec, or a trial of graders, names, by field."""
-    algorithm = spec["algorithm"] if isinstance(spec.get("algorithm"), dict) else {}
-    named = {"model": spec.get("model"), "algorithm.baseline": algorithm.get("baseline")}
-    with_graders = {
-        "": spec,
-        "algorithm.": algorithm,
-        "algorithm.objective.": algorithm.get("objective"),
-        "evaluation.": spec.get("evaluation"),
-    }
-    for prefix, section in with_graders.items():
-        graders = section.get("graders") if isinstance(section, dict) else None
-        for index, grader in enumerate(graders or []):
-            if isinstance(grader, dict) and grader.get("type") == "reward_model":
-                named[f"{prefix}graders.{index}.model"] = grader.get("model")
-    return {k: v for k, v in named.items() if v and re.fullmatch(r"(job|ckpt)-[^/]+", v)}
+    """Returns the ids of the jobs and checkpoints that a spec or a grader trial names, by field."""
+    named = inputs_of(spec, "model")
+    return {m.param: m.value for m in named if re.fullmatch(r"(job|ckpt)-[^/]+", m.value)}
 
 
 def files(tx: Transaction, storage: Storage, user: User, spec: Json) -> dict[str, Path]:
+    """Returns the path of each upload that the spec names, by id."""
     return {
         file_id: storage.file(find(tx, user, File, file_id, param).id)
         for param, file_id in file_ids(spec).items()
@@ -47,7 +37,10 @@ def files(tx: Transaction, storage: Storage, user: User, spec: Json) -> dict[str
 
 
 def check(tx: Transaction, user: User, spec: Json, *, can_wait: bool) -> list[Dependency]:
-    """Refuses an id that the user cannot see, or a job that will give no model."""
+    """Returns the jobs that the spec depends on.
+
+    It refuses an id that the user cannot see, and a job that will not make a model.
+    """
     for param, file_id in file_ids(spec).items():
         find(tx, user, File, file_id, param)
     found = []
@@ -56,7 +49,7 @@ def check(tx: Transaction, user: User, spec: Json, *, can_wait: bool) -> list[De
         if isinstance(row, Checkpoint):
             found.append(Dependency(param=param, needed_id=row.job_id, checkpoint_id=row.id))
             continue
-        if evaluates(row):
+        if not kind_of(row.spec).makes_model:
             message = f"{row.id} is an evaluation, which makes no model. Name what it evaluates."
             raise TuneryError(message, code="invalid_reference", param=param)
         if row.status in ("failed", "cancelled") or not (can_wait or row.status == "succeeded"):
@@ -74,16 +67,11 @@ def check(tx: Transaction, user: User, spec: Json, *, can_wait: bool) -> list[De
 def models(
     tx: Transaction, storage: Storage, user: User, spec: Json
 ) -> dict[str, Parent | PendingParent]:
-    """What stands for each job or checkpoint that the spec names, by field."""
+    """Returns the files, or else the plan, of each job and checkpoint in the spec, by field."""
     return {
         param: _as_parent(tx, storage, _find_model(tx, user, named, param))
         for param, named in model_ids(spec).items()
     }
-
-
-def evaluates(job: Job) -> bool:
-    algorithm = job.spec.get("algorithm")
-    return (algorithm.get("name") if isinstance(algorithm, dict) else algorithm) == "evaluate"
 
 
 def _find_model(tx: Transaction, user: User, named: str, param: str) -> Job | Checkpoint:
@@ -115,7 +103,7 @@ def _as_parent(tx: Transaction, storage: Storage, row: Job | Checkpoint) -> Pare
 def _result_of(tx: Transaction, storage: Storage, job: Job) -> Parent:
     artifacts = tx.scalars(select(Artifact).where(Artifact.job_id == job.id))
     folders = {artifact.name: storage.home / artifact.path for artifact in artifacts}
-    # Its checkpoint has the weights unrounded, and the adapter whether exported or not.
+    # The checkpoint has the unrounded weights, and has the adapter even if that was not exported.
     is_result = (Checkpoint.job_id == job.id) & (Checkpoint.step == result_step(job))
     checkpoint = tx.scalar(select(Checkpoint.path).where(is_result))
     weights = folders.get("adapter") or (storage.home / checkpoint if checkpoint else None)

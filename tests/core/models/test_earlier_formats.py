@@ -34,7 +34,7 @@ def as_version_1():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("core.models.heads.is_multimodal", lambda config: False)
-        patch.setattr("core.planning.planner.settle_quantization", lambda asked, *_: asked)
+        patch.setattr("core.planning.draft.settle_quantization", lambda asked, *_: asked)
         patch.setattr("core.workspace.job.Job.save_whole", save_as_transformers_does)
         yield
 
