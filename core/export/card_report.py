@@ -10,14 +10,14 @@ SHOWN_ANSWERS, SHOWN_CHARACTERS = 5, 300
 
 
 def evaluation_section(report: Report) -> str:
-    """Markdown that starts with a blank line; nothing if nothing was measured."""
+    """Returns Markdown that starts with a blank line, or nothing if nothing was measured."""
     parts = ["\n".join(part(report)) for part in (_summary, _figures, _remarks, _answers)]
     body = "\n\n".join(filter(None, parts))
     return body and f"\n## Evaluation\n\n{body}\n"
 
 
 def as_text(text: str) -> str:
-    """Users' text stays text in Markdown."""
+    """Escapes users' text, so that Markdown shows it as it is."""
     return re.sub(r"([\\`*_\[\]|#!])", r"\\\1", html.escape(" ".join(text.split()), quote=False))
 
 

@@ -22,9 +22,9 @@ _OF_HEAD = {
 }
 
 
-def layout_faults(base: ModelSource, folder: Path, plan: Plan) -> Iterator[str]:
+def layout_faults(base: ModelSource, export: ModelSource, plan: Plan) -> Iterator[str]:
     """Yields each way in which the export is not the published model with new values."""
-    export, head = sources.local(folder, remote_code=base.remote_code), plan.start.head
+    folder, head = Path(export.name), plan.start.head
     for path in copied_files(base, head):
         if not (folder / path.name).is_file():
             yield f"lacks the base's {path.name}"

@@ -1,4 +1,4 @@
-"""Loading one of the models that a report compares: whole, or not at all."""
+"""Loads the models that a report compares, one at a time."""
 
 import gc
 from collections.abc import Callable
@@ -8,21 +8,22 @@ from typing import Any, TypeVar
 import torch
 from transformers import set_seed
 
-from core.export.check import fits_one_card
 from core.models import sources
 from core.models.integrity import check_adapter_files
 from core.models.loading import SPREAD, grow_embedding
 from core.models.lora import load_adapter
 from core.models.provenance import Provenance
+from core.sizing.memory import CALIBRATIONS
 from core.sizing.peak import release_heap
-from core.spec.plan import ModelRef
+from core.spec.plan import ModelRef, Plan
+from core.spec.weights import DTYPE_BYTES
 from core.workspace.job import Job
 
 Found = TypeVar("Found")
 
 
 def result_of(job: Job, weights: Path) -> ModelRef:
-    """`weights` is the checkpoint that the job's exports are made from."""
+    """Returns the job's trained model. `weights` is the checkpoint that it exports."""
     record = Provenance.read(weights)
     assert record
     name = f"{job.id}, step {record.step}"
@@ -37,39 +38,52 @@ def result_of(job: Job, weights: Path) -> ModelRef:
     )
 
 
+def fits_unquantized(plan: Plan, device: str) -> bool:
+    """Returns whether the unquantised model fits in what the job has reserved on one device.
+
+    A model that trained in 4 bits, or on several devices, may not. What else is free there
+    may be promised to another job or to chat.
+    """
+    needed = plan.parameters * max(DTYPE_BYTES[plan.export_dtype], DTYPE_BYTES[plan.dtype])
+    if device == "cpu":
+        return True
+    reserved = plan.memory_bytes - CALIBRATIONS["cuda"].process_bytes
+    return needed < reserved and 1.2 * needed < torch.cuda.mem_get_info()[0]
+
+
 def placement(job: Job) -> str:
-    """One device, unless the model is too large for any of the job's cards."""
-    return job.device if job.fits_one_device or fits_one_card(job.plan, job.device) else SPREAD
+    """Returns where to load a model: one device, or all of them if it is too large for one."""
+    return job.device if job.fits_one_device or fits_unquantized(job.plan, job.device) else SPREAD
 
 
-def with_model(contender: ModelRef, job: Job, device: str, use: Callable[[Any], Found]) -> Found:
-    """The model lives only for the call, so that the next one does not load beside it."""
+def with_model(ref: ModelRef, job: Job, device: str, use: Callable[[Any], Found]) -> Found:
+    """Loads a model, calls `use` with it and frees it, so that the next has its memory."""
     dtype = getattr(torch, job.plan.dtype)
     try:
         with torch.no_grad(), torch.autocast(job.device, dtype, enabled=dtype != torch.float32):
-            return use(load(contender, job, device))
+            return use(load(ref, job, device))
     finally:
         free_memory()
 
 
 def free_memory() -> None:
-    gc.collect()  # a model is full of cycles
+    gc.collect()  # A model has reference cycles.
     torch.cuda.empty_cache()
-    release_heap("cpu")  # or the next model would load beside what the answers' cache has left
+    release_heap("cpu")  # The sampler's cache leaves freed memory in the heap.
 
 
-def load(contender: ModelRef, job: Job, device: str) -> Any:
+def load(ref: ModelRef, job: Job, device: str) -> Any:
     set_seed(job.spec.training.seed)  # a new reward head starts as it did in training
     with torch.autocast(job.device, enabled=False):
         model = job.load(
-            contender.base,
+            ref.base,
             device=device,
-            quantization=contender.quantization,
-            config_overrides=contender.config_overrides,
+            quantization=ref.quantization,
+            config_overrides=ref.config_overrides,
         )
         grow_embedding(model, job.plan.vocabulary.embedding_rows)
-        if contender.adapter:
-            folder = sources.with_weights(contender.adapter)
+        if ref.adapter:
+            folder = sources.with_weights(ref.adapter)
             check_adapter_files(folder)
             model = load_adapter(model, folder, trainable=False)
     return model.eval()

@@ -8,34 +8,34 @@ from core.spec.plan import ModelRef, Plan, merged_start
 
 
 def named_by(plan: Plan) -> ModelRef:
-    """The model in the spec of a job that trains nothing."""
+    """Returns the model in the spec of a job that trains nothing."""
     return _as_planned(plan, plan.spec.model).model_copy(update={"adapter": plan.start.adapter})
 
 
 def start_of(plan: Plan, job_folder: Path) -> ModelRef:
-    """The model that a job started from. For a merge, the base under its adapter."""
+    """Returns the model that a job started from, or for a merge the base under its adapter."""
     start = plan.start
     if not plan.spec.trains:
         return _as_planned(plan, start.base.name)
-    contender = _as_planned(plan, plan.spec.model)
+    ref = _as_planned(plan, plan.spec.model)
     if start.adapter_use == "merge":
-        contender.base = sources.local(merged_start(job_folder), remote_code=start.base.remote_code)
+        ref.base = sources.local(merged_start(job_folder), remote_code=start.base.remote_code)
     elif start.adapter_use == "train":
-        contender.adapter = start.adapter
-    return contender
+        ref.adapter = start.adapter
+    return ref
 
 
 def default_baseline(plan: Plan, task: PlanTask) -> ModelRef:
-    """What the job in `model` started from; an adapter's base; or a plain model itself."""
+    """Returns what the job in `model` started from, an adapter's base, or else the model itself."""
     parent = task.parent
     if not (isinstance(parent, Parent) and parent.plan and parent.job_folder):
         return _as_planned(plan, plan.start.base.name)
     made_by = parent.plan.evaluation
     # A merge of a checkpoint stands for the job that trained it, and has noted where that began.
-    contender = (made_by and made_by.baseline) or start_of(parent.plan, parent.job_folder)
+    ref = (made_by and made_by.baseline) or start_of(parent.plan, parent.job_folder)
     # The operator may have taken the model's code off the list since.
-    base = contender.base.model_copy(update={"remote_code": plan.start.base.remote_code})
-    return contender.model_copy(update={"base": base})
+    base = ref.base.model_copy(update={"remote_code": plan.start.base.remote_code})
+    return ref.model_copy(update={"base": base})
 
 
 def _as_planned(plan: Plan, name: str) -> ModelRef:

@@ -115,7 +115,7 @@ def test_the_check_finds_each_way_in_which_a_merge_is_not_its_base(rig, publishe
 
 @pytest.mark.parametrize("name", ["qwen3.6-moe", "gemma3"])
 def test_a_merge_too_large_for_the_box_is_checked_from_the_disk(rig, published, monkeypatch, name):
-    monkeypatch.setattr("core.export.check._fits_the_box", lambda plan: False)
+    monkeypatch.setattr("core.export.merged._fits_the_box", lambda plan: False)
     run = finished(rig, published(name), exports=["merged"])
     [check] = run.report.checks
     assert check.conclusive and check.kl_export < 1e-9
