@@ -1,71 +1,76 @@
-"""Sampling answers: exact ids and their log-probabilities, by the given settings and no others.
+"""Sampling completions: exact ids and their log-probabilities, by the given settings and no others.
 
 `generate` would mix in the model's own generation config, and draws from one stream for the whole
-batch. Here each row has its own seed, so its answer does not depend on the rows beside it.
+batch. Here each row has its own seed, so its completion does not depend on the rows beside it.
+
+`sample` takes a list of prompts, `stream` shows their completions as they grow, and `as_finished`
+takes any number of requests lazily. All three batch continuously; the parts are in `sampling/`.
 """
 
-import inspect
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
-from core.errors import TuneryError, unsupported
-from core.models.heads import unwrapped
+from core.engine.sampling.batching import continuously, in_fixed_batches
+from core.engine.sampling.cache import StepShape
+from core.engine.sampling.decoder import SlotDecoder
+from core.engine.sampling.graphs import can_replay
+from core.engine.sampling.plain import check_can_sample
+from core.engine.sampling.probe import why_slots_cannot_serve
+from core.engine.sampling.requests import (
+    ActiveRow,
+    Completion,
+    SampleRequest,
+    SamplerLimits,
+    Sampling,
+    Seed,
+)
 
-Seed = tuple[int, ...]
+__all__ = [
+    "HELD_OUT_DRAWS",
+    "ORDER_DRAWS",
+    "TRAINING_DRAWS",
+    "Completion",
+    "SampleRequest",
+    "SamplerLimits",
+    "Sampling",
+    "Seed",
+    "as_finished",
+    "check_can_sample",
+    "sample",
+    "stream",
+]
+
 # Parts of a seed. RL's held-out curve and the report share their draws.
 TRAINING_DRAWS, HELD_OUT_DRAWS, ORDER_DRAWS = range(3)
+# Gives every rank of a sharded model the first rank's tensor, so that they all draw alike.
 Agree = Callable[[torch.Tensor], torch.Tensor]
-
-
-@dataclass(frozen=True)
-class Sampling:
-    max_new_tokens: int
-    stop_ids: list[int]
-    decode: Callable[[list[int]], str]
-    temperature: float = 1.0  # 0 is greedy
-    top_p: float = 1.0
-    top_k: int = 0
-    stop_texts: list[str] = field(default_factory=list)
-
-    def has_ended(self, ids: list[int]) -> bool:
-        if ids[-1] in self.stop_ids:
-            return True
-        # A token holds at least one byte, so a stop text lies within this many of the last.
-        reach = max((len(text.encode()) + 1 for text in self.stop_texts), default=0)
-        tail = self.decode(ids[-reach:]) if reach else ""
-        return any(text in tail for text in self.stop_texts)
-
-    def text_of(self, ids: list[int]) -> str:
-        """Without the stop token, or what the last token holds beyond a stop text."""
-        text = self.decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
-        ends = [text.index(stop) + len(stop) for stop in self.stop_texts if stop in text]
-        return text[: min(ends, default=len(text))]
+# Is told, once for each model, why it samples more slowly than it might.
+Notify = Callable[[str], None]
+# On a CPU, top-p first tries this many of the likeliest tokens, as sorting them all is slow.
+LIKELIEST = 1024
+_log = logging.getLogger(__name__)
 
 
 @dataclass
-class Completion:
-    ids: list[int] = field(default_factory=list)  # with the stop token
-    log_probs: list[float] = field(default_factory=list)  # at the temperature, before top-p and -k
-    entropies: list[float] = field(default_factory=list)  # of the same distributions
-    finished: bool = False
+class _ModelSupport:
+    """What the probes have shown that a model can use."""
+
+    slots: bool
+    graphs: bool
 
 
-def check_can_sample(model: Any) -> None:
-    if not {"cache", "past_key_values"} & _arguments_of(model):
-        raise _keeps_no_cache(model)
+_support: WeakKeyDictionary[Any, _ModelSupport] = WeakKeyDictionary()
 
 
-def _keeps_no_cache(model: Any) -> TuneryError:
-    return unsupported(
-        "model",
-        f"{type(unwrapped(model)).__name__} keeps no cache of keys and values, which RL's sampler "
-        "needs. Choose a transformer, or an algorithm that does not sample.",
-    )
+def _alone(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
 
 
 def sample(
@@ -74,109 +79,156 @@ def sample(
     seeds: list[Seed],
     sampling: Sampling,
     prefill_tokens: int,
-    agree: Agree = lambda tokens: tokens,
+    agree: Agree = _alone,
+    *,
+    at_once: int | None = None,
+    notify: Notify = _log.warning,
 ) -> list[Completion]:
-    """One completion for each prompt. `agree` gives every rank of a sharded model the same draw."""
-    *_, completions = stream(model, prompts, seeds, sampling, prefill_tokens, agree)
+    """Returns one completion for each prompt. At most `at_once` are written at a time."""
+    if not prompts:
+        return []
+    asked = (model, prompts, seeds, sampling, prefill_tokens, agree)
+    *_, completions = stream(*asked, at_once=at_once, notify=notify)
     return completions
 
 
-@torch.no_grad()
 def stream(
     model: Any,
     prompts: list[list[int]],
     seeds: list[Seed],
     sampling: Sampling,
     prefill_tokens: int,
-    agree: Agree = lambda tokens: tokens,
+    agree: Agree = _alone,
+    *,
+    at_once: int | None = None,
+    notify: Notify = _log.warning,
 ) -> Iterator[list[Completion]]:
-    """The same completions after each new token, as they grow."""
-    distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
-    decoder = _Decoder(model, list(distinct), prefill_tokens)
-    decoder.keep([distinct[tuple(prompt)] for prompt in prompts])
-    draws = [np.random.default_rng(seed).random(sampling.max_new_tokens) for seed in seeds]
-    completions, live = [Completion() for _ in prompts], list(range(len(prompts)))
-    for position in range(sampling.max_new_tokens):
-        log_probs = (decoder.logits.float() / (sampling.temperature or 1)).log_softmax(dim=-1)
-        uniform = torch.tensor([draws[row][position] for row in live], device=log_probs.device)
-        tokens = agree(
-            draw(log_probs, uniform, sampling.top_k, sampling.top_p)
-            if sampling.temperature
-            else log_probs.argmax(dim=-1)
-        )
-        chosen = log_probs.gather(1, tokens[:, None])[:, 0]
-        entropies = -(log_probs.exp() * log_probs).nansum(dim=-1)
-        drawn = zip(live, tokens.tolist(), chosen.tolist(), entropies.tolist(), strict=True)
-        for row, token, log_prob, entropy in drawn:
-            completions[row].ids.append(token)
-            completions[row].log_probs.append(log_prob)
-            completions[row].entropies.append(entropy)
-            completions[row].finished = sampling.has_ended(completions[row].ids)
+    """Yields the list that `sample` returns, each time that some of its completions have grown."""
+    # Equal prompts become neighbours, and prompts that are read together need little padding.
+    order = sorted(range(len(prompts)), key=lambda at: (-len(prompts[at]), prompts[at]))
+    rows = min(at_once or len(prompts), len(prompts))
+    groups = sum(-(-count // rows) for count in Counter(map(tuple, prompts)).values())
+    limits = SamplerLimits(rows, len(prompts[order[0]]), prefill_tokens, min(groups, rows))
+    requests = (SampleRequest(prompts[at], seeds[at]) for at in order)
+    completions = [Completion() for _ in prompts]
+    for grown in _grow(model, requests, sampling, limits, agree, notify):
+        for row in grown:
+            completions[order[row.index]] = row.completion
         yield completions
-        going_on = [at for at, row in enumerate(live) if not completions[row].finished]
-        if not going_on or position + 1 == sampling.max_new_tokens:
-            break
-        if len(going_on) < len(live):
-            decoder.keep(going_on)
-            live = [live[at] for at in going_on]
-        decoder.advance(tokens[going_on])
+
+
+def as_finished(
+    model: Any,
+    requests: Iterable[SampleRequest],
+    sampling: Sampling,
+    limits: SamplerLimits,
+    agree: Agree = _alone,
+    *,
+    notify: Notify = _log.warning,
+) -> Iterator[tuple[int, Completion]]:
+    """Yields each request's number, from 0, and its completion, as soon as that is done.
+
+    Requests are taken as they are needed, so memory does not depend on how many there are. The
+    model's weights and the autocast setting must stay as they are until the last is yielded.
+    """
+    for grown in _grow(model, requests, sampling, limits, agree, notify):
+        yield from ((row.index, row.completion) for row in grown if row.is_done)
+
+
+@torch.no_grad()
+def _grow(
+    model: Any,
+    requests: Iterable[SampleRequest],
+    sampling: Sampling,
+    limits: SamplerLimits,
+    agree: Agree,
+    notify: Notify,
+) -> Iterator[list[ActiveRow]]:
+    """Yields the rows that have got a token, after each forward pass."""
+    rows = _checked_rows(requests, sampling, limits)
+    append_tokens = partial(_append_tokens, sampling, agree)
+    support = _support_of(model, agree, notify)
+    if not support.slots:
+        yield from in_fixed_batches(model, rows, limits, append_tokens)
+        return
+
+    def refuse_graph(reason: str) -> None:
+        support.graphs = False
+        notify(f"The sampler cannot use a CUDA graph for this model: {reason}. It takes more time.")
+
+    capacity = StepShape(
+        rows=limits.rows,
+        prompts=limits.prompts or limits.rows,
+        group=limits.rows,
+        prompt_tokens=limits.longest_prompt,
+        own_tokens=sampling.max_new_tokens,
+    )
+    decoder = SlotDecoder(model, capacity, refuse_graph if support.graphs else None)
+    yield from continuously(model, decoder, rows, limits, append_tokens)
+
+
+def _checked_rows(
+    requests: Iterable[SampleRequest], sampling: Sampling, limits: SamplerLimits
+) -> Iterator[ActiveRow]:
+    for index, request in enumerate(requests):
+        if not 0 < len(request.prompt) <= limits.longest_prompt:
+            raise ValueError(
+                f"Request {index} has a prompt of {len(request.prompt)} tokens, and the sampler "
+                f"was set up for 1 to {limits.longest_prompt}."
+            )
+        yield ActiveRow(index, request, sampling)
+
+
+def _support_of(model: Any, agree: Agree, notify: Notify) -> _ModelSupport:
+    if model not in _support:
+        reason = why_slots_cannot_serve(model)
+        is_served = bool(agree(torch.tensor([int(reason is None)], device=model.device)))
+        if not is_served:
+            notify(
+                "Continuous batching cannot serve this model: "
+                f"{reason or 'it failed the probe on another device'}. The sampler takes its plain "
+                "path, which takes more time."
+            )
+        _support[model] = _ModelSupport(slots=is_served, graphs=can_replay(model))
+    return _support[model]
+
+
+def _append_tokens(
+    sampling: Sampling, agree: Agree, rows: list[ActiveRow], logits: torch.Tensor
+) -> None:
+    """Draws each row's next token on the device. Reading the result is a step's only sync."""
+    if sampling.temperature not in (0, 1):
+        logits = logits.float() / sampling.temperature
+    log_probs = logits.log_softmax(dim=-1, dtype=torch.float32)
+    if sampling.temperature:
+        uniform = torch.tensor([row.random.random() for row in rows], dtype=torch.float64)
+        uniform = uniform.to(log_probs.device, non_blocking=True)
+        tokens = agree(draw(log_probs, uniform, sampling.top_k, sampling.top_p))
+    else:
+        tokens = agree(log_probs.argmax(dim=-1))
+    chosen = log_probs.gather(1, tokens[:, None])[:, 0]
+    entropies = -log_probs.exp().mul_(log_probs).nansum(dim=-1)
+    drawn = torch.stack([tokens.double(), chosen.double(), entropies.double()], dim=1).tolist()
+    for row, (token, log_prob, entropy) in zip(rows, drawn, strict=True):
+        row.append(int(token), log_prob, entropy)
 
 
 def draw(log_probs: torch.Tensor, uniform: torch.Tensor, top_k: int, top_p: float) -> torch.Tensor:
-    """For each row, the token at which its cumulative probability passes `uniform`."""
+    """Returns, for each row, the token at which its cumulative probability passes `uniform`."""
     probs, order = log_probs.exp(), None
     if top_k or top_p < 1:
-        probs, order = probs.topk(min(top_k or probs.shape[1], probs.shape[1]), dim=-1)
-        before = probs.cumsum(dim=-1) - probs
-        probs = probs.masked_fill(before >= top_p * probs.sum(dim=-1, keepdim=True), 0)
+        probs, order = _likeliest(probs, top_k, top_p)
     cumulative = probs.cumsum(dim=-1, dtype=torch.float64)
     picks = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
-    picks = picks.clamp(max=probs.shape[1] - 1)  # NaN logits, which the loss will report
+    picks = picks.clamp(max=probs.shape[1] - 1)  # for NaN logits, which the caller will report
     return (picks if order is None else order.gather(1, picks))[:, 0]
 
 
-class _Decoder:
-    """A model's cache for some rows, padded on the left, and the logits of their next tokens."""
-
-    logits: torch.Tensor
-
-    def __init__(self, model: Any, prompts: list[tuple[int, ...]], prefill_tokens: int) -> None:
-        self._model, self._arguments, self._cache = model, _arguments_of(model), None
-        self._cache_name = "cache" if "cache" in self._arguments else "past_key_values"
-        rows = [torch.tensor(prompt, device=model.device) for prompt in prompts]
-        ids = pad_sequence(rows, batch_first=True, padding_side="left")
-        ones = [torch.ones_like(row) for row in rows]
-        mask = pad_sequence(ones, batch_first=True, padding_side="left")
-        self._mask = mask[:, :0]
-        width = max(1, prefill_tokens // len(prompts))
-        for some_ids, some_mask in zip(ids.split(width, 1), mask.split(width, 1), strict=True):
-            self._run(some_ids, some_mask)
-
-    def keep(self, rows: list[int]) -> None:
-        """A row may be named several times."""
-        assert self._cache is not None
-        index = torch.tensor(rows, device=self._mask.device)
-        self._cache.reorder_cache(index)
-        self._mask, self.logits = self._mask[index], self.logits[rows]
-
-    def advance(self, tokens: torch.Tensor) -> None:
-        ids = tokens.to(self._mask.device)[:, None]
-        self._run(ids, torch.ones_like(ids))
-
-    def _run(self, ids: torch.Tensor, mask: torch.Tensor) -> None:
-        self._mask = torch.cat([self._mask, mask], dim=1)
-        positions = (self._mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        optional = {"position_ids": positions, "logits_to_keep": 1, self._cache_name: self._cache}
-        output = self._model(
-            input_ids=ids,
-            attention_mask=self._mask,
-            use_cache=True,
-            **{name: value for name, value in optional.items() if name in self._arguments},
-        )
-        self._cache, self.logits = getattr(output, self._cache_name, None), output.logits[:, -1]
-        if self._cache is None:  # it takes one, and gives none back
-            raise _keeps_no_cache(self._model)
-
-
-def _arguments_of(model: Any) -> set[str]:
-    return set(inspect.signature(type(unwrapped(model)).forward).parameters)
+def _likeliest(probs: torch.Tensor, top_k: int, top_p: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the probabilities that top-k and then top-p leave, in order, and their tokens."""
+    count = min(top_k or probs.shape[1], probs.shape[1])
+    kept, order = probs.topk(min(count, LIKELIEST) if probs.is_cpu and not top_k else count)
+    wanted = top_p * (kept if top_k else probs).sum(dim=-1, keepdim=True)
+    if kept.shape[1] < count and (kept.sum(dim=-1, keepdim=True) < wanted).any():
+        kept, order = probs.topk(count)
+    return kept.masked_fill_(kept.cumsum(dim=-1) - kept >= wanted, 0), order

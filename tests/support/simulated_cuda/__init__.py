@@ -10,8 +10,9 @@ the core, and `startup/` for the whole service.
 
 def install(cards):
     """Gives this process the cards, a list of `Card`, as cuda:0 and up."""
-    from tests.support.simulated_cuda import kernels, runtime, tensors
+    from tests.support.simulated_cuda import graphs, kernels, runtime, tensors
 
     tensors.install(cards)
     runtime.install()
     kernels.install()
+    graphs.install()

@@ -50,7 +50,6 @@ def _cuda_functions():
     return dict.fromkeys(idle.split(), lambda *_, **__: None) | {
         "is_available": lambda: True,
         "is_initialized": lambda: any(each.peak_bytes for each in cards),
-        "is_current_stream_capturing": lambda: False,
         "is_bf16_supported": lambda *_, **__: card().capability >= (8, 0),
         "device_count": lambda: len(cards),
         "current_device": lambda: current[0],
