@@ -25,6 +25,7 @@ from api.routes import (
     links,
     plans,
     queue,
+    sweeps,
     trackers,
     users,
     webhooks,
@@ -79,7 +80,7 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(Timing, monitoring=app.state.monitoring)
     handle_errors(app)
     of_jobs = (files, file_rows, plans, jobs, history, artifacts, links, trackers, chat)
-    for resource in (*of_jobs, queue, workers, users, keys, webhooks):
+    for resource in (*of_jobs, sweeps, queue, workers, users, keys, webhooks):
         app.include_router(resource.router, prefix="/v1")
     for resource in (openai_jobs, openai_graders):
         app.include_router(resource.router, prefix="/v1")

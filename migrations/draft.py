@@ -1,4 +1,4 @@
-"""Drafts a migration from the changes in `core/store/tables.py`.
+"""Drafts a migration from the changes in `core/store/tables`.
 
 python -m migrations.draft 0002 "Add webhooks"
 """

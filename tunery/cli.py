@@ -29,7 +29,14 @@ from tunery.commands import (
 from tunery.errors import TuneryError
 
 _SECTIONS: dict[str, list[base.Command | typer.Typer]] = {
-    "Train": [submitting.train, submitting.submit, submitting.plan, plans.plans, files.files],
+    "Train": [
+        submitting.train,
+        submitting.tune,
+        submitting.submit,
+        submitting.plan,
+        plans.plans,
+        files.files,
+    ],
     "Follow": [jobs.jobs, jobs.show, following.watch, following.logs, team.queue],
     "Control": [jobs.pause, jobs.resume, jobs.cancel, jobs.retry, jobs.delete],
     "Use the result": [jobs.report, chat.chat, artifacts.download, artifacts.push],

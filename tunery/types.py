@@ -170,6 +170,39 @@ class Job(Result):
         return self.status in ("succeeded", "failed", "cancelled")
 
 
+class Trial(Result):
+    id: str
+    settings: dict[str, Any]
+    learning_rate: float | None
+    status: str
+    outcome: str
+    step: int
+    total_steps: int | None
+    value: float | None
+
+
+class SweepFinding(Result):
+    code: str
+    message: str
+    field: str | None
+
+
+class Sweep(Result):
+    id: str
+    owner: str
+    status: str
+    best: str | None
+    metric: str
+    grid: dict[str, list[Any]]
+    trials: list[Trial]
+    steps_trained: int
+    full_grid_steps: int
+    findings: list[SweepFinding]
+    error: Error | None
+    created_at: int
+    finished_at: int | None
+
+
 class Event(Result):
     id: str
     type: str

@@ -14,7 +14,18 @@ from api.background.trackers.feeder import feed_tracker
 from api.background.webhook_sender import send_due
 from core.folders import remove
 from core.service import Service
-from core.store import chats, checkpoints, feeds, plans, queue, recovery, webhooks, workers
+from core.store import (
+    chats,
+    checkpoints,
+    feeds,
+    halving,
+    plans,
+    queue,
+    recovery,
+    sweeps,
+    webhooks,
+    workers,
+)
 from core.store.clock import ClockWatch
 
 logger = logging.getLogger("tunery")
@@ -51,6 +62,7 @@ class Sweeper:
                 self._tell()
                 self._tidy()
                 self._steer()
+                self._advance_sweeps()
                 self._last_fault = None
             except Exception as error:
                 if self._last_fault != (fault := str(error).partition("\n")[0]):
@@ -82,6 +94,15 @@ class Sweeper:
             feed = partial(feed_tracker, service, job_id, kind)
             start(kind, job_id, feed, MOST_FEEDS_OF_A_TRACKER)
 
+    def _advance_sweeps(self) -> None:
+        with self._service.database.read() as tx:
+            if not halving.due_decisions(tx):
+                return
+        with self._service.database.write() as tx:
+            for decide in halving.due_decisions(tx):
+                decide()
+        self.notify()  # the trials that go on are queued
+
     def _steer(self) -> None:
         with self._service.database.read() as tx:
             live = len(workers.live_workers(tx))
@@ -109,6 +130,7 @@ class Sweeper:
             chats.forget_abandoned(tx, self._service.storage)
             checkpoints.expire(tx, self._service.storage)
             webhooks.forget_old(tx)
+            sweeps.forget_empty(tx)
         for path in self._service.storage.files.glob("*.partial"):  # from an API that was killed
             if time.time() - path.stat().st_mtime > recovery.KEEP_SECONDS:
                 remove(path)

@@ -11,7 +11,7 @@ from core.service import Service
 from core.store.accounts import require_admin
 from core.store.tables import User
 
-# The gate has checked the key by now. This gives /docs its Authorize button.
+# AuthMiddleware has checked the key by now. This gives /docs its Authorize button.
 _bearer = HTTPBearer(auto_error=False, description="An API key. The first is in `admin.key`.")
 
 
@@ -45,4 +45,5 @@ Caller = Annotated[User, Depends(_user)]
 Admin = Annotated[User, Depends(_admin)]
 TheQueue = Annotated[QueueView, Depends(_queue_view)]
 Notify = Annotated[Callable[[], None], Depends(_notify)]
+SweepId = Annotated[str, Path(description="The sweep's id.")]
 JobId = Annotated[str, Path(description="The job's id.")]

@@ -120,10 +120,12 @@ def _problem(detail: dict[str, Any]) -> tuple[str, str]:
     if isinstance(detail.get("input"), bytes):
         return "", "Send the body as JSON, with the header Content-Type: application/json."
     path = [str(part) for part in detail["loc"][1:] if not str(part).startswith(("<", "["))]
+    outer = [path.pop(0)] if path[:1] == ["spec"] else []  # a sweep holds its job's spec there
     if path[:1] in (["algorithm"], ["quantization"]):
         del path[1:2]  # the name of the union's member, which is no field
     if path[:2] == ["algorithm", "objective"] or path[:1] == ["trackers"]:
         del path[2:3]
+    path = outer + path
     param = ".".join([*path, context["field"]] if context.get("field") else path)
     text = detail["msg"].rstrip(".") + ("" if detail["msg"].endswith("?") else ".")
     if detail["type"] == "union_tag_invalid":

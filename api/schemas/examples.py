@@ -9,6 +9,7 @@ from pydantic import BeforeValidator
 from core.spec.grader_trial import GraderTrial
 from core.spec.job import JobSpec
 from core.spec.storable import check_storable
+from core.spec.sweep import SweepSpec
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TRIAL = {"train": {"sample": "tickets"}, "max_rows": 20}
@@ -41,6 +42,14 @@ SPECS = {
     ),
 }
 SpecBody = Annotated[JobSpec, Body(openapi_examples=SPECS)]
+_SWEEP = Example(
+    summary="Three learning rates",
+    value={
+        "spec": {"model": MODEL, "data": _TRIAL | {"eval_fraction": 0.4}},
+        "grid": {"training.learning_rate": [0.0001, 0.0003, 0.001]},
+    },
+)
+SweepBody = Annotated[SweepSpec, Body(openapi_examples={"rates": _SWEEP})]
 _GRADING = Example(
     summary="A right answer, after thinking",
     value={"graders": ["exact"], "completion": "<think>6 times 7</think>42", "reference": "42"},

@@ -54,6 +54,13 @@ class PlanTask(BaseModel):
     output: Path | None = None  # where tokens and tokenizer go; None keeps nothing
 
 
+class TrialOrders(BaseModel):
+    """What a sweep asks of a job: to measure, save and stop at a step, even if that is its last."""
+
+    pause_at: int
+    metric: str
+
+
 class JobTask(BaseModel):
     job_id: str
     plan: Plan
@@ -63,6 +70,7 @@ class JobTask(BaseModel):
     checkpoints: list[Path] = []  # newest first
     access: Access = Access()
     checkpoint_seconds: float = 600
+    trial: TrialOrders | None = None
 
     @property
     def start_evidence(self) -> Path:
@@ -157,11 +165,23 @@ class StepDone(BaseModel):
     samples: list[Rollout] = []
 
 
+class TrialMeasure(BaseModel):
+    """A sweep's metric on the held-out examples, with the detail to compare two trials in pairs."""
+
+    value: float | None  # None if it is not finite
+    rows_sha256: str  # equal for trials that were measured on the same rows of the same data
+    # For each example: its row in the data, and the sum of the metric over its number of items.
+    rows: list[int] = []
+    sums: list[float] = []
+    items: list[float] = []
+
+
 class HeldOutMeasured(BaseModel):
     kind: Literal["held_out"] = "held_out"
     step: int
     loss: float | None  # RL has none
     metrics: dict[str, float | None] = {}  # such as eval_accuracy or eval_reward
+    for_sweep: TrialMeasure | None = None
 
 
 class CheckpointSaved(BaseModel):

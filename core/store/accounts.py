@@ -10,9 +10,9 @@ from sqlalchemy import ColumnElement, bindparam, or_, select, true
 from core.errors import TuneryError
 from core.folders import flush
 from core.store.database import Transaction
-from core.store.tables import ApiKey, File, Job, PlanRequest, User, Webhook, new_id
+from core.store.tables import ApiKey, File, Job, PlanRequest, Sweep, User, Webhook, new_id
 
-Owned = TypeVar("Owned", File, Job, PlanRequest, Webhook)
+Owned = TypeVar("Owned", File, Job, PlanRequest, Sweep, Webhook)
 FIRST_KEY = "key-admin"
 WAY_BACK_IN = (
     "For a new one, delete admin.key in TUNERY_HOME (or change TUNERY_ADMIN_KEY, if it is set) and "
@@ -21,7 +21,7 @@ WAY_BACK_IN = (
 is_valid_key = ApiKey.revoked_at.is_(None) & User.is_active
 # Built once, because every request runs it.
 _USER_OF_KEY = select(User).join(ApiKey).where(ApiKey.sha256 == bindparam("digest"), is_valid_key)
-_NOUNS = {File: "file", Job: "job", PlanRequest: "plan", Webhook: "webhook"}
+_NOUNS = {File: "file", Job: "job", PlanRequest: "plan", Sweep: "sweep", Webhook: "webhook"}
 
 
 def new_secret() -> str:

@@ -10,7 +10,7 @@ from core.protocol.tasks import (
     TrainingStarted,
     Update,
 )
-from core.store import checkpoints
+from core.store import checkpoints, sweeps
 from core.store.database import Transaction
 from core.store.states import add_event, set_progress
 from core.store.storage import Storage
@@ -45,6 +45,7 @@ def record(tx: Transaction, storage: Storage, job: Job, update: Update, keep_las
             _record_step(tx, job, update)
         case HeldOutMeasured():
             _record_held_out(tx, job, update)
+            sweeps.record_measure(tx, job, update)
         case CheckpointSaved():
             checkpoints.register(tx, storage, job, update, keep_last)
 

@@ -141,6 +141,11 @@ def is_sweep_id(name: str) -> bool:
     return re.fullmatch(r"sweep-[0-9a-f]+", name) is not None
 
 
+def is_run_by_service(name: str) -> bool:
+    """Whether an id names a sweep of `tunery tune`, not the label that `--set a=1,2` makes."""
+    return re.fullmatch(r"sweep-[0-9a-f]{24}", name) is not None
+
+
 def find_jobs(client: "Client", ids: Iterable[str]) -> "list[Job]":
     """A sweep stands for its jobs, oldest first. Every id is checked before any is acted on."""
     found: dict[str, Job] = {}

@@ -39,7 +39,10 @@ def watch(ids: JobIds, timeout: Timeout = None) -> None:
 
     The exit code is 0 if all succeed, 3 if one fails, and 4 if one is cancelled."""
     client = connect_patiently()
-    follow(client, base.find_jobs(client, ids), timeout, is_group=not base.is_one_job(ids))
+    if len(ids) == 1 and base.is_run_by_service(ids[0]):
+        follow_sweep(client, ids[0], timeout)
+    else:
+        follow(client, base.find_jobs(client, ids), timeout, is_group=not base.is_one_job(ids))
 
 
 def logs(
@@ -56,8 +59,9 @@ def logs(
         _raise_outcome([client.job(job)])
 
 
-def follow(client: "Client", jobs: "list[Job]", timeout: float | None, *, is_group: bool) -> None:
-    """Ends with the outcome, or raises it."""
+def _until_ended(
+    client: "Client", jobs: "list[Job]", timeout: float | None, *, is_group: bool
+) -> "list[Job]":
     from rich.progress import BarColumn, SpinnerColumn, TextColumn
 
     label = TextColumn("{task.description}", markup=False)
@@ -66,7 +70,33 @@ def follow(client: "Client", jobs: "list[Job]", timeout: float | None, *, is_gro
         _leaves_running(f"tunery watch {views.handle_of(jobs)}"),
         output.bars(SpinnerColumn(), label, BarColumn(24), detail) as bars,
     ):
-        jobs = _Watcher(client, bars, is_group).until_ended(jobs, timeout)
+        return _Watcher(client, bars, is_group).until_ended(jobs, timeout)
+
+
+def follow_sweep(client: "Client", sweep_id: str, timeout: float | None) -> None:
+    """Follows a sweep to its end, and shows its ranking and its winner's report."""
+    from tunery.commands.tuning import show_sweep
+
+    _until_ended(client, base.find_jobs(client, [sweep_id]), timeout, is_group=True)
+    while (sweep := client.sweep(sweep_id)).status == "running":  # it ends just after its jobs
+        time.sleep(0.2)
+    say()
+    show_sweep(client, sweep)
+    report = client.report(sweep.best) if sweep.best and sweep.status == "succeeded" else None
+    output.emit(sweep.model_dump() | {"report": report})
+    if sweep.best and report:
+        _show_result(client.job(sweep.best), report)
+    elif sweep.status == "failed":
+        trials = [client.job(sweep.best or trial.id) for trial in sweep.trials]
+        _raise_outcome([job for job in trials if job.status == "failed"])
+        client.wait_for_sweep(sweep)  # no job failed, so this raises the sweep's own error
+    else:
+        _raise_outcome(base.find_jobs(client, [sweep.best or sweep_id]))
+
+
+def follow(client: "Client", jobs: "list[Job]", timeout: float | None, *, is_group: bool) -> None:
+    """Follows jobs to their end, and shows their results. Raises if one did not succeed."""
+    jobs = _until_ended(client, jobs, timeout, is_group=is_group)
     reports = {job.id: client.report(job) for job in jobs if job.status == "succeeded"}
     if is_group:
         say()
@@ -166,7 +196,7 @@ class _Watcher:
 
     def _is_news(self, event: "Event") -> bool:
         if self._is_group:
-            return event.type == "status" or event.level == "error"
+            return event.type in ("status", "sweep") or event.level == "error"
         is_in_bar = event.type in ("progress", "stage") and sys.stdout.isatty()
         return not is_in_bar or self._bars.disable
 

@@ -71,6 +71,11 @@ def report(
     if base.is_one_job(ids):
         output.emit(found := client.report(ids[0]))
         views.show_report(found, answers)
+    elif len(ids) == 1 and base.is_run_by_service(ids[0]):
+        from tunery.commands.tuning import show_sweep
+
+        output.emit(sweep := client.sweep(ids[0]))
+        show_sweep(client, sweep)
     else:
         group = base.find_jobs(client, ids)
         reports = {job.id: client.report(job) for job in group if job.status == "succeeded"}
@@ -89,6 +94,9 @@ def resume(ids: JobIds) -> None:
 
 def cancel(ids: JobIds) -> None:
     """End jobs. Their checkpoints stay."""
+    for sweep_id in filter(base.is_run_by_service, ids):
+        if (client := base.connect()).sweep(sweep_id).status == "running":
+            client.cancel_sweep(sweep_id)
     _control(ids, lambda client, job: client.cancel(job), lambda job: not job.has_ended)
 
 

@@ -1,4 +1,4 @@
-"""train, submit and plan."""
+"""The commands train, tune, submit and plan."""
 
 import json
 from collections.abc import Iterator
@@ -23,6 +23,10 @@ if TYPE_CHECKING:
 
 _ALIASES = {"lr": ["--learning-rate"]}
 _DATA = "A local file, an upload's id, hub:NAME or sample:tickets."
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A hub id, a folder, or a job or checkpoint.")
+]
+Data = Annotated[str, typer.Argument(metavar="DATA", help=_DATA)]
 Sets = Annotated[
     list[str] | None,
     typer.Option(
@@ -50,17 +54,54 @@ def _changes_spec(function: Command) -> Command:
 
 @_changes_spec
 def train(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A hub id, a folder, or a job or checkpoint.")
-    ],
-    data: Annotated[str, typer.Argument(metavar="DATA", help=_DATA)],
+    model: Model,
+    data: Data,
     watch: Watch = True,
     check: Check = True,
     timeout: Timeout = None,
     **changes: Any,
 ) -> None:
     """Upload data, show the plan, train and follow."""
-    _run(_variants(_pair(model, data), changes), watch, check, timeout, offers_mapping=True)
+    _run(
+        _variants(_pair(model, data), _settings(changes)),
+        watch,
+        check,
+        timeout,
+        offers_mapping=True,
+    )
+
+
+@_changes_spec
+def tune(
+    model: Model,
+    data: Data,
+    metric: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The held-out metric that ranks the trials.")
+    ] = None,
+    watch: Watch = True,
+    check: Check = True,
+    timeout: Timeout = None,
+    **changes: Any,
+) -> None:
+    """Try several settings, and export the best.
+
+    Values that are joined by commas make the grid: --lr 1e-4,1e-3 --lora-r 8,32. Without any, five
+    learning rates around the default are tried. The worse trials are stopped early."""
+    from tunery.commands import sweeps
+
+    settings = _settings(changes)
+    sweeps.check_each_is_set_once(settings)
+    grid = {field: values for field, values in settings if len(values) > 1}
+    fixed = _variants(_pair(model, data), [each for each in settings if each[0] not in grid])
+    client, [variant] = _prepared(fixed, watch, check, timeout, offers_mapping=True)
+    sweep = client.submit_sweep(variant.spec, grid or None, metric=metric)
+    output.emit(sweep)
+    if watch:
+        output.say(f"Submitted {sweep.id}, with {len(sweep.trials)} trials.")
+        following.follow_sweep(client, sweep.id, timeout)
+    else:
+        output.say(sweep.id)
+        output.remark(f"Follow it with: tunery watch {sweep.id}")
 
 
 @_changes_spec
@@ -76,7 +117,7 @@ def submit(
     """Submit a spec, and print the job's id.
 
     Local paths in the spec count from its folder, and data files are uploaded."""
-    _run(_variants(_read(spec), changes), watch, check, timeout)
+    _run(_variants(_read(spec), _settings(changes)), watch, check, timeout)
 
 
 @_changes_spec
@@ -99,7 +140,7 @@ def plan(
         if data is None and what != "-" and (Path(what).is_dir() or not Path(what).exists()):
             message = f"There is no spec file {what}. After a model, give DATA."
             raise TuneryError(message, code="unreadable_file")
-        variants = _variants(_read(what) if data is None else _pair(what, data), changes)
+        variants = _variants(_read(what) if data is None else _pair(what, data), _settings(changes))
         client = base.connect()
         plans = {each.label: _plan(client, each) for each in _uploaded(client, variants)}
     views.show_plans(plans, rows)
@@ -109,14 +150,15 @@ def plan(
         output.emit_list(list(plans.values()))
 
 
-def _run(
+def _prepared(
     variants: "list[Variant]",
     watch: bool,
     check: bool,
     timeout: float | None,
     *,
     offers_mapping: bool = False,
-) -> None:
+) -> "tuple[Client, list[Variant]]":
+    """Uploads the specs' data and shows their plans. Returns the specs as they are to be sent."""
     if timeout is not None and not watch:
         raise UsageError("--timeout bounds the watching. Give --watch too.")
     client = following.connect_patiently()
@@ -135,6 +177,18 @@ def _run(
             output.emit(each)
     for warning in [] if watch else views.warnings_of(plans):
         output.remark(f"Warning: {warning}")
+    return client, variants
+
+
+def _run(
+    variants: "list[Variant]",
+    watch: bool,
+    check: bool,
+    timeout: float | None,
+    *,
+    offers_mapping: bool = False,
+) -> None:
+    client, variants = _prepared(variants, watch, check, timeout, offers_mapping=offers_mapping)
     jobs = _submitted(client, variants)
     is_sweep = len(jobs) > 1
     output.emit(views.group_of(client, jobs) if is_sweep else jobs[0])
@@ -181,7 +235,8 @@ def _read(name: str) -> dict[str, Any]:
     return anchored(read_spec(name), Path(name).parent if is_file else Path.cwd())
 
 
-def _variants(spec: dict[str, Any], changes: dict[str, Any]) -> "list[Variant]":
+def _settings(changes: dict[str, Any]) -> list[tuple[str, list[Any]]]:
+    """Returns each field that the flags set, with its values."""
     from tunery.commands import sweeps
 
     given = [
@@ -190,10 +245,15 @@ def _variants(spec: dict[str, Any], changes: dict[str, Any]) -> "list[Variant]":
         for text in changes[flag] or []
     ]
     given += (changes["sets"] or []) + (["lora=null"] if changes["full"] else [])
-    settings = [
+    return [
         (key, [*map(_source, values)] if key in DATA_FIELDS else values)
         for key, values in map(sweeps.split_setting, given)
     ]
+
+
+def _variants(spec: dict[str, Any], settings: list[tuple[str, list[Any]]]) -> "list[Variant]":
+    from tunery.commands import sweeps
+
     variants = sweeps.variants(spec, settings)
     for doubt in dict.fromkeys(doubt for each in variants for doubt in _doubts(each.spec)):
         output.remark(f"Warning: {doubt}")

@@ -73,19 +73,24 @@ def _split(key: str, text: str) -> list[Any]:
     return [w if _NAMES.fullmatch(key) and w != "null" else scalar(w) for w in words]
 
 
-def variants(spec: dict[str, Any], settings: list[tuple[str, list[Any]]]) -> list[Variant]:
-    """One for each combination of the values."""
+def check_each_is_set_once(settings: list[tuple[str, list[Any]]]) -> None:
     keys = [key for key, _ in settings]
     for key in keys:
         if keys.count(key) > 1:
             raise UsageError(f"{key} is set twice. For a sweep, join its values by commas.", key)
+
+
+def variants(spec: dict[str, Any], settings: list[tuple[str, list[Any]]]) -> list[Variant]:
+    """Returns a spec for each combination of the values."""
+    check_each_is_set_once(settings)
+    keys = [key for key, _ in settings]
     if (count := math.prod(len(values) for _, values in settings)) > MAX_JOBS:
         raise UsageError(f"These values make {count:,} jobs, and a sweep may have {MAX_JOBS}.")
     swept = _short_names([key for key, values in settings if len(values) > 1])
     sweep_id, found = f"sweep-{secrets.token_hex(6)}", []
     for values in itertools.product(*(values for _, values in settings)):
         chosen = dict(zip(keys, values, strict=True))
-        parts = {key: f"{short}={_shown(chosen[key])}" for key, short in swept.items()}
+        parts = {key: f"{short}={shown(chosen[key])}" for key, short in swept.items()}
         label = " ".join(parts.values())
         suffix = " ".join(part for key, part in parts.items() if key != "name")
         _check_all_count(changed := _changed(spec, chosen), chosen)
@@ -106,7 +111,7 @@ def _changed(spec: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
             elif inner is None and path not in chosen:
                 inner = {}
             if not isinstance(inner, dict | list):
-                raise UsageError(f"{key} cannot be set, since {path} is {_shown(inner)}.", key)
+                raise UsageError(f"{key} cannot be set, since {path} is {shown(inner)}.", key)
             # A copy, since a YAML alias makes two places one object.
             section[place] = section = copy.copy(inner)
         place, value = _place(section, parts[-1], key), copy.deepcopy(chosen[key])
@@ -120,7 +125,7 @@ def _check_all_count(spec: dict[str, Any], chosen: dict[str, Any]) -> None:
     for key, other in _OVERRULED_BY.items():
         if key in chosen and (value := value_at(spec, other)) is not None:
             fix = "Leave one out." if other in chosen else f"Add --set {other}=null."
-            raise UsageError(f"{key} has no effect, since {other} is {_shown(value)}. {fix}", key)
+            raise UsageError(f"{key} has no effect, since {other} is {shown(value)}. {fix}", key)
 
 
 def value_at(spec: Any, key: str) -> Any:
@@ -150,7 +155,7 @@ def _short_names(keys: list[str]) -> dict[str, str]:
     return {key: end if last.count(end) == 1 else key for key, end in zip(keys, last, strict=True)}
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     if isinstance(value, str):
         return value
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)

@@ -11,6 +11,7 @@ import { useResource } from "../../lib/resource.js";
 import { go } from "../../lib/router.js";
 import { html, useState } from "../../lib/ui.js";
 import { Results } from "./results.js";
+import { Ranking, useSweep } from "./sweep.js";
 
 /** A job that is gone, or not shared, leaves the others to compare. */
 async function findJobs(sweep, ids, signal) {
@@ -37,6 +38,7 @@ export function ComparePage({ query }) {
   const jobs = useResource(load, [sweep, ids.join()], {
     every: (jobs) => (jobs.every(hasEnded) ? 30 : 3),
   });
+  const ranking = useSweep(sweep);
   const shown = jobs.data?.map((job) => job.id) ?? ids;
   const missing = jobs.data ? ids.filter((id) => !shown.includes(id)) : [];
   const show = (ids) => go("compare", { jobs: ids.join() });
@@ -46,6 +48,7 @@ export function ComparePage({ query }) {
       ? html`
           <${Comparison}
             jobs=${jobs}
+            sweep=${ranking}
             onRemove=${(id) => show(shown.filter((each) => each !== id))}
           />
         `
@@ -149,11 +152,19 @@ function labelsOf(jobs, rows) {
   return jobs.map((job) => distinctTitle(job, jobs));
 }
 
-function Comparison({ jobs, onRemove }) {
+function Comparison({ jobs, sweep, onRemove }) {
   const rows = settingRows(jobs);
   const labels = labelsOf(jobs, rows);
   return html`
-    <${Results} jobs=${jobs} labels=${labels} onRemove=${onRemove} />
+    ${
+      sweep
+        ? html`
+            <${Ranking} sweep=${sweep} jobs=${jobs} labels=${labels} />
+          `
+        : html`
+            <${Results} jobs=${jobs} labels=${labels} onRemove=${onRemove} />
+          `
+    }
     <${Settings} rows=${rows} labels=${labels} />
     <${Board} jobs=${jobs} labels=${labels} />
   `;
