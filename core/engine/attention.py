@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from core.engine import short_attention
 from core.engine.gather import gather_rows
 from core.engine.layout import TreeMask
 from core.engine.tree import PrefixTree
@@ -62,6 +63,10 @@ def _eager(module: Any, *inputs: Any, **settings: Any) -> torch.Tensor:
 
 def _sdpa(module: Any, *inputs: Any, **settings: Any) -> torch.Tensor:
     _refuse_extras(settings)
+    query, key, value, layout = inputs
+    blocks = layout.blocks(value, needs_masks=False)
+    if short_attention.suits(value, blocks) and not settings.get("dropout"):
+        return short_attention.attend(query, key, value, blocks, settings.get("scaling"))
     return _in_blocks(partial(_sdpa_block, module, **settings), *inputs, needs_masks=False)
 
 

@@ -68,8 +68,7 @@ def own_output_head() -> Iterator[None]:
 
 def _score_targets(*arguments: Any) -> tuple[torch.Tensor | None, ...]:
     hidden, weight, bias, targets, temperature, _, softcap, scale, *_ = arguments
-    trains = weight.requires_grad or (bias is not None and bias.requires_grad)
-    if hidden.is_cuda or (trains and torch.is_grad_enabled()):  # TRL has Triton kernels for a GPU
+    if hidden.is_cuda:  # TRL has Triton kernels for a GPU
         return ChunkedLogProbFunction.apply(*arguments)
     head = Head(weight, bias, scale, softcap, temperature)
     log_probs, entropy, mean_logits, is_top1 = score_targets(hidden, head, targets)

@@ -1,7 +1,7 @@
 """Stand-ins for layers' `forward`, with the same arithmetic in fewer passes over memory.
 
 peft casts a LoRA layer's input, writes the update, scales it and adds it. Here the update is added
-inside a matrix product.
+inside a matrix product, and every product uses the fastest kernel that the machine has.
 """
 
 from collections.abc import Callable
@@ -11,21 +11,34 @@ from typing import Any, Self
 
 import torch
 from peft.tuners.lora import LoraLayer
+from transformers.activations import SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP
 
+from core.engine.norms import faster_norm, has_code_of
 from core.engine.products import add_product, linear, product
+
+_Gradients = tuple[torch.Tensor | None, ...]
 
 
 def faster_forward(module: torch.nn.Module) -> Callable | None:
+    """Returns a stand-in for the module's `forward`, if there is one for its kind."""
     if adapter := _Adapter.of(module):
         return adapter.forward
     if adapter := mlp_adapter(module):
         return partial(_gated_mlp, module, adapter)
-    return partial(_linear_layer, module) if type(module) is torch.nn.Linear else None
+    if type(module) is torch.nn.Linear:
+        return partial(_linear_layer, module)
+    return faster_norm(module)
+
+
+def _linear_layer(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
+    return linear(inputs, layer.weight, layer.bias)
 
 
 @dataclass(frozen=True)
 class _Adapter:
+    """A LoRA layer. `down` is its matrix A, `up` is B, and `low` names what lies between them."""
+
     layer: Any
     base: Any
     down: Any
@@ -35,7 +48,7 @@ class _Adapter:
 
     @classmethod
     def of(cls, layer: Any) -> Self | None:
-        """Of a linear layer with one plain LoRA adapter."""
+        """Returns the adapter of a linear layer that has one plain LoRA adapter."""
         if not isinstance(layer, LoraLayer) or len(layer.lora_A) != 1 or layer.lora_variant:
             return None
         [name] = layer.lora_A
@@ -63,13 +76,18 @@ class _Adapter:
         return outputs.unflatten(0, inputs.shape[:-1])
 
     def add(self, outputs: torch.Tensor, low: torch.Tensor) -> torch.Tensor:
+        """Adds the update to the base layer's outputs."""
         low, up = low.to(outputs.dtype), self.up.weight.to(outputs.dtype)
-        if torch.is_grad_enabled():
-            return outputs.addmm(low, up.T, alpha=self.scale)
-        return add_product(outputs, low, up, self.scale)
+        if not torch.is_grad_enabled():
+            return add_product(outputs, low, up, self.scale)
+        if outputs.is_cpu:
+            return outputs + linear(low * self.scale, up)
+        return outputs.addmm(low, up.T, alpha=self.scale)
 
 
 class _Adapted(torch.autograd.Function):
+    """A frozen linear layer with its LoRA update."""
+
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
         rows, down, up, weight, bias, ctx.scale = inputs
@@ -78,20 +96,20 @@ class _Adapted(torch.autograd.Function):
         return add_product(product(rows, weight, bias), low, up)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, gradient: torch.Tensor) -> _Gradients:
         rows, down, up, weight, low = ctx.saved_tensors
         of_low = product(gradient, up.T).mul_(ctx.scale)
+        of_up = product(low.T, gradient.T).T  # a wide result is computed faster than a tall one
         of_rows = None
         if ctx.needs_input_grad[0]:
             of_rows = add_product(product(gradient, weight.T), of_low, down.T)
-        return of_rows, of_low.T @ rows, gradient.T @ low, None, None, None
+        return of_rows, product(of_low.T, rows.T), of_up, None, None, None
 
 
 def mlp_adapter(module: Any) -> _Adapter | None:
-    """The adapter on an MLP's last layer, if the MLP's code is Llama's, as most families' is."""
-    code, known = getattr(type(module).forward, "__code__", None), LlamaMLP.forward.__code__
-    is_same = code is not None and (code.co_code, code.co_names) == (known.co_code, known.co_names)
-    return _Adapter.of(module.down_proj) if is_same and not [*module.act_fn.parameters()] else None
+    """Returns the adapter on an MLP's last layer, if the MLP's code is Llama's, as most are."""
+    is_known = has_code_of(module, LlamaMLP.forward) and not [*module.act_fn.parameters()]
+    return _Adapter.of(module.down_proj) if is_known else None
 
 
 def _gated_mlp(mlp: Any, adapter: _Adapter, inputs: torch.Tensor) -> torch.Tensor:
@@ -113,26 +131,36 @@ class _Gated(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> tuple[torch.Tensor, torch.Tensor]:
         gate, up, down, ctx.activation = inputs
         ctx.save_for_backward(gate, up, down)
-        hidden = ctx.activation(gate) * up
-        return hidden, linear(hidden, down)
+        active = ctx.activation(gate)
+        hidden = active.mul_(up) if _is_silu(ctx.activation) else active * up
+        return hidden, product(hidden, down)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, *gradients: torch.Tensor) -> _Gradients:
         (gate, up, down), (of_hidden, of_low) = ctx.saved_tensors, gradients
-        with torch.enable_grad():
-            gate = gate.detach().requires_grad_()
-            active = ctx.activation(gate)
-        of_hidden = of_hidden.to(up.dtype).addmm(of_low, down)
-        of_down = of_low.T @ (active * up).to(of_low.dtype)
-        [of_gate] = torch.autograd.grad(active, gate, of_hidden * up)
+        # Only the base layer reads `hidden`, so nothing else holds its gradient.
+        of_hidden = add_product(of_hidden.to(up.dtype), of_low, down.T)
+        if _is_silu(ctx.activation) and gate.is_cpu and gate.dtype == torch.float32:
+            # One sigmoid serves the activation and its slope. It is the dear part on a CPU.
+            sigmoid = gate.sigmoid()
+            active = gate * sigmoid
+            hidden = active * up
+            of_down = product(of_low.T, hidden.T)
+            of_gate = hidden.lerp_(up, sigmoid).mul_(of_hidden)
+        else:
+            with torch.enable_grad():
+                gate = gate.detach().requires_grad_()
+                active = ctx.activation(gate)
+            of_down = product(of_low.T, (active * up).to(of_low.dtype).T)
+            [of_gate] = torch.autograd.grad(active, gate, of_hidden * up)
         return of_gate, of_hidden.mul_(active), of_down, None
+
+
+def _is_silu(activation: Any) -> bool:
+    return type(activation) in (SiLUActivation, torch.nn.SiLU)
 
 
 def _is_frozen_linear(layer: Any) -> bool:
     if type(layer) is not torch.nn.Linear:
         return False
     return not layer.weight.requires_grad and (layer.bias is None or not layer.bias.requires_grad)
-
-
-def _linear_layer(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
-    return linear(inputs, layer.weight, layer.bias)

@@ -25,7 +25,7 @@ def linear(
     inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Does what `torch.nn.functional.linear` does, with gradients and under autocast too."""
-    if not _is_plain_cpu(weight):
+    if not is_plain_cpu(weight):
         return torch.nn.functional.linear(inputs, weight, bias)
     if torch.is_autocast_enabled("cpu"):
         dtype = torch.get_autocast_dtype("cpu")
@@ -48,7 +48,7 @@ def product(
 
     For `rows @ matrix`, pass `matrix.T`, which is not copied.
     """
-    if not _is_plain_cpu(weight):
+    if not is_plain_cpu(weight):
         return torch.nn.functional.linear(rows, weight, bias)
     name = kernel_for(rows, weight)
     packed = _packed.get(weight) if name.startswith("onednn") else None
@@ -61,7 +61,7 @@ def add_product(
     outputs: torch.Tensor, rows: torch.Tensor, weight: torch.Tensor, scale: float = 1.0
 ) -> torch.Tensor:
     """Adds `scale * rows @ weight.T` to `outputs` in place, where no gradient is needed."""
-    if _is_plain_cpu(weight) and kernel_for(rows, weight) == "widened":
+    if is_plain_cpu(weight) and kernel_for(rows, weight) == "widened":
         return outputs.add_(product(rows, weight), alpha=scale)
     return outputs.addmm_(rows, weight.T, alpha=scale)
 
@@ -70,7 +70,8 @@ def kernel_for(rows: torch.Tensor, weight: torch.Tensor) -> KernelName:
     if len(rows) * weight.numel() < SMALL_PRODUCT or rows.dtype != weight.dtype:
         return "torch"
     kernels = kernels_in_use().of(weight.dtype)
-    return kernels.many_rows if len(rows) > FEW_ROWS else kernels.few_rows
+    is_sampling_step = len(rows) <= FEW_ROWS and weight.is_contiguous()
+    return kernels.few_rows if is_sampling_step else kernels.many_rows
 
 
 def pack_weights(model: torch.nn.Module) -> None:
@@ -90,7 +91,7 @@ def pack_weights(model: torch.nn.Module) -> None:
 
 
 def _is_worth_packing(weight: torch.Tensor) -> bool:
-    if weight.requires_grad or not _is_plain_cpu(weight) or min(weight.shape) <= FEW_ROWS:
+    if weight.requires_grad or not is_plain_cpu(weight) or min(weight.shape) <= FEW_ROWS:
         return False
     return kernels_in_use().of(weight.dtype).few_rows == "onednn_packed"
 
@@ -100,7 +101,7 @@ def _values_of(weight: torch.Tensor) -> tuple[int, int]:
     return weight.data_ptr(), 0 if weight.is_inference() else weight._version
 
 
-def _is_plain_cpu(weight: torch.Tensor) -> bool:
+def is_plain_cpu(weight: torch.Tensor) -> bool:
     """Quantised and sharded weights are subclasses, which only torch's own operations know."""
     return type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.is_cpu
 

@@ -1,7 +1,7 @@
 """The fast path gives the loss and the gradients of TRL's own forward pass."""
 
 import random
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -15,8 +15,8 @@ from transformers import (
 )
 from trl.trainer.utils import add_fused_lm_head
 
-from core.engine import attention, head, layout
-from core.engine.paths import FastPath
+from core.engine import attention, head, kernel_choice, kernels, layout, products, short_attention
+from core.engine.paths import FastPath, StockPath
 from core.engine.support import is_causal, why_not_served
 from core.models.dropout import disable_dropout
 from core.models.heads import unwrapped
@@ -114,6 +114,7 @@ def assert_exact(model, batch, path=None):
 def small_pieces(monkeypatch):
     """So that a tiny batch has several blocks, and a tiny vocabulary several tiles."""
     monkeypatch.setitem(layout.SMALL_BLOCK, "cpu", 8)
+    monkeypatch.setattr(short_attention, "QUERIES_AT_ONCE", 7)
     monkeypatch.setattr(head, "TILE_LOGITS", 1)
 
 
@@ -131,8 +132,10 @@ def test_each_family_is_exact_with_padding_on_either_side(tiny, family, settings
         assert_exact(model, batch)
 
 
+@pytest.mark.parametrize("most_keys", [0, 512], ids=["fused", "short"])
 @pytest.mark.parametrize("family", ["llama", "mistral"])
-def test_any_shape_of_batch_is_exact(tiny, family):
+def test_any_shape_of_batch_is_exact(tiny, family, most_keys, monkeypatch):
+    monkeypatch.setattr(short_attention, "MOST_KEYS", most_keys)
     model = load(tiny(family))
     path = path_for(model)
     for seed in range(40):
@@ -144,6 +147,7 @@ def test_any_shape_of_batch_is_exact(tiny, family):
     "family, options",
     [
         ("gemma", {"final_logit_softcapping": 1.5, "sliding_window": 5}),
+        ("gemma", {"final_logit_softcapping": 1.5, "lora": False}),
         ("llama", {"lora": {"use_dora": True}}),
         ("llama", {"lora": {"use_rslora": True, "modules_to_save": ["lm_head", "norm"]}}),
         ("gpt2", {"lora": {"bias": "all"}}),
@@ -154,6 +158,55 @@ def test_any_shape_of_batch_is_exact(tiny, family):
 )
 def test_other_heads_and_adapters_are_exact(tiny, family, options):
     assert_exact(load(tiny(family), **options), random_batch(1))
+
+
+def use_everywhere(monkeypatch, name):
+    """Sends even a tiny model's products to one kernel, and returns a spy on it."""
+    chosen = kernel_choice.Kernels(many_rows=name, few_rows=name)
+    choice = kernel_choice.KernelChoice(float32=chosen, bfloat16=chosen)
+    monkeypatch.setattr(kernel_choice, "_in_use", choice)
+    monkeypatch.setattr(products, "SMALL_PRODUCT", 1)
+    monkeypatch.setitem(kernels.KERNELS, name, spy := Mock(wraps=kernels.KERNELS[name]))
+    return spy
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"lora": False}, {"nf4": True}, {"attention_bias": True, "checkpointing": True}],
+    ids=str,
+)
+def test_training_with_onednn_is_exact(tiny, monkeypatch, settings):
+    spy = use_everywhere(monkeypatch, "onednn")
+    assert_exact(load(tiny(), **settings), random_batch(1))
+    assert spy.call_count >= 2 * 7 * 3
+
+
+@pytest.mark.parametrize("lora", [True, False])
+def test_widened_bfloat16_is_as_near_to_float32_as_the_stock_path(tiny, monkeypatch, lora):
+    spy, batch = use_everywhere(monkeypatch, "widened"), random_batch(1)
+
+    def gradient(path, dtype):
+        model = load(tiny(), lora=lora, dtype=dtype if lora else torch.float32)
+        with path.training(model):
+            with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+                loss = path.predict(model, batch).log_probs.sum()
+            return torch.cat([each.flatten() for each in gradients(model, loss).values()])
+
+    exact, stock = gradient(StockPath(), torch.float32), gradient(StockPath(), torch.bfloat16)
+    fast = gradient(FastPath(attention.SDPA), torch.bfloat16)
+    assert (fast - exact).norm() <= 1.5 * (stock - exact).norm() < 0.1 * exact.norm()
+    assert spy.call_count >= 2 * 7 * 3
+
+
+def test_a_trained_head_with_a_bias_has_the_gradients_of_plain_torch():
+    torch.manual_seed(0)
+    given = [torch.randn(shape, requires_grad=True) for shape in ((9, 8), (600, 8), (600,))]
+    targets, pull = torch.randint(600, (9,)), torch.randn(9)
+    logits = 3 * torch.tanh(0.5 * torch.nn.functional.linear(*given) / 3) / 0.7
+    expected = logits.log_softmax(dim=1)[range(9), targets]
+    found, *_ = head.score_targets(given[0], head.Head(*given[1:], 0.5, 3, 0.7), targets)
+    torch.testing.assert_close(*(torch.autograd.grad(y, given, pull) for y in (found, expected)))
 
 
 def test_the_text_model_of_a_multimodal_one_is_exact(tmp_path):
