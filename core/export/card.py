@@ -40,8 +40,8 @@ tags: [tunery, {{ spec.algorithm.name }}]
  → {{ ancestor.job_id | text }} ({{ ancestor.algorithm | text }}, step {{ ancestor.step }})\
 {% endfor %} → this job ({{ spec.algorithm.name }}) |
 {% endif %}
-{% for name, model in plan.reward_models.items() %}
-| Reward model {{ name | text }} | {{ (model.parent or model.base.name) | text }} |
+{% for role, name, model in plan.frozen_models("training") %}
+| {{ role.name | capitalize }} {{ name | text }} | {{ (model.parent or model.base.name) | text }} |
 {% endfor %}
 | Base | {{ base.name | text }} |
 | Base revision | {{ base.revision }} |

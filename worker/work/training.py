@@ -10,7 +10,7 @@ from core.protocol.tasks import START_EVIDENCE, JobTask, MemoryRanOut, StepDone,
 from core.spec.hardware import Device
 from core.spec.plan import Plan
 from core.spec.report import EvaluationError, Report
-from core.store import artifacts, checkpoints, lost_files, peaks, progress, recovery, states
+from core.store import artifacts, checkpoints, lost_files, peaks, progress, recovery, states, sweeps
 from core.store.database import Transaction
 from core.store.leases import Lease
 from core.store.policy import current_policy
@@ -35,6 +35,8 @@ class Training(Supervisor[Job]):
 
     def work(self) -> None:
         if self.write(lambda tx, job: lost_files.plan_again_if_lost(tx, self.storage, job)):
+            return
+        if self.write(sweeps.pause_if_round_is_over):  # someone resumed it between two rounds
             return
         self._task = self.write(self._make_task)
         remove(self._folder)  # a restored home may be newer than its database
@@ -118,7 +120,8 @@ class Training(Supervisor[Job]):
     def release(self, tx: Transaction, row: Job) -> None:
         if row.stop_reason is None and self._has_evaluated_too_long(row):
             row.stop_reason = "time_limit"
-        states.stopped(tx, row)
+        if not sweeps.pause_if_round_is_over(tx, row):
+            states.stopped(tx, row)
 
     def tidy(self) -> None:
         for path in [] if self._holds_exports else self._folder.glob("*"):
@@ -146,6 +149,7 @@ class Training(Supervisor[Job]):
             checkpoints=kept if can_resume else [],
             access=settings.access,
             checkpoint_seconds=settings.checkpoint_seconds,
+            trial=sweeps.orders_for(tx, job),
         )
 
     def _succeed(self, tx: Transaction, job: Job, report: Json) -> None:
