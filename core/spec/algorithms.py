@@ -72,6 +72,8 @@ class Merge(JobKind):
     trains = False
     makes_model = True
     compares_models = False
+    main_data = None
+    title = "Merge"
 
     def check_job(self, job: "JobSpec") -> None:
         if job.data is not None:
@@ -103,6 +105,8 @@ class Evaluate(JobKind):
     trains = False
     makes_model = False
     compares_models = True
+    main_data = "eval"
+    title = "Evaluation"
 
     @property
     def measured_as(self) -> Objective | None:
@@ -128,7 +132,7 @@ class Evaluate(JobKind):
 
 _AnyJobKind = _TrainingAlgorithm | Merge | Evaluate
 JOB_KINDS: dict[str, type[JobKind]] = _by_name(get_args(_AnyJobKind))
-Algorithm = Annotated[_AnyJobKind, Field(discriminator="name"), _or_its_name(_AnyJobKind)]
+AlgorithmSpec = Annotated[_AnyJobKind, Field(discriminator="name"), _or_its_name(_AnyJobKind)]
 
 
 def kind_of(stored_spec: dict[str, Any]) -> type[JobKind]:

@@ -1,4 +1,4 @@
-"""Base classes for what users send and what the service answers."""
+"""The base classes of requests and responses."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 from pydantic_core import PydanticCustomError
 
 from core.errors import did_you_mean
+from core.spec import other_tools
 
 
 class Record(BaseModel):
@@ -15,25 +16,43 @@ class Record(BaseModel):
 
 
 class Section(Record):
-    """Part of a request. Unknown fields are refused, with the nearest known name."""
+    """Part of a request. An unknown field is refused, and the error offers the nearest name."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True)
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_fields(cls, given: Any) -> Any:
-        for field in given if isinstance(given, dict) else ():
-            if field not in cls.model_fields:
-                field = field.encode(errors="backslashreplace").decode()
-                mend = did_you_mean(field, cls.model_fields)
-                mend = mend or f" Known fields: {', '.join(cls.model_fields)}."
-                raise PydanticCustomError(
-                    "unknown_field", "Unknown field.{mend}", {"field": field, "mend": mend}
-                )
+        if isinstance(given, dict) and (unknown := cls._unknown_fields(given)):
+            context = {"field": _printable(unknown[0]), "fix": cls._fix_for(unknown)}
+            raise PydanticCustomError("unknown_field", "Unknown field. {fix}", context)
         return given
+
+    @classmethod
+    def _unknown_fields(cls, given: dict[str, Any]) -> list[str]:
+        return [field for field in given if field not in cls.model_fields]
+
+    @classmethod
+    def _fix_for(cls, unknown: list[str]) -> str:
+        """Returns what to write in place of the first unknown field."""
+        nearest = did_you_mean(_printable(unknown[0]), cls.model_fields).strip()
+        return nearest or f"Known fields: {', '.join(cls.model_fields)}."
+
+
+class SpecSection(Section):
+    """Part of a job spec. The error for another tool's setting says which of ours to use."""
+
+    @classmethod
+    def _fix_for(cls, unknown: list[str]) -> str:
+        return other_tools.advice_on(unknown) or super()._fix_for(unknown)
 
 
 def invalid(field: str | None, problem: str) -> PydanticCustomError:
-    """For a validator to raise. `field` is relative to the section that it validates."""
-    problem = problem.encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
-    return PydanticCustomError("invalid_value", "{problem}", {"field": field, "problem": problem})
+    """Returns the error for a validator to raise. `field` is relative to the validated section."""
+    context = {"field": field, "problem": _printable(problem)}
+    return PydanticCustomError("invalid_value", "{problem}", context)
+
+
+def _printable(text: str) -> str:
+    """Escapes lone surrogates, which JSON can hold but UTF-8 cannot."""
+    return text.encode(errors="backslashreplace").decode()

@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from core.spec.base import Section
+from core.spec.base import SpecSection
 
 
-class HubData(Section):
+class HubData(SpecSection):
     """A data set loaded through `datasets`."""
 
     hub: str = Field(min_length=1, max_length=1000)
@@ -22,14 +22,14 @@ class HubData(Section):
     """A branch, tag or commit."""
 
 
-class PathData(Section):
+class PathData(SpecSection):
     """A file that is already on the box."""
 
     path: str = Field(min_length=1, max_length=4096)
     """An absolute path under one of the folders in `TUNERY_DATA_ROOTS`."""
 
 
-class SampleData(Section):
+class SampleData(SpecSection):
     """A small data set that ships with Tunery, for trying it out."""
 
     sample: Literal["tickets"]
@@ -56,7 +56,7 @@ DataSource = Annotated[
 ]
 
 
-class Columns(Section):
+class Columns(SpecSection):
     """Which column plays which role. Needed only where detection cannot tell."""
 
     prompt: str | None = None
@@ -87,7 +87,7 @@ class Columns(Section):
     """Whether the reply is good (true) or bad (false)."""
 
 
-class DataSpec(Section):
+class DataSpec(SpecSection):
     """What to train on."""
 
     train: DataSource | None = None

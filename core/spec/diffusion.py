@@ -73,6 +73,7 @@ class Diffusion(Objective):
     sampler: Sampler = Sampler()
     """The sampler's settings in the report, and its defaults in chat and in the exports."""
 
+    title = "Diffusion"
     head = "masks"
     data_kind = "replies"
     metrics = ("loss", "accuracy")

@@ -4,12 +4,12 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, model_validator
 
-from core.spec.base import Section
+from core.spec.base import Section, SpecSection
 from core.spec.graders import Grader, as_panel
 from core.spec.storable import check_storable
 
 
-class EvaluationSpec(Section):
+class EvaluationSpec(SpecSection):
     """What the report measures, and the bounds on its cost. The plan fills in what is null."""
 
     graders: Annotated[list[Grader], Field(max_length=32), AfterValidator(as_panel)] = []
@@ -30,7 +30,7 @@ class EvaluationSpec(Section):
     """Measure the loss on a short general text, as a sign of forgetting."""
 
 
-class KeepBest(Section):
+class KeepBest(SpecSection):
     """Make the checkpoint that does best on the held-out examples the job's result."""
 
     metric: str | None = Field(None, min_length=1, max_length=200)

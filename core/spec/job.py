@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from core.spec.algorithms import Algorithm, Sft
-from core.spec.base import Section, invalid
+from core.spec.algorithms import AlgorithmSpec, Sft
+from core.spec.base import SpecSection, invalid
 from core.spec.data import DataSpec
 from core.spec.evaluation import EvaluationSpec, KeepBest
 from core.spec.objective import Objective, Reference
@@ -23,7 +23,12 @@ Metadata = dict[
 ]
 
 
-class TrainingSpec(Section):
+def _is_axolotls_base_model(given: Any) -> bool:
+    """Whether a spec names its model as Axolotl does, in a field that means another thing here."""
+    return isinstance(given, dict) and "base_model" in given and "model" not in given
+
+
+class TrainingSpec(SpecSection):
     """The length of training, the optimizer and its schedule."""
 
     epochs: float = Field(1, gt=0, le=100_000)
@@ -98,7 +103,7 @@ class TrainingSpec(Section):
         return -(-rows // self.batch_size)
 
 
-class JobSpec(Section):
+class JobSpec(SpecSection):
     """One job. Only `model` and `data.train` are required."""
 
     model: str = Field(min_length=1, max_length=1000)
@@ -110,7 +115,7 @@ class JobSpec(Section):
     """The base of an adapter, where its own config names none that exists here."""
     data: DataSpec | None = None
     """What to train on, or to evaluate on. Required, except for `merge`."""
-    algorithm: Algorithm = Sft(name="sft")
+    algorithm: AlgorithmSpec = Sft(name="sft")
     """A name, or an object with `name` and that algorithm's settings."""
     lora: LoraSpec | None = LoraSpec()
     """The adapter. Null trains all weights. Left out, an adapter in `model` trains on."""
@@ -231,6 +236,22 @@ class JobSpec(Section):
     def _refuse_what_cannot_be_stored(cls, given: Any) -> Any:
         check_storable(given)
         return given
+
+    @model_validator(mode="before")
+    @classmethod
+    def _explain_base_model(cls, given: Any) -> Any:
+        if _is_axolotls_base_model(given) and not cls._unknown_fields(given):
+            raise invalid(
+                "model",
+                "This field is required. It is what Axolotl calls `base_model`. Here `base_model` "
+                "only names the base of an adapter.",
+            )
+        return given
+
+    @classmethod
+    def _unknown_fields(cls, given: dict[str, Any]) -> list[str]:
+        unknown = super()._unknown_fields(given)
+        return [*unknown, "base_model"] if unknown and _is_axolotls_base_model(given) else unknown
 
     @model_validator(mode="after")
     def _check_across_fields(self) -> Self:

@@ -6,14 +6,14 @@ are on the spec classes because the API needs them too, and the API does not imp
 
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_origin
 
-from core.spec.base import Section
+from core.spec.base import SpecSection
 
 if TYPE_CHECKING:
     from core.spec.job import JobSpec
     from core.spec.objective import Objective
 
 
-class JobKind(Section):
+class JobKind(SpecSection):
     """The base class of the training algorithms, and of the jobs that train nothing.
 
     A class variable without a value is a required declaration. A class that has a `name` of its
@@ -28,6 +28,10 @@ class JobKind(Section):
     """Whether the job exports a model, which later jobs and chat can name."""
     compares_models: ClassVar[bool]
     """Whether the job measures two models on held-out rows, and its report gives a verdict."""
+    main_data: ClassVar[Literal["train", "eval"] | None]
+    """The field of `data` that holds the job's rows. None if it reads no data."""
+    title: ClassVar[str | None] = None
+    """What the dashboard calls it. None is the name in capitals."""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:

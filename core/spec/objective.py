@@ -24,6 +24,7 @@ class Objective(JobKind):
     trains = True
     makes_model = True
     compares_models = True
+    main_data = "train"
 
     head: ClassVar[Head]
     """What the trained model outputs."""

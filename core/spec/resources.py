@@ -4,13 +4,13 @@ from typing import Literal
 
 from pydantic import Field
 
-from core.spec.base import Section
+from core.spec.base import SpecSection
 
 Priority = Literal["low", "normal", "high"]
 Strategy = Literal["data_parallel", "sharded", "layers"]
 
 
-class Resources(Section):
+class Resources(SpecSection):
     """Devices, priority and time."""
 
     devices: int = Field(1, ge=1, le=64)

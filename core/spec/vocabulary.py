@@ -2,11 +2,11 @@
 
 from pydantic import Field
 
-from core.spec.base import Record, Section
+from core.spec.base import Record, SpecSection
 from core.spec.weights import Name
 
 
-class SpecialTokens(Section):
+class SpecialTokens(SpecSection):
     """Overrides of the tokenizer's special tokens. A token that it lacks is added and trained."""
 
     bos: Name | None = None

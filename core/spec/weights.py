@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
-from core.spec.base import Section
+from core.spec.base import SpecSection
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 Attention = Literal["eager", "sdpa", "flash_attention_2"]
@@ -22,7 +22,7 @@ Targets = Annotated[
 ]
 
 
-class LoraSpec(Section):
+class LoraSpec(SpecSection):
     """A low-rank adapter."""
 
     r: int = Field(16, ge=1, le=4096)
@@ -47,7 +47,7 @@ class LoraSpec(Section):
     """DoRA: also learn each output's magnitude."""
 
 
-class FourBit(Section):
+class FourBit(SpecSection):
     """4-bit base weights through bitsandbytes (QLoRA)."""
 
     method: Literal["nf4", "fp4"]
@@ -61,7 +61,7 @@ class FourBit(Section):
     the job starts from an adapter that was trained on unquantised experts."""
 
 
-class EightBit(Section):
+class EightBit(SpecSection):
     """8-bit base weights through bitsandbytes (LLM.int8)."""
 
     method: Literal["int8"]

@@ -40,6 +40,8 @@ def test_a_body_of_unstated_length_is_limited_too(api):
         ({"trainng": {}}, "trainng", "Did you mean 'training'?"),
         ({"training": {"learning_rat": 1}}, "training.learning_rat", "'learning_rate'"),
         ({"lora": {"rank": 8}}, "lora.rank", "Known fields: r, alpha"),
+        ({"lora_r": 8}, "lora_r", "a setting of Axolotl. Use `lora.r`."),
+        ({"training": {"cutoff_len": 8}}, "training.cutoff_len", "Use `training.max_length`."),
         ({"lora": {"r": 0}}, "lora.r", "greater than or equal to 1"),
         ({"lora": {"r": True}}, "lora.r", "valid integer"),
         ({"lora": {"targets": "q_proj"}}, "lora.targets", "or a list of names"),

@@ -322,7 +322,7 @@ def _submitted(client: "Client", variants: "list[Variant]") -> "list[Job]":
 
 @contextmanager
 def _explained(variant: "Variant") -> Iterator[None]:
-    """Says which job of a sweep a refusal is about, and mends the likely slip in --set."""
+    """Says which job of a sweep a refusal is about, and how to fix a likely mistake in --set."""
     from tunery.commands.sweeps import value_at
 
     try:
@@ -333,8 +333,10 @@ def _explained(variant: "Variant") -> Iterator[None]:
             error.message += " To sweep, give --set the values without brackets: FIELD=A,B."
         elif error.code == "invalid_value" and variant.label and "list" in error.message:
             error.message += " Commas make a sweep; one list goes in brackets: FIELD=[A,B]."
-        elif error.code == "unknown_field" and (meant := _field_meant(error.param or "")):
-            error.message = f"{error.param}: Unknown field. Did you mean '{meant}'?"
+        elif error.code == "unknown_field":
+            meant = _field_meant(error.param or "")
+            if meant and meant not in error.message:  # For other tools' keys, the service names it.
+                error.message = f"{error.param}: Unknown field. Did you mean '{meant}'?"
         error.message = f"With {variant.label}: {error}" if variant.label else error.message
         raise
 
