@@ -2,13 +2,16 @@
 
 import functools
 import hashlib
+import json
 from pathlib import Path
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
+from core.spec.algorithms import JOB_KINDS
+
 router = APIRouter(include_in_schema=False)
 _FOLDER = Path(__file__).parents[1] / "dashboard"
-# Not `mimetypes`, which goes by the box's own tables: a browser runs no module of the wrong type.
+# `mimetypes` would follow the machine's own tables, and a browser refuses a module of a wrong type.
 _TYPES = {
     ".html": "text/html",
     ".js": "text/javascript",
@@ -29,14 +32,31 @@ _HEADERS = {
 
 @router.get("/")
 def show_dashboard(request: Request) -> Response:
-    return _served(_FOLDER / "index.html", request)
+    return _served((_FOLDER / "index.html").read_bytes(), ".html", request)
+
+
+@router.get("/dashboard/lib/algorithms.js")
+def get_algorithms(request: Request) -> Response:
+    """Serves the algorithms' declarations as a module, so that the dashboard keeps no list."""
+    declared = {
+        name: {
+            "title": kind.title or name.upper(),
+            "trains": kind.trains,
+            "makesModel": kind.makes_model,
+            "comparesModels": kind.compares_models,
+            "mainData": kind.main_data,
+            "head": getattr(kind, "head", None),
+        }
+        for name, kind in JOB_KINDS.items()
+    }
+    return _served(f"export const ALGORITHMS = {json.dumps(declared)};\n".encode(), ".js", request)
 
 
 @router.get("/dashboard/{name:path}")
 def get_dashboard_file(name: str, request: Request) -> Response:
     if name not in _names():
         raise HTTPException(404)
-    return _served(_FOLDER / name, request)
+    return _served((_FOLDER / name).read_bytes(), Path(name).suffix, request)
 
 
 @functools.cache
@@ -45,10 +65,9 @@ def _names() -> set[str]:
     return {path.relative_to(_FOLDER).as_posix() for path in files}
 
 
-def _served(path: Path, request: Request) -> Response:
-    """Tagged by content: an upgrade may leave a file's size and time as they were."""
-    content = path.read_bytes()
+def _served(content: bytes, suffix: str, request: Request) -> Response:
+    """Returns a file with its hash as its ETag: an upgrade may keep a file's size and time."""
     headers = _HEADERS | {"ETag": f'"{hashlib.sha256(content).hexdigest()[:32]}"'}
     if headers["ETag"] in request.headers.get("if-none-match", ""):
         return Response(status_code=304, headers=headers)
-    return Response(content, media_type=_TYPES[path.suffix], headers=headers)
+    return Response(content, media_type=_TYPES[suffix], headers=headers)

@@ -127,12 +127,14 @@ def show_group(client: "Client", jobs: "list[Job]", reports: "dict[str, Report]"
 def _show_result(job: "Job", report: "Report") -> None:
     say()
     views.show_report(report, answers=0)
-    algorithm, steps = job.spec["algorithm"]["name"], []
+    assert job.plan
+    plan, steps = job.plan.model_dump(), []
+    makes_model = bool(plan["spec"]["exports"])
     if report.answers:
         steps.append([f"  tunery report {job.id}", "answers before and after"])
-    if algorithm not in ("evaluate", "reward"):
+    if makes_model and plan["start"]["head"] != "score":
         steps.append([f"  tunery chat {job.id}", "try it"])
-    if algorithm != "evaluate":
+    if makes_model:
         steps.append([f"  tunery download {job.id}", "get the weights"])
         steps.append([f"  tunery push {job.id} USER/NAME", "put them on the hub"])
     if steps:

@@ -1,34 +1,28 @@
 // What several pages need to know of a job.
+// The API generates this module from what each algorithm declares (api/routes/dashboard.py).
+import { ALGORITHMS } from "./algorithms.js";
+
 export const ENDED = ["succeeded", "failed", "cancelled"];
 export const UNFINISHED = ["validating", "waiting", "queued", "running", "paused"];
-
-const ALGORITHMS = {
-  sft: "SFT",
-  dpo: "DPO",
-  kto: "KTO",
-  grpo: "GRPO",
-  rloo: "RLOO",
-  ppo: "PPO",
-  reward: "Reward model",
-  diffusion: "Diffusion",
-  merge: "Merge",
-  evaluate: "Evaluation",
-};
 
 export const hasEnded = (job) => ENDED.includes(job.status);
 export const shortId = (id) => id.replace(/^((?:job|ckpt|file)-[0-9a-f]{8})[0-9a-f]+$/, "$1");
 export const titleOf = (job) => job.name ?? shortId(job.id);
-export const algorithmName = (name) => ALGORITHMS[name] ?? name;
+/** What an algorithm declares. A draft may hold an unknown name, which is shown like training. */
+export const declaredBy = (name) =>
+  Object.hasOwn(ALGORITHMS, name)
+    ? ALGORITHMS[name]
+    : { title: name, trains: true, mainData: "train" };
+export const algorithmName = (name) => declaredBy(name).title;
 
 /** A folder goes by its last part, and a job or a checkpoint by the start of its id. */
 export const modelName = (model) =>
   model.startsWith("/") ? model.split("/").findLast(Boolean) : shortId(model);
 
-export const isTraining = (algorithm) => !["merge", "evaluate"].includes(algorithm);
-export const trains = (job) => isTraining(job.spec.algorithm.name);
+export const trains = (job) => declaredBy(job.spec.algorithm.name).trains;
 export const writesText = (job) => job.plan != null && job.plan.start.head !== "score";
-export const isJudged = (job) => job.spec.algorithm.name !== "merge";
-export const makesModel = (job) => job.spec.algorithm.name !== "evaluate";
+export const isJudged = (job) => declaredBy(job.spec.algorithm.name).comparesModels;
+export const makesModel = (job) => declaredBy(job.spec.algorithm.name).makesModel;
 export const hasModel = (job) => job.status === "succeeded" && makesModel(job);
 
 export function methodOf(job) {

@@ -4,7 +4,7 @@ import { Empty, Loaded, Loading, Notice, Problem } from "../components/feedback.
 import { Card, PageHeader } from "../components/layout.js";
 import { get } from "../lib/api.js";
 import { messagesFor, streamAnswer } from "../lib/chat.js";
-import { distinctTitle, modelName } from "../lib/jobs.js";
+import { declaredBy, distinctTitle, modelName } from "../lib/jobs.js";
 import { useFreshSignal, useResource } from "../lib/resource.js";
 import { setQuery } from "../lib/router.js";
 import { html, useEffect, useLayoutEffect, useRef, useShown, useState } from "../lib/ui.js";
@@ -15,7 +15,7 @@ const GROUPS = { job: "Jobs", checkpoint: "Checkpoints", base: "Base models" };
 /** The models on offer, and the pair to start with: by default, the newest job and its start. */
 async function loadModels(asked, signal) {
   const listed = (await get("models", { signal })).data.filter(
-    (each) => each.algorithm !== "reward",
+    (each) => declaredBy(each.algorithm).head !== "score",
   );
   const model = asked
     ? await get(`models/${encodeURIComponent(asked)}`, { signal }).catch((error) => {

@@ -1,5 +1,6 @@
 """What the API has for the dashboard: its files, thinned curves, and download links."""
 
+import json
 import re
 from pathlib import Path
 
@@ -31,6 +32,16 @@ def test_the_files_are_served_under_a_strict_policy_and_tagged_by_content(api):
         assert httpx.get(script.url, headers={"If-None-Match": tag}).status_code == status
     for name in ("nothing.js", "%2e%2e/app.py", "lib"):
         error_in(httpx.get(f"{api.url}/dashboard/{name}"), 404)
+
+
+@on_the_api
+def test_the_dashboard_is_served_what_each_algorithm_declares(api):
+    module = httpx.get(f"{api.url}/dashboard/lib/algorithms.js")
+    assert module.headers["content-type"].startswith("text/javascript")
+    declared = json.loads(module.text.removeprefix("export const ALGORITHMS = ").rstrip(";\n"))
+    assert (declared["dpo"]["title"], declared["evaluate"]["title"]) == ("DPO", "Evaluation")
+    assert [name for name in declared if not declared[name]["trains"]] == ["merge", "evaluate"]
+    assert declared["reward"]["head"] == "score"
 
 
 def test_no_script_writes_markup():

@@ -4,7 +4,7 @@ import { FixButtons } from "../../components/feedback.js";
 import { Card } from "../../components/layout.js";
 import { get } from "../../lib/api.js";
 import { words } from "../../lib/format.js";
-import { isTraining } from "../../lib/jobs.js";
+import { declaredBy } from "../../lib/jobs.js";
 import { useResource } from "../../lib/resource.js";
 import { html } from "../../lib/ui.js";
 import { Columns } from "./columns.js";
@@ -26,8 +26,8 @@ export function SpecForm({ root, exampleModel }) {
   );
   const ofData = children(data, ["train", "eval", "columns"]);
   // A job that does not train has its training fields in the folds, where they can still be unset.
-  const trains = isTraining(tagOf(algorithm));
-  const shownSources = { evaluate: ["eval"], merge: [] }[tagOf(algorithm)] ?? ["train"];
+  const { trains, mainData } = declaredBy(tagOf(algorithm));
+  const shownSources = mainData ? [mainData] : [];
   const foldedSources = Object.keys(SOURCES).filter((key) => !shownSources.includes(key));
   const source = (key) => html`
     <${Source} key=${key} node=${child(data, key)} label=${SOURCES[key]} />
