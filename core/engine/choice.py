@@ -1,4 +1,4 @@
-"""Choosing a job's path: the fast one, once it has agreed with the stock one on a small probe."""
+"""Chooses a job's path. The fast one is used once it has matched the stock one on a small probe."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,19 +11,22 @@ from core.engine import attention
 from core.engine.batches import Examples
 from core.engine.paths import FastPath, StockPath
 from core.engine.sharding import local
-from core.engine.support import is_causal, stock_path_notice, why_not_served
+from core.engine.support import is_causal, recurrent_layers, stock_path_notice, why_not_served
+from core.models.delta_kernels import settle_delta_kernels
 from core.models.heads import unwrapped
 from core.protocol.tasks import Note, Reporter
 from core.spec.plan import Plan
 from core.spec.weights import EightBit
 
 SAMPLED_OF_A_GRADIENT = 4096
-# The outputs of a batch of examples, on a path.
+# Runs examples on a path, and returns a row of outputs for each sequence.
 Run = Callable[[StockPath, Examples], torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Gap:
+    """How far the fast path may differ from the stock one."""
+
     outputs: float  # the mean difference of log-probabilities or scores
     gradients: float  # the norm of the difference, over that of the stock path's
 
@@ -35,7 +38,10 @@ IN_32_BITS, IN_16_BITS, IN_8_BITS = Gap(1e-3, 1e-2), Gap(0.08, 0.2), Gap(0.15, 0
 def choose_path(
     plan: Plan, model: Any, ids: list[int], run: Run, report: Reporter, any_rank: Callable
 ) -> StockPath:
-    """`ids` are some of the job's own tokens."""
+    """Returns the path to train on. The probe is made from `ids`, some of the job's own tokens."""
+    if plan.device.kind == "cuda" and (problem := settle_delta_kernels(model, plan.dtype)):
+        message = f"The gated delta layers run in plain torch, which is much slower: {problem}."
+        report(Note(type="linear_attention_unavailable", level="warn", message=message))
     # A plan that was stored without the setting has not looked at the model.
     if not plan.spec.training.fast_path or not is_causal(unwrapped(model)):
         return StockPath()
@@ -61,28 +67,35 @@ def choose_path(
 def _candidates(plan: Plan) -> list[FastPath]:
     if plan.attention == "eager":
         return [FastPath(attention.EAGER)]
-    has_varlen = plan.device.kind == "cuda" and plan.dtype != "float32"
-    return [FastPath(attention.VARLEN)] * has_varlen + [FastPath(attention.SDPA)]
+    if plan.device.kind == "cuda" and plan.dtype != "float32":
+        return [FastPath(attention.VARLEN), FastPath(attention.SDPA)]
+    return [FastPath(attention.SDPA)]
 
 
 def _probe(ids: list[int], length: int) -> Examples:
-    """Two sequences that share a start, and one that shares nothing."""
-    tokens, half = list(islice(cycle(ids), 2 * length)), length // 2
-    sequences = [tokens[:length], tokens[:half] + tokens[half + 1 : length], tokens[-half - 1 :]]
+    """Returns two unrelated pairs of sequences. Those of a pair share their first half."""
+    tokens, sequences = list(islice(cycle(ids), 2 * length)), []
+    for whole in (tokens[:length], tokens[-(length // 2) - 1 :]):
+        half = len(whole) // 2
+        sequences += [whole, whole[:half] + whole[: half - 1 : -1]]
     return [{"input_ids": [s], "trained": [[at > 0 for at in range(len(s))]]} for s in sequences]
 
 
 def _fault(
     stock: list[torch.Tensor], model: Any, path: FastPath, run: Run, examples: Examples, most: Gap
 ) -> str | None:
+    """Returns what is wrong with the fast path on the probe, or None."""
     try:
         fast = _observe(model, path, run, examples)
+        leaks = bool(recurrent_layers(unwrapped(model))) and _leaks(model, path, run, examples)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # any architecture may come here
         return f"its probe raised {type(error).__name__} ({str(error)[:200]})"
     if not all(values.isfinite().all() for values in stock):
         return None  # the weights are at fault, and training will say so
+    if leaks:
+        return "on a probe its layers carry state from one sequence into another"
     outputs = float((fast[0] - stock[0]).abs().sum() / stock[0].count_nonzero().clamp(min=1))
     gradients = float((fast[1] - stock[1]).norm() / stock[1].norm().clamp(min=1e-6))
     if outputs <= most.outputs and gradients <= most.gradients:
@@ -93,8 +106,40 @@ def _fault(
     )
 
 
+def _leaks(model: Any, path: FastPath, run: Run, examples: Examples) -> bool:
+    """Returns whether a sequence that forks from another depends on tokens that are not its own.
+
+    The gradient at such a token's embedding must be exactly 0 in any precision, so this finds leaks
+    that are smaller than the rounding of 16 bits.
+    """
+    assert path.last_tree
+    paths = path.last_tree.paths
+    in_order = sorted(range(len(paths)), key=lambda row: paths[row][-1])
+    # Every rank runs every pass, since a sharded model's ranks gather its layers together.
+    reached = {row: _reached_nodes(model, path, run, examples, row) for row in in_order[1::2]}
+    return any(nodes - set(paths[row].tolist()) for row, nodes in reached.items())
+
+
+def _reached_nodes(model: Any, path: FastPath, run: Run, examples: Examples, row: int) -> set[int]:
+    """Returns the nodes whose embeddings get a gradient from the outputs of one sequence."""
+    offsets: list[torch.Tensor] = []
+
+    def add_offset(_: Any, __: Any, embedded: torch.Tensor) -> torch.Tensor:
+        offsets.append(torch.zeros_like(embedded, requires_grad=True))
+        return embedded + offsets[-1]
+
+    embedding = unwrapped(model).get_input_embeddings()
+    try:
+        with path.training(model), embedding.register_forward_hook(add_offset):
+            run(path, examples)[row].sum().backward()
+    finally:
+        model.zero_grad()
+    assert offsets[0].grad is not None
+    return set(offsets[0].grad[0].any(dim=-1).nonzero()[:, 0].tolist())
+
+
 def _observe(model: Any, path: StockPath, run: Run, examples: Examples) -> list[torch.Tensor]:
-    """The outputs, and a sample of each gradient: a copy of them all might not fit."""
+    """Returns the outputs and a sample of each gradient, since a whole copy might not fit."""
     model.eval()
     try:
         with path.training(model):

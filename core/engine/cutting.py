@@ -1,4 +1,4 @@
-"""Cutting a batch into micro-batches by their distinct tokens, with shared prefixes kept together.
+"""Cuts a batch into micro-batches by their distinct tokens, with shared prefixes kept together.
 
 A run is `together` sequences that must share a micro-batch.
 """
@@ -12,21 +12,21 @@ PASS_COST = 64  # what one more pass costs, in tokens: it reads all the weights 
 
 
 def deal_trees(batch: Batch, ranks: int, token_budget: int, together: int) -> list[list[Batch]]:
-    """Each rank's micro-batches."""
+    """Returns each rank's micro-batches."""
     sequences = unpadded(batch["input_ids"], batch["attention_mask"])
     runs = [sequences[at : at + together] for at in range(0, len(sequences), together)]
     order, shared = map(np.array, side_by_side([run[0] for run in runs]))
     added = np.array([count_distinct(runs[run]) for run in order]) - shared
     rank_of = np.minimum((2 * added.cumsum() - added) * ranks // (2 * added.sum()), ranks - 1)
-    hands = []
+    shares = []
     for own in (rank_of == rank for rank in range(ranks)):
         parts = np.split(order[own], _cheapest_cuts(added[own], shared[own], token_budget))[1:]
-        hands.append([take_runs(batch, some.tolist(), together) for some in parts])
-    return hands
+        shares.append([take_runs(batch, some.tolist(), together) for some in parts])
+    return shares
 
 
 def _cheapest_cuts(added: np.ndarray, shared: np.ndarray, budget: int) -> list[int]:
-    """Where micro-batches start, so that the fewest tokens are computed twice.
+    """Returns where micro-batches start, so that the fewest tokens are computed twice.
 
     Runs i to j hold at most shared[i] + added[i] + ... + added[j] distinct tokens.
     """

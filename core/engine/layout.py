@@ -1,6 +1,6 @@
-"""Who attends to whom in a prefix tree, in the two forms that attention kernels take.
+"""Describes which nodes of a prefix tree attend to which, in the two forms that kernels take.
 
-The model's own rule (causal, sliding or chunked) is asked of each node's place in its sequence.
+The model's own rule (causal, sliding or chunked) is applied to each node's position.
 """
 
 from collections.abc import Callable
@@ -34,7 +34,7 @@ class Blocks:
 
 @dataclass(frozen=True)
 class Spans:
-    """For a variable-length kernel: each branch as queries, and its whole path as keys."""
+    """The indices for a variable-length kernel: each branch as queries, and its path as keys."""
 
     query_starts: torch.Tensor
     key_starts: torch.Tensor
@@ -44,7 +44,7 @@ class Spans:
 
 
 class TreeMask:
-    """Stands where the model expects a mask, and is made once for all the layers that share it."""
+    """The attention mask of a prefix tree. It is made once for all the layers that share it."""
 
     def __init__(self, tree: PrefixTree, rule: Callable, device: torch.device) -> None:
         self._tree, self._rule, self._device = tree, rule, device
@@ -126,7 +126,7 @@ def small_block(device: str, *, is_eager: bool) -> int:
 
 
 def _grouped(branches: list[Branch], small: int) -> list[list[Branch]]:
-    """Branches off a long prefix share a block, so that its keys are copied few times."""
+    """Groups branches into blocks, so that the keys of a long prefix are copied few times."""
     groups: list[list[Branch]] = []
     room = 0
     for branch in branches:

@@ -7,7 +7,7 @@ distinct token, and the head once for each distinct trained token.
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from core.engine.cutting import deal_trees
 from core.engine.fused_head import own_output_head
 from core.engine.gather import gather_rows
 from core.engine.layers import faster_forward
+from core.engine.recurrent.stand_ins import TREE_ARGUMENT, TreeIndices, stand_ins
 from core.engine.tree import PrefixTree, unpadded
 from core.models.heads import unwrapped
 
@@ -29,19 +30,29 @@ ValueHead = Callable[[torch.Tensor], torch.Tensor]
 _OF_EACH_TOKEN = ("log_probs", "entropy", "mean_logits", "is_top1", "label_mask", "state_values")
 
 
+class _Patches(NamedTuple):
+    """What the fast path replaces in a model while it runs."""
+
+    layers: list[_Patch]  # the `forward` of linear layers and MLPs
+    attention: list[_Patch]  # the name of the attention function, in each config
+    recurrent: list[_Patch]  # the functions that recurrent and convolutional layers call
+
+
 @dataclass
 class Predictions(FusedCausalLMOutput):
-    """[sequences, positions - 1]: a trained token's numbers stand at the position before it."""
+    """Each tensor is [sequences, positions - 1], with a token's values one position before it."""
 
     state_values: torch.Tensor | None = None
 
 
 class StockPath:
+    """Runs a padded batch through the model as TRL would."""
+
     is_fast = False
     deal = staticmethod(deal)
 
     def training(self, model: Any) -> AbstractContextManager[Any]:
-        """Around a forward pass together with its backward pass, which may run layers again."""
+        """Returns a context for a forward pass and its backward pass, which may rerun layers."""
         return nullcontext()
 
     def sampling(self, model: Any) -> AbstractContextManager[Any]:
@@ -50,7 +61,7 @@ class StockPath:
     def predict(
         self, model: Any, batch: Batch, *, routed: bool = False, value_head: ValueHead | None = None
     ) -> Predictions:
-        """TRL's fused head gives `log_probs` and `entropy` of trained tokens, and no logits."""
+        """Returns the log-probabilities and entropy of the trained tokens, without any logits."""
         inputs = {name: batch[name] for name in ("input_ids", "attention_mask", "labels")}
         return _predict(model, inputs, routed, value_head and (lambda s: value_head(s[:, :-1])))
 
@@ -59,12 +70,15 @@ class StockPath:
 
 
 class FastPath(StockPath):
+    """Runs a batch as a prefix tree, with the named attention implementation."""
+
     is_fast = True
     deal = staticmethod(deal_trees)
 
     def __init__(self, implementation: str) -> None:
         self.implementation = implementation
-        self._patches: dict[Any, tuple[list[_Patch], list[_Patch]]] = {}
+        self.last_tree: PrefixTree | None = None  # the start-up probe looks for leaks in it
+        self._patches: dict[Any, _Patches] = {}
         self._patched: set[Any] = set()
 
     @contextmanager
@@ -80,7 +94,7 @@ class FastPath(StockPath):
             yield
 
     def sampling(self, model: Any) -> AbstractContextManager[Any]:
-        return _applied(self._patches_of(model)[0])
+        return _applied(self._patches_of(model).layers)
 
     def predict(
         self, model: Any, batch: Batch, *, routed: bool = False, value_head: ValueHead | None = None
@@ -98,7 +112,7 @@ class FastPath(StockPath):
         return Predictions(**spread, aux_loss=found.aux_loss)
 
     def score(self, model: Any, batch: Batch) -> Any:
-        """To the head, each sequence is its last token alone."""
+        """Scores each sequence. The head is given only the state of its last token."""
         tree = PrefixTree.of(needed_tokens(batch, whole=True))
         last = np.array([path[-1:] for path in tree.paths])
         with self._backbone_on(model, tree, last):
@@ -106,15 +120,18 @@ class FastPath(StockPath):
 
     @contextmanager
     def _backbone_on(self, model: Any, tree: PrefixTree, read: np.ndarray) -> Iterator[None]:
-        """Whatever it is given, the backbone runs the tree, and gives the states of `read`."""
-        backbone = unwrapped(model).base_model
+        """Makes the backbone run the tree in place of its input, and return the nodes `read`."""
+        backbone, self.last_tree = unwrapped(model).base_model, tree
+        is_hybrid = bool(self._patches_of(model).recurrent)
+        for_recurrent = {TREE_ARGUMENT: TreeIndices(tree)} if is_hybrid else {}
 
         def give_tree(_: Any, args: tuple, given: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
             device = (args[0] if args else given["input_ids"]).device
             ids, positions = torch.from_numpy(np.stack([tree.ids, tree.positions])).to(device)
             inputs = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False}
             # With a mask, transformers does not take the positions for those of packed rows.
-            return (), given | inputs | {"attention_mask": torch.ones_like(ids[None])}
+            inputs["attention_mask"] = torch.ones_like(ids[None])
+            return (), given | inputs | for_recurrent
 
         def hand_back(_: Any, args: tuple, outputs: Any) -> None:
             outputs.last_hidden_state = _at(outputs.last_hidden_state.squeeze(0), read)
@@ -127,8 +144,7 @@ class FastPath(StockPath):
         ):
             yield
 
-    def _patches_of(self, model: Any) -> tuple[list[_Patch], list[_Patch]]:
-        """Of the layers' arithmetic, and of the attention that their configs name."""
+    def _patches_of(self, model: Any) -> _Patches:
         if model not in self._patches:
             # accelerate has its own `forward` on a layer that it moves tensors for.
             modules = [module for module in model.modules() if "forward" not in vars(module)]
@@ -140,12 +156,12 @@ class FastPath(StockPath):
             names = [
                 (vars(c), "_attn_implementation_internal", self.implementation) for c in configs
             ]
-            self._patches[model] = layers, names
+            self._patches[model] = _Patches(layers, names, stand_ins(model))
         return self._patches[model]
 
 
 def needed_tokens(batch: Batch, *, whole: bool) -> list[np.ndarray]:
-    """Each sequence, or as much of it as comes before its last trained token."""
+    """Returns each sequence whole, or only the part before its last trained token."""
     sequences = unpadded(batch["input_ids"], batch["attention_mask"])
     if whole:
         return sequences
@@ -171,7 +187,7 @@ class _Targets:
         self._places[trained] = which
 
     def spread(self, values: torch.Tensor) -> torch.Tensor:
-        """From [1, targets] to the batch's shape, with 0 where nothing is trained."""
+        """Spreads [1, targets] out to the batch's shape, with 0 where nothing is trained."""
         return _at(pad(values.squeeze(0), (0, 1)), self._places)
 
 

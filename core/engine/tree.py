@@ -52,13 +52,13 @@ class PrefixTree:
 
 
 def unpadded(values: torch.Tensor, mask: torch.Tensor) -> list[np.ndarray]:
-    """Each row without its padding, on whichever side that is."""
+    """Returns each row without its padding, on whichever side that is."""
     rows = zip(values.cpu().numpy(), mask.bool().cpu().numpy(), strict=True)
     return [row[is_real] for row, is_real in rows]
 
 
 def side_by_side(sequences: list[np.ndarray]) -> tuple[list[int], list[int]]:
-    """An order that keeps each prefix's sequences together, and what each shares with the last."""
+    """Returns the sequences' sorted order, and how many tokens each shares with the one before."""
     order = sorted(range(len(sequences)), key=lambda row: sequences[row].tobytes())
     return order, [0, *(common_length(sequences[a], sequences[b]) for a, b in pairwise(order))]
 

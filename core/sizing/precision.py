@@ -1,4 +1,4 @@
-"""How a job computes: each setting honoured as asked or refused, and `auto` chosen by hardware."""
+"""Settles how a job computes: honours or refuses each setting, and chooses `auto` by hardware."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,6 @@ from core.engine.support import is_causal, stock_path_notice, why_not_served
 from core.errors import unsupported
 from core.models.config import sdpa_is_exact
 from core.sizing.memory import Load
-from core.spec.diffusion import Diffusion
 from core.spec.hardware import Device, DeviceNeeds
 from core.spec.job import JobSpec
 from core.spec.weights import Attention, Dtype
@@ -53,7 +52,7 @@ def choose_attention(
 def choose_fast_path(
     spec: JobSpec, model: PreTrainedModel, max_length: int, note: Callable[[str], None]
 ) -> bool:
-    is_diffusion = isinstance(spec.algorithm, Diffusion)
+    is_diffusion = bool(spec.trained_objective and spec.trained_objective.head == "masks")
     if not spec.training.fast_path or is_diffusion or not is_causal(model):
         return False
     if reason := why_not_served(model, max_length):

@@ -100,12 +100,12 @@ def test_the_reference_runs_in_the_first_epoch_only_even_across_a_resume(
     assert sum(rows) == 12
 
 
-def test_a_convolutional_model_takes_the_stock_path_and_its_plan_says_so(rig, monkeypatch):
-    sizes = SIZES | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8}
-    monkeypatch.setitem(FAMILIES, "lfm2", (transformers.Lfm2Config, sizes))
-    run = rig.prepare(make_model(rig.folder / "lfm2", "lfm2"))
+def test_an_unknown_recurrent_layer_takes_the_stock_path_and_its_plan_says_so(rig, monkeypatch):
+    sizes = SIZES | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}
+    monkeypatch.setitem(FAMILIES, "jamba", (transformers.JambaConfig, sizes))
+    run = rig.prepare(make_model(rig.folder / "jamba", "jamba"))
     assert not run.plan.spec.training.fast_path
-    assert any("convolutional layers" in warning for warning in run.plan.warnings)
+    assert any("unknown kind (JambaMambaMixer)" in warning for warning in run.plan.warnings)
     assert not notices(run.train())
 
     run.plan.spec.training.fast_path = True
