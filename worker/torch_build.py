@@ -1,5 +1,7 @@
 """Installs the build of torch that fits this box's NVIDIA driver and cards.
 
+On a GPU box it also installs flash-linear-attention's kernels, which Qwen3.5 needs for speed.
+
 `make install` runs this before anything else is installed, so it needs only the standard library.
 """
 
@@ -14,6 +16,9 @@ DEFAULT, LEGACY = "cu130", "cu126"  # the first is the one on PyPI
 # The oldest driver of each major version of CUDA, and the cards that each build has kernels for.
 CUDA_13_DRIVER, CUDA_12_DRIVER = 580, 525
 TURING, HOPPER = 7.5, 9.0
+# flash-linear-attention publishes its kernels as fla-core. The rest of it is models, which would
+# take the place of transformers' own Mamba and BitNet.
+FLASH_LINEAR_ATTENTION = "fla-core==0.6.2"
 _UPGRADE = (
     f"Install driver {CUDA_13_DRIVER} or newer (on Ubuntu: `sudo ubuntu-drivers install "
     f"nvidia:{CUDA_13_DRIVER}{{}}`), restart the box, and run `make install` again."
@@ -55,12 +60,13 @@ def install_command(version: str, build: str) -> list[str]:
     ]
 
 
-def _build_for_this_box() -> str:
+def _build_for_this_box() -> str | None:
+    """Returns the build for the cards that nvidia-smi lists, or None on a box without it."""
     query = ["nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader"]
     try:
         answer = subprocess.run(query, capture_output=True, text=True)
     except FileNotFoundError:
-        return DEFAULT
+        return None
     cards = re.findall(r"^([\d.]+), (\d+\.\d+)$", answer.stdout, re.MULTILINE)
     if not cards:
         said = (answer.stdout + answer.stderr).strip().partition("\n")[0]
@@ -82,11 +88,16 @@ def main() -> None:
         build = arguments.build or _build_for_this_box()
     except NoBuildFits as error:
         sys.exit(str(error))
-    if build == DEFAULT and not arguments.build:
-        return  # the requirements bring it
-    command = install_command(version, build)
-    print(shlex.join(command), flush=True)
-    sys.exit(0 if arguments.dry_run else subprocess.run(command).returncode)
+    commands = []
+    if build and (arguments.build or build != DEFAULT):  # the requirements bring the default
+        commands.append(install_command(version, build))
+    if build and build.startswith("cu"):
+        pinned = ["--constraint", str(arguments.requirements)]
+        commands.append([sys.executable, "-m", "pip", "install", *pinned, FLASH_LINEAR_ATTENTION])
+    for command in commands:
+        print(shlex.join(command), flush=True)
+        if not arguments.dry_run and (code := subprocess.run(command).returncode):
+            sys.exit(code)
 
 
 if __name__ == "__main__":

@@ -113,7 +113,8 @@ def test_a_card_that_torch_cannot_use_is_left_out_and_a_full_one_is_not(fit, mon
     "listed, named, code, said",
     [
         (None, [], 0, ""),
-        ("580.65.06, 9.0", [], 0, ""),
+        ("580.65.06, 9.0", [], 0, "fla-core=="),
+        (None, ["cu130"], 0, "+cu130 --index-url"),
         ("535.183.01, 8.0\n535.183.01, 8.9", [], 0, "+cu126 --index-url"),
         ("580.65.06, 7.0", [], 0, "+cu126 --index-url"),
         ("570.86, 12.0", [], 1, "ubuntu-drivers install nvidia:580-open"),
@@ -133,3 +134,6 @@ def test_the_install_picks_the_build_for_the_driver_or_stops(tmp_path, listed, n
     done = subprocess.run([*command, "--dry-run"], capture_output=True, **options)
     printed = done.stdout + done.stderr
     assert done.returncode == code and (said in printed if said else not printed)
+    is_gpu_box = not code and named != ["cpu"] and bool(listed or named)
+    assert ("fla-core==" in printed) == is_gpu_box
+    assert ("torch==" in printed) == ("--index-url" in said)

@@ -11,8 +11,8 @@ from tests.support.rig import assert_same_weights, further
 from tests.support.tiny import pair_rows
 
 SGD = {"optimizer": "sgd", "learning_rate": 0.05, "max_steps": 2}
-GRPO = {"name": "grpo", "group_size": 6, "max_new_tokens": 4, "beta": 0.1}
-GRPO["graders"] = [{"type": "regex", "pattern": "^.?[a-m]"}, "similarity"]
+GRPO = {"name": "grpo", "group_size": 4, "max_new_tokens": 4, "beta": 0.1}
+GRPO["graders"] = [{"type": "regex", "pattern": "[aeo]"}]
 
 
 def notices(run):
@@ -33,10 +33,11 @@ def notices(run):
     ids=lambda value: value["name"] if isinstance(value, dict) else value,
 )
 def test_a_job_ends_with_the_stock_paths_weights(rig, published, family, algorithm):
+    spec = {"algorithm": algorithm}
+    if algorithm == GRPO:  # or its few tokens would all be reasoning, which no grader reads
+        spec["chat_template_args"] = {"enable_thinking": False}
     fast, stock = (
-        rig.prepare(
-            published(family), pair_rows(), algorithm=algorithm, training=SGD | path
-        ).train()
+        rig.prepare(published(family), pair_rows(), **spec, training=SGD | path).train()
         for path in ({}, {"fast_path": False})
     )
     assert fast.plan.spec.training.fast_path and not notices(fast)
