@@ -19,7 +19,6 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks.shapes import write_model
 from core.models import sources
 from core.models.config import load_config, load_tokenizer, skeleton
 from core.models.loading import embedding_rows, load_base
@@ -28,6 +27,7 @@ from core.models.writing.whole_model import WholeModel
 from core.sizing.memory import frozen_bytes
 from core.sizing.shape import Shape
 from core.spec.weights import FourBit, LoraSpec
+from tests.support.shapes import write_model
 from worker.process.environment import stage_environment
 
 MIB = 2**20

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import pynvml
 
-from benchmarks.shapes import write_model
+from tests.support.shapes import write_model
 from tests.support.stack import Stack
 from tests.support.tiny import WORDS, jsonl
 from worker.devices.discovery import find_devices

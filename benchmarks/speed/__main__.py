@@ -21,11 +21,11 @@ from statistics import mean, median
 
 import torch
 
-from benchmarks.shapes import SHAPES, write_model
 from benchmarks.speed.arithmetic import matmul_rate
 from benchmarks.speed.workload import ALGORITHMS, Workload, make_rows, read_rows
 from core.planning.downloads import download_weights
 from core.protocol.tasks import JobTask
+from tests.support.shapes import SHAPES, write_model
 from worker.process.environment import stage_environment
 
 BEST_ON_A_CPU = {"sft": [1, 2], "dpo": [1, 2], "grpo": [2]}
