@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from core.errors import unsupported
+from core.export.formats import choose_exports
 from core.models import sources
 from core.models.config import check_same_weights, load_config, skeleton
 from core.models.loading import grow_embedding
@@ -19,7 +19,7 @@ from core.planning.lineage import resolve_lineage
 from core.protocol.tasks import PendingParent, PlanTask
 from core.sizing import precision
 from core.spec.hardware import Device
-from core.spec.job import Export, JobSpec
+from core.spec.job import JobSpec
 from core.spec.plan import Start
 
 
@@ -77,9 +77,7 @@ def _resolve_settings(
     precision.check_optimizer(spec, device)
     precision.check_offloading(spec, device)
     check_dropout(spec, lineage.lora, note)
-    exports: list[Export] = ["adapter", "merged"] if lineage.lora else ["merged"]
-    if not set(spec.exports or []) <= set(exports):
-        raise unsupported("exports", 'This job trains no adapter. Export "merged" alone.')
+    exports = choose_exports(spec.model_copy(update={"lora": lineage.lora}))
     length = schedule.max_length(spec, model.config, tokenizer)
     training = {"max_length": length}
     if spec.trains:
@@ -91,7 +89,7 @@ def _resolve_settings(
         "dtype": dtype,
         "export_dtype": dtype if spec.export_dtype == "auto" else spec.export_dtype,
         "attention": precision.choose_attention(spec, model, dtype, device),
-        "exports": sorted(set(spec.exports or exports)) if spec.makes_model else None,
+        "exports": exports if spec.makes_model else None,
         "training": spec.training.model_copy(update=training),
     }
     return spec.model_copy(update=resolved)

@@ -8,6 +8,7 @@ from core.planning import placement, schedule
 from core.planning.adapter import outline
 from core.planning.advice import advise
 from core.planning.diffusion import DiffusionPlanner
+from core.planning.disk import disk_needed, side_bytes
 from core.planning.draft import Draft, start_draft
 from core.planning.evaluate_job import add_baseline, compare_with_training
 from core.planning.evaluation import plan_evaluation
@@ -18,7 +19,6 @@ from core.planning.reading import read_data
 from core.planning.thinking import with_thinking_if_needed
 from core.planning.tokens import plan_vocabulary
 from core.protocol.tasks import PlanTask
-from core.sizing.disk import disk_needed, side_bytes
 from core.sizing.memory import Load, peak_memory
 from core.sizing.precision import device_needs
 from core.sizing.shape import Shape

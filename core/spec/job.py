@@ -1,6 +1,6 @@
 """The job spec: all that a user says about one job."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
@@ -142,7 +142,7 @@ class JobSpec(SpecSection):
     """How long and how fast to train."""
     evaluation: EvaluationSpec = EvaluationSpec()
     """What the report measures."""
-    exports: list[Export] | None = Field(None, min_length=1, max_length=2)
+    exports: list[Export] | None = Field(None, min_length=1, max_length=len(get_args(Export)))
     """What to export. Null is `merged`, and `adapter` where one is trained."""
     export_dtype: Literal["auto", Dtype] = "auto"
     """The precision of the merged weights. `auto` follows `dtype`."""

@@ -3,10 +3,12 @@
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from core.errors import TuneryError
+from core.export.entry import ModelSizes
+from core.export.formats import FORMATS
 from core.models import sources
 from core.models.probe import PROBE_TOKENS
 from core.protocol.tasks import PlanTask
-from core.sizing.memory import OPTIMIZER_BYTES, SHARE_OF_BOX, Load
+from core.sizing.memory import OPTIMIZER_BYTES, Load
 from core.sizing.shape import Shape
 from core.spec.job import JobSpec, TrainingSpec
 from core.spec.plan import ModelSource, Start
@@ -29,13 +31,11 @@ def disk_needed(
     spec: JobSpec, start: Start, shape: Shape, load: Load, steps: int, side: int, task: PlanTask
 ) -> int:
     """Returns the estimate, or refuses a job that the disk has no room for."""
-    needed = _peak_bytes(spec, start, shape, load, steps, side) if spec.makes_model else 0
-    assert spec.export_dtype != "auto"
-    size = DTYPE_BYTES[spec.export_dtype]
-    hosts = [device.host_memory_bytes for device in task.devices if device.kind == "cuda"]
-    merges = "merged" in (spec.exports or []) or (spec.trains and start.adapter_use == "merge")
-    if merges and any(host and size * shape.parameters > SHARE_OF_BOX * host for host in hosts):
-        needed += size * shape.expert_parameters  # the check writes them out again, stacked
+    needed = 0
+    if spec.makes_model:
+        sizes = _model_sizes(start, shape, load, side, task)
+        needed = _training_bytes(spec, start, load, steps, sizes)
+        needed += sum(FORMATS[name].size(spec, sizes) for name in spec.exports or [])
     if needed > task.free_disk_bytes:
         raise TuneryError(
             f"Checkpoints and exports need about {needed / 2**30:.2f} GiB, and the disk under "
@@ -46,31 +46,33 @@ def disk_needed(
     return needed
 
 
-def _peak_bytes(
-    spec: JobSpec, start: Start, shape: Shape, load: Load, steps: int, side: int
-) -> int:
-    assert spec.export_dtype != "auto"
-    unloaded = _unloaded_bytes(start.base, shape)
+def _model_sizes(start: Start, shape: Shape, load: Load, side: int, task: PlanTask) -> ModelSizes:
     # Training a tied head apart from its embedding gives the merge a matrix more.
     untied = shape.outputs * shape.hidden if load.adapter and load.adapter.trains_head else 0
+    hosts = [device.host_memory_bytes for device in task.devices if device.kind == "cuda"]
+    return ModelSizes(
+        shape=shape,
+        parameters=shape.parameters + untied,
+        adapter_parameters=load.adapter.parameters if load.adapter else 0,
+        unloaded_bytes=_unloaded_bytes(start.base, shape),
+        side_bytes=side,
+        host_memory_bytes=min(filter(None, hosts), default=None),
+    )
 
-    def whole_model(bytes_each: int) -> int:
-        return (shape.parameters + untied) * bytes_each + unloaded + side
 
+def _training_bytes(spec: JobSpec, start: Start, load: Load, steps: int, sizes: ModelSizes) -> int:
+    """Returns the most that checkpoints and a job's other working files take."""
+    shape = sizes.shape
     trained = load.adapter.parameters if load.adapter else shape.text_parameters
-    weights = 4 * trained + side if load.adapter else whole_model(4)
+    weights = sizes.adapter if load.adapter else sizes.whole_model(4)
     evidence = 4 * PROBE_TOKENS * shape.outputs  # what the export check compares with
     checkpoint = weights + trained * OPTIMIZER_BYTES[load.optimizer]
     checkpoint += evidence if spec.training.keep_best else 0
     total = _checkpoints_at_once(spec.training, steps) * checkpoint + 2 * evidence
     if load.reference == "adapter":
         total += 4 * trained
-    if load.adapter and "adapter" in (spec.exports or []):
-        total += weights
-    if "merged" in (spec.exports or []):
-        total += whole_model(DTYPE_BYTES[spec.export_dtype])
     if spec.trains and start.adapter_use == "merge":
-        total += whole_model(DTYPE_BYTES[load.dtype])
+        total += sizes.whole_model(DTYPE_BYTES[load.dtype])
     return int(total)
 
 
