@@ -1,4 +1,4 @@
-"""The diffusion sampler, giving completions as the causal one does."""
+"""Sampling from a diffusion model, with completions in the causal sampler's form."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,8 +12,11 @@ from core.spec.diffusion import Denoiser
 def stream_unmasked(
     model: Any, prompts: list[list[int]], seeds: list[Seed], sampling: Sampling, denoiser: Denoiser
 ) -> Iterator[list[Completion]]:
-    """`max_new_tokens` cuts a reply, and leaves the number of masks as it is: a model writes worst
-    at lengths that it has not seen. The completions have no log-probabilities."""
+    """Yields a completion for each prompt as it grows. They have no log-probabilities.
+
+    `max_new_tokens` cuts a completion short and does not change the number of masks, because a
+    model writes badly at lengths that it has not been trained on.
+    """
     settings = Unmasking.of(
         denoiser.model_dump(),
         temperature=sampling.temperature,
@@ -22,9 +25,9 @@ def stream_unmasked(
     )
     completions = [Completion() for _ in prompts]
     try:
-        for replies in unmask_in_steps(model, prompts, settings, seeds):
-            for completion, reply in zip(completions, replies, strict=True):
-                for token in reply[len(completion.ids) : sampling.max_new_tokens]:
+        for written in unmask_in_steps(model, prompts, settings, seeds):
+            for completion, ids in zip(completions, written, strict=True):
+                for token in ids[len(completion.ids) : sampling.max_new_tokens]:
                     if not completion.finished:
                         completion.ids.append(token)
                         completion.finished = sampling.has_ended(completion.ids)

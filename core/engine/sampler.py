@@ -8,6 +8,7 @@ takes any number of requests lazily. All three batch continuously; the parts are
 """
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from core.engine.patching import Patch, applied
 from core.engine.sampling.batching import continuously, in_fixed_batches
 from core.engine.sampling.cache import StepShape
 from core.engine.sampling.decoder import SlotDecoder
@@ -31,6 +33,7 @@ from core.engine.sampling.requests import (
     Sampling,
     Seed,
 )
+from core.engine.sampling.stand_ins import FEWEST_ROWS_TO_PACK, stand_ins
 
 __all__ = [
     "HELD_OUT_DRAWS",
@@ -87,31 +90,22 @@ def sample(
     """Returns one completion for each prompt. At most `at_once` are written at a time."""
     if not prompts:
         return []
-    asked = (model, prompts, seeds, sampling, prefill_tokens, agree)
-    *_, completions = stream(*asked, at_once=at_once, notify=notify)
-    return completions
+    order, requests, limits = _ordered(prompts, seeds, at_once or len(prompts), prefill_tokens)
+    finished = as_finished(model, requests, sampling, limits, agree, notify=notify)
+    completions = {order[index]: completion for index, completion in finished}
+    return [completions[at] for at in range(len(prompts))]
 
 
 def stream(
-    model: Any,
-    prompts: list[list[int]],
-    seeds: list[Seed],
-    sampling: Sampling,
-    prefill_tokens: int,
-    agree: Agree = _alone,
-    *,
-    at_once: int | None = None,
-    notify: Notify = _log.warning,
+    model: Any, prompts: list[list[int]], seeds: list[Seed], sampling: Sampling, prefill_tokens: int
 ) -> Iterator[list[Completion]]:
-    """Yields the list that `sample` returns, each time that some of its completions have grown."""
-    # Equal prompts become neighbours, and prompts that are read together need little padding.
-    order = sorted(range(len(prompts)), key=lambda at: (-len(prompts[at]), prompts[at]))
-    rows = min(at_once or len(prompts), len(prompts))
-    groups = sum(-(-count // rows) for count in Counter(map(tuple, prompts)).values())
-    limits = SamplerLimits(rows, len(prompts[order[0]]), prefill_tokens, min(groups, rows))
-    requests = (SampleRequest(prompts[at], seeds[at]) for at in order)
+    """Yields a completion for each prompt, each time that some of them have grown.
+
+    This is for chat, so it does not pack the weights, which would delay the first token.
+    """
+    order, requests, limits = _ordered(prompts, seeds, len(prompts), prefill_tokens)
     completions = [Completion() for _ in prompts]
-    for grown in _grow(model, requests, sampling, limits, agree, notify):
+    for grown in _grow(model, requests, sampling, limits, _alone, _log.warning, packs=False):
         for row in grown:
             completions[order[row.index]] = row.completion
         yield completions
@@ -131,8 +125,19 @@ def as_finished(
     Requests are taken as they are needed, so memory does not depend on how many there are. The
     model's weights and the autocast setting must stay as they are until the last is yielded.
     """
-    for grown in _grow(model, requests, sampling, limits, agree, notify):
+    for grown in _grow(model, requests, sampling, limits, agree, notify, packs=True):
         yield from ((row.index, row.completion) for row in grown if row.is_done)
+
+
+def _ordered(
+    prompts: list[list[int]], seeds: list[Seed], at_once: int, prefill_tokens: int
+) -> tuple[list[int], list[SampleRequest], SamplerLimits]:
+    """Sorts prompts so that equal ones are neighbours, and neighbours need little padding."""
+    order = sorted(range(len(prompts)), key=lambda at: (-len(prompts[at]), prompts[at]))
+    rows = min(at_once, len(prompts))
+    groups = sum(-(-count // rows) for count in Counter(map(tuple, prompts)).values())
+    limits = SamplerLimits(rows, len(prompts[order[0]]), prefill_tokens, min(groups, rows))
+    return order, [SampleRequest(prompts[at], seeds[at]) for at in order], limits
 
 
 @torch.no_grad()
@@ -143,12 +148,16 @@ def _grow(
     limits: SamplerLimits,
     agree: Agree,
     notify: Notify,
+    *,
+    packs: bool,
 ) -> Iterator[list[ActiveRow]]:
     """Yields the rows that have got a token, after each forward pass."""
     rows = _checked_rows(requests, sampling, limits)
     append_tokens = partial(_append_tokens, sampling, agree)
-    support = _support_of(model, agree, notify)
+    patches = stand_ins(model, packs=packs and limits.rows >= FEWEST_ROWS_TO_PACK)
+    support = _support_of(model, patches, agree, notify)
     if not support.slots:
+        del patches
         yield from in_fixed_batches(model, rows, limits, append_tokens)
         return
 
@@ -164,7 +173,13 @@ def _grow(
         own_tokens=sampling.max_new_tokens,
     )
     decoder = SlotDecoder(model, capacity, refuse_graph if support.graphs else None)
-    yield from continuously(model, decoder, rows, limits, append_tokens)
+    passes = continuously(model, decoder, rows, limits, append_tokens)
+    while True:
+        with applied(patches):  # Between passes the caller has the model as it was.
+            grown = next(passes, None)
+        if grown is None:
+            return
+        yield grown
 
 
 def _checked_rows(
@@ -179,9 +194,9 @@ def _checked_rows(
         yield ActiveRow(index, request, sampling)
 
 
-def _support_of(model: Any, agree: Agree, notify: Notify) -> _ModelSupport:
+def _support_of(model: Any, patches: list[Patch], agree: Agree, notify: Notify) -> _ModelSupport:
     if model not in _support:
-        reason = why_slots_cannot_serve(model)
+        reason = why_slots_cannot_serve(model, patches)
         is_served = bool(agree(torch.tensor([int(reason is None)], device=model.device)))
         if not is_served:
             notify(
@@ -218,10 +233,22 @@ def draw(log_probs: torch.Tensor, uniform: torch.Tensor, top_k: int, top_p: floa
     probs, order = log_probs.exp(), None
     if top_k or top_p < 1:
         probs, order = _likeliest(probs, top_k, top_p)
-    cumulative = probs.cumsum(dim=-1, dtype=torch.float64)
-    picks = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
-    picks = picks.clamp(max=probs.shape[1] - 1)  # for NaN logits, which the caller will report
+    # A block of tokens is drawn, and then a token in it. This saves a running sum over them all.
+    blocks = probs.unflatten(1, (-1, math.gcd(probs.shape[1], 256)))
+    block, within = _passed_at(blocks.sum(dim=2), uniform[:, None])
+    chosen = blocks.gather(1, block[:, :, None].expand(-1, -1, blocks.shape[2]))[:, 0]
+    picks = block * blocks.shape[2] + _passed_at(chosen, within)[0]
     return (picks if order is None else order.gather(1, picks))[:, 0]
+
+
+def _passed_at(weights: torch.Tensor, share: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the entry in which a row passes `share` of its sum, and how far into it that is."""
+    cumulative = weights.cumsum(dim=1, dtype=torch.float64)
+    target = share * cumulative[:, -1:]
+    entry = torch.searchsorted(cumulative, target, right=True)
+    entry = entry.clamp(max=weights.shape[1] - 1)  # for NaN logits, which the caller will report
+    beyond = (cumulative.gather(1, entry) - target) / weights.gather(1, entry)
+    return entry, (1 - beyond).clamp(min=0)
 
 
 def _likeliest(probs: torch.Tensor, top_k: int, top_p: float) -> tuple[torch.Tensor, torch.Tensor]:

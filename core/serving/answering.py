@@ -14,7 +14,7 @@ from core.serving.bounds import bounded_memory
 from core.serving.finding import Finder, Model
 from core.serving.loading import Loader
 from core.serving.sizing import dtype_on, peak_bytes
-from core.serving.writing import Answer, not_a_number, write
+from core.serving.writing import CompletionStream, not_a_number, write
 from core.spec.chat import DEFAULT_MAX_TOKENS, ChatRequest, ScoreRequest
 from core.spec.plan import Head
 
@@ -84,7 +84,10 @@ def _chatting(model: Model, request: ChatRequest) -> _Work:
         what = f"The prompt has {len(prompt)} tokens, and the answer up to {max_tokens}"
         raise _too_long(what, model, fix, "messages")
     # Here, where memory is bounded, since an answer runs the template.
-    answers = [Answer(n, conversations, model.stop_ids, request, prompt) for n in range(request.n)]
+    answers = [
+        CompletionStream(n, conversations, model.stop_ids, request, prompt)
+        for n in range(request.n)
+    ]
 
     def run(loaded: Any, send: Send, is_wanted: IsWanted) -> Done:
         completions: list[Completion] = []

@@ -1,4 +1,4 @@
-"""Writing answers to a prompt's ids, and cutting them into pieces of text that will not change."""
+"""Writing a chat request's completions, and cutting them into pieces that are safe to stream."""
 
 import json
 import math
@@ -25,7 +25,7 @@ _PART_OF_A_CHARACTER = "\ufffd"
 def write(
     loaded: Any, model: Model, prompt: list[int], request: ChatRequest, max_tokens: int
 ) -> Iterator[list[Completion]]:
-    """The `n` answers, each time that they have grown."""
+    """Yields the request's `n` completions, each time that they have grown."""
     assert model.conversations
     sampling = Sampling(
         max_new_tokens=max_tokens,
@@ -41,11 +41,11 @@ def write(
     if model.denoiser:
         denoiser = model.denoiser.changed(request.diffusion)
         return stream_unmasked(loaded, [prompt] * request.n, seeds, sampling, denoiser)
-    return stream(loaded, [prompt] * request.n, seeds, sampling, PREFILL_TOKENS * request.n)
+    return stream(loaded, [prompt] * request.n, seeds, sampling, PREFILL_TOKENS)
 
 
-class Answer:
-    """One of a request's answers, and how much of it has been sent."""
+class CompletionStream:
+    """Turns one growing completion into pieces of text, and remembers what has been sent."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Answer:
         self._tokens_sent, self._has_ended = 0, False
 
     def piece(self, completion: Completion, *, is_last: bool = False) -> Piece | None:
-        """Returns what is new and sure to stay, if anything is."""
+        """Returns the new text that later tokens cannot change, or None if there is none."""
         if self._has_ended:
             return None
         if not all(map(math.isfinite, completion.log_probs[self._tokens_sent :])):
@@ -121,7 +121,7 @@ class Answer:
         return found
 
     def _token_text(self, before: list[int], token: int) -> str:
-        """After the token before it, since SentencePiece drops the space that starts a text."""
+        """Decodes a token after the one before it, as SentencePiece drops a leading space."""
         decode = self._conversations.decode
         lead, both = decode(before), decode([*before, token])
         return decode([token]) if _PART_OF_A_CHARACTER in lead else both.removeprefix(lead)

@@ -4,7 +4,8 @@ The rows of a group read their prompt's keys in one matrix product, so those key
 nor read more than once. One softmax then covers the prompt's scores and the row's own.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from typing import Any
@@ -15,7 +16,17 @@ from transformers import AttentionInterface, AttentionMaskInterface, Cache
 from core.engine.sampling.cache import LayerSlots, SlotCache, StepShape
 
 SLOT_ATTENTION = "sampler_slots"
-current_step: ContextVar["StepCache"] = ContextVar("current_step")
+_step: ContextVar["StepCache"] = ContextVar("step")
+
+
+@contextmanager
+def during(step: "StepCache") -> Iterator[None]:
+    """Tells attention, which models do not hand their cache, which step it is part of."""
+    token = _step.set(step)
+    try:
+        yield
+    finally:
+        _step.reset(token)
 
 
 @dataclass(frozen=True)
@@ -131,13 +142,13 @@ def _attend(
 ) -> tuple[torch.Tensor, None]:
     if settings.get("position_bias") is not None:
         raise NotImplementedError("its attention has a position bias")
-    step = current_step.get()
+    step = _step.get()
     slots = step.slots_of(key, value)
     index = step.index_for(slots)
     rows, heads, _, width = query.shape
     with torch.autocast(query.device.type, enabled=False):
         queries = query.reshape(rows * key.shape[1], -1, width).to(slots.own_keys.dtype)
-        scores = _over_both_parts(queries, slots, index).view(rows, heads, -1)
+        scores = _scores(queries, slots, index).view(rows, heads, -1)
         scores *= width**-0.5 if scaling is None else scaling
         if cap := settings.get("softcap"):
             scores.div_(cap).tanh_().mul_(cap)
@@ -151,7 +162,7 @@ def _attend(
     return output.view(rows, 1, heads, -1).to(value.dtype), None
 
 
-def _over_both_parts(queries: torch.Tensor, slots: LayerSlots, index: _StepIndex) -> torch.Tensor:
+def _scores(queries: torch.Tensor, slots: LayerSlots, index: _StepIndex) -> torch.Tensor:
     """Returns the scores of the prompt's keys, followed by those of the row's own."""
     keys = slots.prompt_keys[: index.shape.prompts, :, : index.prompt_tokens].flatten(0, 1)
     own_keys = slots.own_keys[: index.shape.rows, :, : index.own_tokens].flatten(0, 1)

@@ -2,16 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
 
-from core.engine.sampling.attention import SLOT_ATTENTION, StepCache, StepInputs, current_step
+from core.engine.patching import applied, attention_patches
+from core.engine.sampling.attention import SLOT_ATTENTION, StepCache, StepInputs, during
 from core.engine.sampling.cache import SlotCache, StepShape
 from core.engine.sampling.graphs import GraphedStep
 from core.engine.sampling.plain import next_logits
@@ -46,8 +45,7 @@ class SlotDecoder:
         self._prompts: dict[int, ReadPrompt] = {}  # by slot
         self._inputs = torch.zeros(capacity.rows, 5, dtype=torch.long, device=model.device)
         self._graphed = GraphedStep(capacity, refuse_graph) if refuse_graph else None
-        held = (vars(module).get("config") for module in model.modules())
-        self._configs = list({id(c): c for c in held if isinstance(c, PreTrainedConfig)}.values())
+        self._attention = attention_patches(model, SLOT_ATTENTION)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -118,23 +116,9 @@ class SlotDecoder:
     def _forward(self, shape: StepShape) -> torch.Tensor:
         inputs = StepInputs(*self._inputs[: shape.rows].T.contiguous())
         positions = inputs.prompt_lengths + inputs.own_lengths
-        with self._attending_to(StepCache(self._cache, shape, inputs)) as cache:
-            ids = inputs.tokens[:, None]
+        cache, ids = StepCache(self._cache, shape, inputs), inputs.tokens[:, None]
+        with applied(self._attention), during(cache):
             return next_logits(self._model, ids, positions[:, None], None, cache)[0]
-
-    @contextmanager
-    def _attending_to(self, cache: StepCache) -> Iterator[StepCache]:
-        """Switches the model's attention for one step, so that it is its own between steps."""
-        before = [config._attn_implementation_internal for config in self._configs]
-        token = current_step.set(cache)
-        for config in self._configs:
-            vars(config)["_attn_implementation_internal"] = SLOT_ATTENTION
-        try:
-            yield cache
-        finally:
-            current_step.reset(token)
-            for config, name in zip(self._configs, before, strict=True):
-                vars(config)["_attn_implementation_internal"] = name
 
 
 def _first_free(taken: dict[int, Any]) -> int:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from core.engine.patching import Patch, applied
 from core.engine.sampling.batching import read_prompts
 from core.engine.sampling.cache import StepShape
 from core.engine.sampling.decoder import SlotDecoder
@@ -16,7 +17,7 @@ STEPS = 2  # The second reads the keys and states that the first has written.
 IN_32_BITS, IN_FEWER_BITS = 0.005, 0.15
 
 
-def why_slots_cannot_serve(model: Any) -> str | None:
+def why_slots_cannot_serve(model: Any, stand_ins: list[Patch]) -> str | None:
     """Returns the reason why the model must take the plain path, if there is one."""
     if not unwrapped(model)._can_set_attn_implementation():
         return "its attention does not go through transformers' attention interface"
@@ -25,7 +26,8 @@ def why_slots_cannot_serve(model: Any) -> str | None:
     prompts, tokens = [ids[:5], ids[5:7]], [ids[7:10], ids[10:13]]
     expected = _with_own_cache(model, prompts, tokens)
     try:
-        found = _with_slots(model, prompts, tokens)
+        with applied(stand_ins):
+            found = _with_slots(model, prompts, tokens)
     except torch.OutOfMemoryError:
         raise
     except NotImplementedError as error:

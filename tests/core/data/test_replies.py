@@ -8,7 +8,7 @@ from core.data.inference import Conversations, read_prompt
 from core.data.replies.probing import read_reply_format
 from core.engine.sampler import Completion, Sampling
 from core.evaluation.answering import as_answer
-from core.serving.writing import Answer
+from core.serving.writing import CompletionStream
 from core.spec.chat import ChatRequest
 from tests.core.data.test_masks import Tokens, call, chat
 from tests.core.data.test_real_templates import TOOLS, tokens_for
@@ -46,7 +46,7 @@ class Model:
     def chat(self, text, **fields):
         request, ids = ChatRequest(model="x", messages=ASKED, **fields), self.completion(text).ids
         prompt = self.conversations.prompt_ids(ASKED, request.tools)
-        answer = Answer(0, self.conversations, self.stop_ids, request, prompt)
+        answer = CompletionStream(0, self.conversations, self.stop_ids, request, prompt)
         pieces = [answer.piece(Completion(ids[:n], [0.0] * n)) for n in range(1, len(ids))]
         return list(filter(None, [*pieces, answer.piece(self.completion(text), is_last=True)]))
 

@@ -1,12 +1,14 @@
 from dataclasses import replace
 from itertools import count, islice
+from unittest.mock import Mock
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, BloomConfig, Llama4TextConfig
+from transformers import AutoModelForCausalLM, BloomConfig, Llama4TextConfig, Qwen2Config
 
 from core.engine import sampler
+from core.engine.kernel_choice import KernelChoice, Kernels
 from core.engine.sampler import (
     SampleRequest,
     SamplerLimits,
@@ -16,7 +18,7 @@ from core.engine.sampler import (
     sample,
     stream,
 )
-from core.engine.sampling import attention
+from core.engine.sampling import attention, stand_ins
 from core.engine.sampling.cache import SlotCache
 from tests.support.sampling import PROMPTS, SEEDS, UNEQUAL, gap_from_forward_pass, load
 from tests.support.tiny import FAMILIES, SIZES
@@ -94,6 +96,29 @@ def test_an_adapter_takes_part_and_the_model_keeps_its_own_attention(tiny):
     assert check_against_the_model(model) == []
     for _ in stream(model, PROMPTS, SEEDS, Sampling(3, [], str), 1000):
         assert model.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize("room, count", [(2**30, 8), (2 * 4 * 96 * 128, 2)], ids=["all", "some"])
+def test_packed_weights_follow_the_adapter_and_leave_the_model_as_it_was(monkeypatch, room, count):
+    choice = KernelChoice(float32=Kernels(many_rows="torch", few_rows="onednn_packed"))
+    packed = Mock(wraps=stand_ins.pack)
+    monkeypatch.setattr(stand_ins, "kernels_in_use", lambda: choice)
+    monkeypatch.setattr(stand_ins, "MOST_PACKED_BYTES", room)
+    monkeypatch.setattr(stand_ins, "pack", packed)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 96, "intermediate_size": 128, "num_hidden_layers": 1}
+    config = Qwen2Config(**sizes, vocab_size=340, num_attention_heads=2, num_key_value_heads=2)
+    lora = LoraConfig(target_modules=["q_proj", "v_proj", "up_proj"], lora_alpha=32)
+    model = get_peft_model(AutoModelForCausalLM.from_config(config), lora).eval()
+    prompts, seeds, notices = [*PROMPTS, [8]], [*SEEDS, (8,)], []
+    for _ in range(2):  # as if an update had come between two rollouts
+        for name, weight in model.named_parameters():
+            if "lora_B" in name or "bias" in name:
+                weight.data.normal_(std=0.2)
+        found = sample(model, prompts, seeds, UNEQUAL, 64, notify=notices.append)
+        assert not any("forward" in vars(module) for module in model.modules())
+        assert gap_from_forward_pass(model, prompts, found, UNEQUAL.temperature) < 1e-4
+    assert notices == [] and packed.call_count == 2 * count
 
 
 def test_a_model_with_attention_of_its_own_takes_the_plain_path_and_says_so_once():
@@ -186,6 +211,17 @@ def test_draws_follow_the_distribution_that_top_k_and_top_p_leave(top_k, top_p, 
     log_probs = torch.tensor([0.1, 0.4, 0.0, 0.3, 0.2]).log().expand(1000, 5)
     tokens = draw(log_probs, torch.arange(1000, dtype=torch.float64) / 1000, top_k, top_p)
     assert (tokens.bincount(minlength=5) / 1000).tolist() == pytest.approx(expected, abs=2e-3)
+
+
+@pytest.mark.parametrize("vocabulary", [257, 1000, 1024])
+def test_a_draw_by_blocks_picks_the_token_that_a_running_sum_would(vocabulary):
+    random = torch.Generator().manual_seed(0)
+    logits = 3 * torch.randn(200, vocabulary, generator=random)
+    log_probs = logits.index_fill(1, torch.arange(0, vocabulary, 3), -torch.inf).log_softmax(dim=1)
+    uniform = torch.rand(200, dtype=torch.float64, generator=random)
+    uniform[0] = 0
+    expected = (log_probs.double().exp().cumsum(dim=1) <= uniform[:, None]).sum(dim=1)
+    assert draw(log_probs, uniform, 0, 1).equal(expected)
 
 
 @pytest.mark.parametrize("top_p", [0.3, 0.99])

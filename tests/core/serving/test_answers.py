@@ -20,7 +20,7 @@ from core.protocol.chat import Piece, Question, ServingTask, Trained
 from core.protocol.tasks import Parent
 from core.serving import loading
 from core.serving.answering import Answerer
-from core.serving.writing import Answer
+from core.serving.writing import CompletionStream
 from core.spec.chat import ChatRequest, ScoreRequest
 from tests.support.rig import CPU, Rig, further
 from tests.support.tiny import TEMPLATE, make_model, make_tokenizer, pair_rows
@@ -332,7 +332,7 @@ def test_pieces_hold_whole_characters_and_no_stop_text_or_tool_call(
     model = Desk(shop).answerer._finder.find(str(bare), None, "tokens")
     assert model.conversations.prompt_ids(ASKED, TOOLS)
     request = ChatRequest(model="x", messages=ASKED, **fields)
-    answer = Answer(0, model.conversations, [1], request, [0])
+    answer = CompletionStream(0, model.conversations, [1], request, [0])
     ids = [*model.tokenizer(written, add_special_tokens=False)["input_ids"], 1]
     grown = [Completion(ids[:n], [0.0] * n, finished=n == len(ids)) for n in range(1, len(ids) + 1)]
     pieces = list(filter(None, map(answer.piece, grown)))

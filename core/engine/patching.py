@@ -1,0 +1,30 @@
+"""Replacing parts of a model for a while, and putting them back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+Patch = tuple[dict[str, Any], str, Any]  # an object's attributes, a name, and its value for now
+
+
+@contextmanager
+def applied(patches: list[Patch]) -> Iterator[None]:
+    before = [holder.get(name) for holder, name, _ in patches]
+    for holder, name, value in patches:
+        holder[name] = value
+    try:
+        yield
+    finally:
+        for (holder, name, _), value in zip(patches, before, strict=True):
+            holder[name] = value
+            if value is None:
+                del holder[name]
+
+
+def attention_patches(model: Any, implementation: str) -> list[Patch]:
+    """Returns the patches that make each of a model's configs name an attention implementation."""
+    held = (vars(module).get("config") for module in model.modules())
+    configs = {id(config): config for config in held if isinstance(config, PreTrainedConfig)}
+    return [(vars(c), "_attn_implementation_internal", implementation) for c in configs.values()]
