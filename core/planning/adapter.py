@@ -1,4 +1,4 @@
-"""The adapter that a job will train, on the model's skeleton: checked, counted and sized."""
+"""Checks and sizes the adapter that a job will train, using the model's skeleton."""
 
 import re
 from collections.abc import Callable
@@ -26,7 +26,7 @@ Note = Callable[[str], None]
 
 
 def check_adapter(spec: JobSpec, start: Start, model: PreTrainedModel, device: Device) -> None:
-    """Refuses now what the libraries would fail on, or get wrong, once the job held a device."""
+    """Refuses settings that peft or bitsandbytes would fail on, or get wrong, in training."""
     skipped = spec.quantization.skip_modules if spec.quantization else []
     if not stored_quantization(model.config):
         check_names(model, skipped, {"linear", "head"}, "quantization.skip_modules")
@@ -77,6 +77,7 @@ def settle_quantization(
 
 
 def check_dropout(spec: JobSpec, lora: LoraSpec | None, note: Note) -> None:
+    """Refuses LoRA dropout if the algorithm turns dropout off. Inherited dropout only warns."""
     if spec.allows_dropout or lora is None or not lora.dropout:
         return
     problem = f"{spec.algorithm.name} trains with all dropout off"
@@ -88,7 +89,7 @@ def check_dropout(spec: JobSpec, lora: LoraSpec | None, note: Note) -> None:
 def outline(
     spec: JobSpec, start: Start, model: PreTrainedModel, token_ids: list[int], note: Note
 ) -> tuple[LoraPlan | None, Adapter | None]:
-    """What the adapter touches, for the user and for the memory estimate."""
+    """Adds the adapter to the skeleton, and describes it for the plan and the memory estimate."""
     if not spec.trains:
         return LoraPlan(modules=[], trainable_parameters=0), Adapter(0, 0, 0)
     if spec.lora is None:
@@ -162,7 +163,7 @@ class _Layers:
         return rules_out_fused_experts(lora) if is_open else None
 
     def not_adapted(self, adapted: set[str], lora: LoraSpec, start: Start) -> dict[str, str]:
-        """Returns the reason for each, with * for the numbers in its name."""
+        """Returns why each layer has no adapter. Numbers in a layer's name become *."""
         reasons = dict.fromkeys([*self._linear, *self._fused], "lora.targets does not name it")
         experts = [*self._fused, *filter(parts.is_separate_expert, self._linear)]
         if field := self.obstacle_to_experts(lora, start):

@@ -1,7 +1,7 @@
-"""Correcting a plan's memory estimate by what earlier jobs really took on the same kind of card.
+"""Corrects a plan's memory estimate by what earlier jobs really used on the same kind of device.
 
-The planner works with uncorrected estimates. It is shown each device with as much memory as the
-largest estimate that really fits there, and its result is then scaled.
+The planner works with uncorrected estimates. So each device's memory is first scaled to the largest
+estimate that really fits there, and the planner's result is then scaled back.
 """
 
 from core.errors import TuneryError
@@ -40,6 +40,7 @@ def memory_factor(device: Device, peaks: list[MeasuredPeak], estimate: int) -> f
 
 
 def make_corrected_plan(task: PlanTask) -> Plan:
+    """Makes a plan whose memory estimate is corrected by the peaks of earlier jobs."""
     real = {(device.worker, device.id): device for device in task.devices}
     shown = [_as_the_planner_sees_it(device, task.peaks) for device in task.devices]
     planned_for = best_device(JobSpec.model_validate(task.spec), shown)

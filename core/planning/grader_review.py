@@ -64,14 +64,15 @@ class _Affected:
 class GraderReview:
     """Sees every row that the graders can use, and keeps the first few to try answers on."""
 
-    def __init__(self, graders: list[Grader], panel: GraderSet) -> None:
+    def __init__(self, graders: list[Grader], grader_set: GraderSet) -> None:
         self.first_rows: list[Answer] = []
-        self._graders, self._panel, self._rows = graders, panel, 0
+        self._graders, self._grader_set, self._rows = graders, grader_set, 0
         self._affected: dict[tuple[int, str], _Affected] = defaultdict(_Affected)
         self._references: dict[int, set[str]] = defaultdict(set)  # up to two for each grader
         self._problem_of: dict[tuple[int, str], str | None] = {}
 
     def add(self, row: Answer) -> None:
+        """Checks one row's reference against each grader."""
         self._rows += 1
         if len(self.first_rows) < TRIED_ROWS:
             self.first_rows.append(row)
@@ -88,6 +89,7 @@ class GraderReview:
                 affected.first = affected.first or f"line {row.line}: {quoted_end(reference)}"
 
     def warnings(self, spec: JobSpec, count_tokens: Callable[[str], int]) -> Iterator[str]:
+        """Yields the warnings, once every row has been added."""
         for (index, problem), affected in self._affected.items():
             yield (
                 f"On {affected.rows} of {self._rows} rows (first at {affected.first}), the grader "
@@ -108,11 +110,11 @@ class GraderReview:
         grader = self._graders[index]
         if isinstance(grader, ExactGrader | ContainsGrader):
             return _text_problem(grader, reference)
-        restated = self._panel.restated_reference(index, row)
+        restated = self._grader_set.restated_reference(index, row)
         if restated is None:
             return None
         if (index, restated) not in self._problem_of:  # many rows want the same value
-            is_right = self._panel.score(
+            is_right = self._grader_set.score(
                 index, _answered(row, rf"So it is $\boxed{{{restated}}}$.")
             )
             self._problem_of[index, restated] = None if is_right else _NOT_RESTATED
@@ -146,7 +148,7 @@ class GraderReview:
         for tried, answer in enumerate(_trial_answers(self.first_rows), 1):  # noqa: B007
             try:
                 sized = replace(answer, tokens=count_tokens(answer.completion))
-                scores.add(self._panel.score(index, sized))
+                scores.add(self._grader_set.score(index, sized))
             except TuneryError as error:
                 return (
                     f"fails on the answer {quoted_end(answer.completion)}, and would fail the job "
@@ -163,11 +165,11 @@ class GraderReview:
         )
 
     def _wide_tolerance(self, index: int) -> str | None:
-        rows = {self._panel.restated_reference(index, row): row for row in self.first_rows}
+        rows = {self._grader_set.restated_reference(index, row): row for row in self.first_rows}
         wrong = [
             _answered(rows[own], rf"\boxed{{{other}}}") for own, other in permutations(rows, 2)
         ]
-        if len(rows) < 3 or not all(self._panel.score(index, answer) for answer in wrong):
+        if len(rows) < 3 or not all(self._grader_set.score(index, answer) for answer in wrong):
             return None
         return (
             "gives 1 to each of the first rows for the other rows' answers. Lower its `tolerance` "

@@ -7,31 +7,13 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from core.data.tokens import tokenize
-from core.errors import TuneryError
 from core.graders import Answer, GraderSet
-from core.models.resolving import ModelQuery, resolve_reward_model
 from core.planning.grader_review import STOCK_ANSWER, GraderReview
 from core.protocol.tasks import PlanTask
 from core.spec.data_summary import GraderPreview
 from core.spec.formula import names_in
 from core.spec.graders import ComparingGrader, FormulaGrader, Grader, RewardModelGrader
 from core.spec.job import JobSpec
-from core.spec.plan import Start
-
-
-def find_reward_models(graders: list[Grader], task: PlanTask, param: str) -> dict[str, Start]:
-    found = {}
-    for index, grader in enumerate(graders):
-        if isinstance(grader, RewardModelGrader):
-            query = ModelQuery(grader.model, task.reward_models.get(grader.model), grader.revision)
-            try:
-                found[grader.label] = resolve_reward_model(query, task.access)
-            except TuneryError as error:
-                field = "revision" if error.param == "revision" else "model"
-                error.param = f"{param}.{index}.{field}"
-                error.message = f"In the grader '{grader.label}': {error.message}"
-                raise
-    return found
 
 
 class GraderTrials:
@@ -41,13 +23,16 @@ class GraderTrials:
         self, graders: list[Grader], task: PlanTask, param: str = "algorithm.graders"
     ) -> None:
         self._graders = graders
-        self.panel = GraderSet(graders, task.access, lambda _, answers: [0.0] * len(answers), param)
-        self._review = GraderReview(graders, self.panel)
+        self.grader_set = GraderSet(
+            graders, task.access, lambda _, answers: [0.0] * len(answers), param
+        )
+        self._review = GraderReview(graders, self.grader_set)
         self._kept = self._review.first_rows
 
     def check(self, about: dict[str, Any]) -> None:
+        """Checks that one row holds what the graders read."""
         answer = Answer(**about)
-        self.panel.check_row(answer)
+        self.grader_set.check_row(answer)
         self._review.add(answer)
 
     def warn(
@@ -62,12 +47,13 @@ class GraderTrials:
     def preview(
         self, count_tokens: Callable[[str], int], note: Callable[[str], None]
     ) -> list[GraderPreview]:
+        """Grades the first rows' own completions, for the plan to show."""
         texts = [STOCK_ANSWER if row.reference is None else row.reference for row in self._kept]
         answers = [
             replace(row, completion=text, tokens=count_tokens(text), opened_thinking=False)
             for row, text in zip(self._kept, texts, strict=True)
         ]
-        scores = self.panel.grade(answers).scores
+        scores = self.grader_set.grade(answers).scores
         has_replies = all(row.reference is not None for row in self._kept)
         for grader in self._graders:
             needs = names_in(grader.formula) if isinstance(grader, FormulaGrader) else set()

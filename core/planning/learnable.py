@@ -28,8 +28,10 @@ def settle_trained_tokens(
     data: PreparedData,
     note: Note,
 ) -> None:
-    """Sets which rows of the embedding and the head train beside the adapter, now that the data has
-    been read. `model` is the skeleton, with no adapter yet."""
+    """Chooses the rows of the embedding and the head that train along with the adapter.
+
+    It runs after the data has been read. `model` is the skeleton, with no adapter yet.
+    """
     if not data.has_conversations:  # the template's markers are not in documents
         vocabulary.trained_token_ids = tokenizer.convert_tokens_to_ids(vocabulary.added_tokens)
     if not spec.trains or start.head == "score":
@@ -59,8 +61,11 @@ def settle_trained_tokens(
 def _add_markers_in_loss(
     vocabulary: Vocabulary, tokenizer: PreTrainedTokenizerBase, ids: frozenset[int]
 ) -> None:
-    """A model that never learnt a template's end of turn has not learnt its markers of thoughts and
-    calls either. Their rows may still hold random first values, which no look can tell."""
+    """Trains the template's other markers too, if its end-of-turn token needs training.
+
+    A model that never learnt that token has not learnt the markers of thinking and tool calls
+    either. Their rows may still hold random initial values, which look like trained ones.
+    """
     trained, template = set(vocabulary.trained_token_ids), str(tokenizer.chat_template)
     if vocabulary.stop_ids[0] in trained:
         markers = {
@@ -79,6 +84,7 @@ def _look_at_rows(
     ids: frozenset[int],
     note: Note,
 ) -> set[int]:
+    """Returns those of `ids` that the base never learnt, or warns that it cannot tell."""
     added = set(tokenizer.added_tokens_decoder)
     doubtful = (ids & added) - set(vocabulary.stop_ids)
     if not sources.has_weights(start.base):
@@ -113,7 +119,9 @@ def _stored_matrices(start: Start, model: PreTrainedModel) -> list[Stored] | Non
         return None
     files = WeightFiles(start.base)
     groups = ParameterMap(files, model).by_parameter
-    layers = [model.get_input_embeddings(), *[model.get_output_embeddings()] * (not is_tied(model))]
+    layers = [model.get_input_embeddings()]
+    if not is_tied(model):
+        layers.append(model.get_output_embeddings())
     matrices = []
     for layer in layers:
         weight = getattr(layer, "weight", None)
@@ -129,6 +137,7 @@ def _stored_matrices(start: Start, model: PreTrainedModel) -> list[Stored] | Non
 
 
 def _rows_of_adapter(start: Start) -> set[int]:
+    """Returns the rows of the embedding that the starting adapter trains."""
     assert start.adapter
     settings = adapter_settings(sources.small_files(start.adapter))
     rows = settings.get("trainable_token_indices") or []
@@ -142,7 +151,10 @@ def _warn_of_special_tokens(
     ids: frozenset[int],
     note: Note,
 ) -> None:
-    """The template's own markers are left alone: servers that parse them know to keep them."""
+    """Warns of special tokens in completions, which servers would drop when they decode.
+
+    The template's own markers get no warning, since servers that parse them keep them.
+    """
     template, named = str(tokenizer.chat_template), spec.special_tokens.additional
     dropped = [
         id
@@ -160,4 +172,5 @@ def _warn_of_special_tokens(
 
 def _shown(tokenizer: PreTrainedTokenizerBase, ids: Collection[int]) -> str:
     tokens = " ".join(tokenizer.convert_ids_to_tokens(sorted(ids)[:_SHOWN_TOKENS]))
-    return tokens + f" and {len(ids) - _SHOWN_TOKENS} more" * (len(ids) > _SHOWN_TOKENS)
+    more = len(ids) - _SHOWN_TOKENS
+    return f"{tokens} and {more} more" if more > 0 else tokens

@@ -1,4 +1,4 @@
-"""Which of the workers' devices a job is planned for, and how several of them share it."""
+"""Chooses the device that a job is planned for, and how several devices would share the job."""
 
 from collections import defaultdict
 
@@ -9,7 +9,10 @@ from core.spec.resources import Strategy
 
 
 def best_device(spec: JobSpec, devices: list[Device]) -> Device:
-    """The weakest of the best `resources.devices` devices that one worker has."""
+    """Returns the device to plan for: the best one that a worker has.
+
+    For a job on several devices, it is the weakest of the best set that one worker has.
+    """
     workers: dict[str | None, dict[str, Device]] = defaultdict(dict)
     count = spec.resources.devices
     for device in devices:
@@ -34,7 +37,7 @@ def _strength(device: Device) -> tuple[bool, int, float]:
 
 
 def strategies(spec: JobSpec, device: Device) -> list[Strategy]:
-    """Those that the job may use, the fastest first."""
+    """Returns the strategies that the job may use, the fastest first."""
     asked, count = spec.resources.strategy, spec.resources.devices
     if count == 1 and asked in ("sharded", "layers"):
         raise unsupported("resources.strategy", f"{asked} needs several devices. Ask for more.")
@@ -54,6 +57,7 @@ def strategies(spec: JobSpec, device: Device) -> list[Strategy]:
 
 
 def _cannot_shard(spec: JobSpec) -> str | None:
+    """Returns why the job's weights cannot be sharded, or None if they can."""
     if spec.quantization:
         return "cannot divide quantised weights"
     if spec.lora and (spec.lora.dora or spec.lora.modules_to_save or spec.lora.bias != "none"):

@@ -1,4 +1,4 @@
-"""The held-out prompts that a report's two models answer: read again, checked and tokenised."""
+"""Reads, checks and tokenises the held-out prompts that the report's two models complete."""
 
 from collections.abc import Callable
 from itertools import islice
@@ -46,7 +46,7 @@ class HeldOutPrompts:
             self._examples = {r: e for r, e in self._examples.items() if e.text is None}
 
     def longest_reply(self) -> int:
-        """Returns the length in tokens of the longest reply, or 0 if no row has one."""
+        """Returns the length in tokens of the longest completion, or 0 if no row has one."""
         rows = [example for example in self._examples.values() if example.text is None]
         replies = [reply for _, reply in map(prompt_and_reference, rows) if reply]
         return max(map(len, tokenize(self._tokenizer, replies)), default=0)
@@ -82,7 +82,7 @@ class HeldOutPrompts:
         spec, kept = self._plan.spec, {}
         graders = spec.evaluation.graders
         trials = GraderTrials(graders, self._task, "evaluation.graders")
-        with trials.panel:
+        with trials.grader_set:
             encoder = PromptEncoder(
                 self._tokenizer,
                 Encoder(self._tokenizer, self._plan.vocabulary, spec.training.max_length),
@@ -106,4 +106,4 @@ class HeldOutPrompts:
 
 
 def _said_before(_warning: str) -> None:
-    """The first pass has noted all that there is to say of the file."""
+    """Drops a warning, because the first pass over the file has given it already."""

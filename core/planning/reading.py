@@ -72,7 +72,7 @@ def _read_prompts(
     """Reads the prompts of RL, tries the graders on them, and leaves room for the completions."""
     training, tokenizer = draft.spec.training, draft.tokenizer
     trials, room = GraderTrials(algorithm.graders, draft.task), algorithm.max_new_tokens
-    with trials.panel:
+    with trials.grader_set:
         prompts = PromptEncoder(
             tokenizer, replies, algorithm.name, training.max_length - room, trials.check
         )

@@ -23,8 +23,11 @@ _SAMPLED_ROWS, _MOST_SUSPECTS, _ROWS_AT_ONCE = 1024, 2048, 2048
 
 
 def untrained_rows(matrix: Stored, ids: Collection[int], suspects: Collection[int]) -> set[int]:
-    """Returns those of `ids` whose rows look untrained. `suspects` are other rows that often are,
-    such as those of added tokens, among which such a row's twin is most likely found."""
+    """Returns those of `ids` whose rows look untrained.
+
+    An untrained row often equals another one, so each is also compared with `suspects`: rows that
+    are often untrained, such as those of added tokens.
+    """
     size = matrix.shape[0]
     rows = _map_rows(matrix)
 
@@ -48,8 +51,11 @@ def untrained_rows(matrix: Stored, ids: Collection[int], suspects: Collection[in
 
 
 def _map_rows(matrix: Stored) -> np.ndarray:
-    """Maps the bytes of each row's first columns. safetensors would read the whole matrix, or map
-    its file writable, which counts against the memory that a plan may take."""
+    """Memory-maps the bytes of each row's first columns, read-only.
+
+    safetensors would read the whole matrix, or map its file writable, and either counts against the
+    memory that a plan may use.
+    """
     start = _offset(matrix.path, matrix.key)
     shape = (matrix.shape[0], matrix.shape[1] * matrix.dtype.itemsize)
     rows = np.memmap(matrix.path, np.uint8, "r", start, shape)

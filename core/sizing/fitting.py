@@ -1,4 +1,4 @@
-"""Fitting a job into a device: the micro-batch budget, activation checkpointing and offloading."""
+"""Fits a job into a device by choosing its micro-batch size, checkpointing and offloading."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -25,6 +25,7 @@ LEAST_HEADROOM = 0.95
 
 
 def on_fast_path(load: Load, sharing: Sharing | None) -> Load:
+    """Returns the load with its tokens counted as the fast path does: each shared prefix once."""
     assert sharing
     together = 1 if load.rows_together == 1 else sharing.example / load.longest
     return replace(
@@ -39,7 +40,7 @@ def on_fast_path(load: Load, sharing: Sharing | None) -> Load:
 def fit(
     shape: Shape, load: Load, training: TrainingSpec, device: Device, strategies: list[Strategy]
 ) -> Load:
-    """The fastest load that fits."""
+    """Returns the fastest load that fits the device, or refuses the job and says what would fit."""
     modest = replace(load, sampled_at_once=min(load.sampled_at_once, 1))
     options = [o for name in strategies for o in _options(replace(modest, strategy=name), training)]
     if training.activation_offloading == "auto" and (host := device.host_memory_bytes):
@@ -55,6 +56,7 @@ def fit(
 
 
 def warn_of_estimate(shape: Shape, load: Load, device: Device, note: Callable[[str], None]) -> None:
+    """Warns if the job barely fits, or if its estimate is rough."""
     if (share := peak_memory(shape, load) / device.memory_bytes) > LEAST_HEADROOM:
         note(
             f"Even with the settings that need least, the job is estimated to fill {share:.0%} of "
@@ -68,6 +70,7 @@ def warn_of_estimate(shape: Shape, load: Load, device: Device, note: Callable[[s
 
 
 def _sampling_widely(shape: Shape, load: Load, answers: int, room: float) -> Load:
+    """Returns the load that samples as many completions at once as there is room for."""
     load = replace(load, sampled_at_once=min(answers, ENOUGH_ANSWERS[load.kind]))
     while peak_memory(shape, load) > room:
         load = replace(load, sampled_at_once=load.sampled_at_once // 2)
@@ -75,7 +78,7 @@ def _sampling_widely(shape: Shape, load: Load, answers: int, room: float) -> Loa
 
 
 def check_host_fits(spec: JobSpec, shape: Shape, device: Device) -> None:
-    """The box's own memory holds a model before it is sharded."""
+    """Refuses to shard a model that does not fit in CPU memory, where it is loaded first."""
     assert spec.dtype != "auto"
     host = device.host_memory_bytes
     loaded = shape.parameters * (DTYPE_BYTES[spec.dtype] if spec.lora else 4)
@@ -89,11 +92,15 @@ def check_host_fits(spec: JobSpec, shape: Shape, device: Device) -> None:
 
 
 def _options(load: Load, training: TrainingSpec) -> Iterator[Load]:
+    """Yields the loads that the spec allows, from the fastest to the smallest."""
     # Each micro-batch computes a shared prefix again, which is held to a quarter of the work.
     enough = max(ENOUGH_DISTINCT_TOKENS[load.kind], 4 * load.shared_prefix)
     enough = enough if load.is_fast else ENOUGH_TOKENS[load.kind]
     asked = training.activation_checkpointing, training.activation_offloading
-    for saving in [(False, False), (True, False), *[(True, True)] * (load.kind == "cuda")]:
+    savings = [(False, False), (True, False)]  # checkpointing, offloading
+    if load.kind == "cuda":
+        savings.append((True, True))
+    for saving in savings:
         if any(wish not in ("auto", way) for wish, way in zip(asked, saving, strict=True)):
             continue
         load = replace(load, checkpointing=saving[0], offloading=saving[1])
@@ -119,7 +126,7 @@ def _too_large(shape: Shape, load: Load, device: Device) -> TuneryError:
 
 
 def _savings(shape: Shape, load: Load) -> Iterator[tuple[Load, dict[str, Any]]]:
-    """Ever smaller loads, with the settings that give them. Those that cost quality come last."""
+    """Yields ever smaller loads, with their settings. Those that cost quality come last."""
     training: dict[str, Any] = {}
     if not load.checkpointing or load.tokens > load.fewest_tokens:
         training = {"activation_checkpointing": True, "micro_batch_tokens": load.fewest_tokens}

@@ -1,4 +1,4 @@
-"""What a user asks of a model: an answer, in OpenAI's form, or scores."""
+"""Requests to a model: chat completions in OpenAI's form, and a reward model's scores."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -15,9 +15,9 @@ ModelName = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
 class OpenAiSection(Section):
-    """As in OpenAI's API, null is the same as leaving a field out."""
+    """Part of an OpenAI request. As in their API, null is the same as leaving a field out."""
 
-    # Fields of OpenAI's that are not honoured, with the values at which they ask for nothing.
+    # OpenAI's fields that Tunery does not support, each with the values that have no effect.
     _INERT: ClassVar[dict[str, tuple[Any, ...]]] = {}
     _PATH: ClassVar[str] = ""
 
@@ -53,13 +53,13 @@ def _listed(stop: Any) -> Any:
 
 
 class ChatMessage(OpenAiSection):
-    """One turn of a conversation. It is read as a turn of training data is."""
+    """One turn of a conversation. It is read in the same way as a turn of training data."""
 
     _INERT = {"annotations": ([],), "audio": (), "function_call": (), "refusal": ()}
     _PATH = "messages."
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    """Who speaks. `developer` is `system`."""
+    """Who speaks. `developer` is treated as `system`."""
     content: Annotated[
         str, BeforeValidator(_joined, json_schema_input_type=str | list[dict[str, str]] | None)
     ] = ""
@@ -67,7 +67,7 @@ class ChatMessage(OpenAiSection):
     name: str | None = None
     """The speaker's name, for templates that write one."""
     reasoning_content: str | None = None
-    """What the assistant thought before this reply."""
+    """The assistant's thinking before this message."""
     tool_calls: list[dict[str, Any]] | None = None
     """The tools that the assistant called."""
     tool_call_id: str | None = None
@@ -75,7 +75,7 @@ class ChatMessage(OpenAiSection):
 
 
 class StreamOptions(OpenAiSection):
-    """What a stream carries besides the answer."""
+    """What a stream carries besides the completion."""
 
     _INERT = {"include_obfuscation": (False,)}
     _PATH = "stream_options."
@@ -85,7 +85,7 @@ class StreamOptions(OpenAiSection):
 
 
 class ChatRequest(OpenAiSection):
-    """A conversation to be answered. The model's own generation config is never read."""
+    """A conversation to complete. The model's own generation config is never used."""
 
     _INERT = {
         **dict.fromkeys(["frequency_penalty", "presence_penalty", "top_logprobs"], (0,)),
@@ -107,42 +107,43 @@ class ChatRequest(OpenAiSection):
     """The conversation, ending with a turn of the user or of a tool. With no system message, a
     job's `data.system_prompt` is put first, as it was in training."""
     tools: list[dict[str, Any]] = []
-    """Functions that the model may call. Its chat template must write tools and calls."""
+    """Functions that the model may call. Its chat template must support tools."""
     max_completion_tokens: int | None = Field(None, ge=1, le=MAX_TOKENS)
-    """The most tokens to write. Null is 1,024, or the rest of the context if that is less."""
+    """The most tokens to generate. If null, it is 1,024, or the rest of the context if that is
+    less."""
     max_tokens: int | None = Field(None, ge=1, le=MAX_TOKENS)
     """The older name of `max_completion_tokens`."""
     temperature: float = Field(1, ge=0, le=2)
-    """0 takes the likeliest token each time."""
+    """The sampling temperature. 0 always takes the likeliest token."""
     top_p: float = Field(1, ge=0, le=1)
-    """Draw among the likeliest tokens that make up this much probability."""
+    """Sample from the likeliest tokens that together hold this much probability."""
     top_k: int = Field(0, ge=0, le=2**31)
-    """Draw among this many likeliest tokens. 0 is all. Not part of OpenAI's API."""
+    """Sample from this many of the likeliest tokens. 0 means all. Not part of OpenAI's API."""
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
-    """Makes the draws repeat."""
+    """The seed for sampling, which makes it repeatable."""
     n: int = Field(1, ge=1, le=8)
-    """How many answers to write."""
+    """How many completions to generate."""
     stop: Annotated[
         list[Annotated[str, Field(min_length=1, max_length=200)]],
         Field(max_length=16),
         BeforeValidator(_listed, json_schema_input_type=str | list[str] | None),
     ] = []
-    """Up to 16 texts that end an answer, and are left out of it."""
+    """Up to 16 texts that end a completion. They are left out of it."""
     logprobs: bool = False
-    """Give the log-probability of each token that is written."""
+    """Return the log-probability of each generated token."""
     separate_reasoning: bool = True
     """Give the model's thinking as `reasoning_content`. False leaves it in `content`, with its
     markers, as the model wrote it. Not part of OpenAI's API."""
     diffusion: SamplerChanges | None = None
     """For a diffusion model, changes to its sampler. Not part of OpenAI's API."""
     stream: bool = False
-    """Send the answer as server-sent events, as it is written."""
+    """Send the completion as server-sent events while it is generated."""
     stream_options: StreamOptions | None = None
-    """For a stream only."""
+    """Options that apply only if `stream` is true."""
     user: str | None = None
-    """A label of the caller's. It has no effect and is not kept."""
+    """A label for the caller. It has no effect and is not stored."""
     safety_identifier: str | None = None
-    """The same."""
+    """A label for the caller. It has no effect and is not stored."""
 
     @property
     def most_tokens(self) -> int | None:
@@ -158,11 +159,11 @@ class ChatRequest(OpenAiSection):
 
 
 class ScoreRequest(OpenAiSection):
-    """Replies to one prompt, to be scored by a reward model."""
+    """Completions of one prompt, to be scored by a reward model."""
 
     model: ModelName
     """The id of a `reward` job or of its checkpoint; or a reward model, as in a job spec."""
     messages: list[ChatMessage] = Field(min_length=1)
     """The prompt, ending with a turn of the user or of a tool."""
     completions: list[str] = Field(min_length=1, max_length=256)
-    """The replies. Each is scored as the assistant's next turn."""
+    """The completions. Each is scored as the assistant's next turn."""

@@ -8,12 +8,12 @@ from core.spec.base import SpecSection
 
 
 class HubData(SpecSection):
-    """A data set loaded through `datasets`."""
+    """A data set that is loaded with the `datasets` library."""
 
     hub: str = Field(min_length=1, max_length=1000)
     """A hub id, or a folder laid out like a hub data set under `TUNERY_DATA_ROOTS`."""
     config: str | None = None
-    """The data set's configuration, where it has several."""
+    """The data set's configuration, if it has several."""
     data_dir: str | None = None
     """A folder inside the data set."""
     split: str = "train"
@@ -23,7 +23,7 @@ class HubData(SpecSection):
 
 
 class PathData(SpecSection):
-    """A file that is already on the box."""
+    """A file that is already on the server."""
 
     path: str = Field(min_length=1, max_length=4096)
     """An absolute path under one of the folders in `TUNERY_DATA_ROOTS`."""
@@ -33,7 +33,7 @@ class SampleData(SpecSection):
     """A small data set that ships with Tunery, for trying it out."""
 
     sample: Literal["tickets"]
-    """`tickets`: support messages, each answered with one line of triage."""
+    """`tickets` holds support messages, each with one line of triage as its completion."""
 
 
 def _source_kind(source: Any) -> str | None:
@@ -57,66 +57,69 @@ DataSource = Annotated[
 
 
 class Columns(SpecSection):
-    """Which column plays which role. Needed only where detection cannot tell."""
+    """Which column plays which role. Give it only if the columns are not detected correctly."""
 
     prompt: str | None = None
     """The user's request: text or a list of messages."""
     completion: str | None = None
-    """The reply to train on: text or a list of messages."""
+    """The completion to train on: text or a list of messages."""
     reasoning: str | None = None
-    """The thinking that precedes the last reply. It is never detected."""
+    """The thinking that comes before the last completion. This column is never detected, so it must
+    be named here."""
     messages: str | None = None
     """A whole conversation, in OpenAI or ShareGPT form."""
     text: str | None = None
-    """A plain document, trained on whole."""
+    """A plain document. All of its tokens are trained on."""
     system: str | None = None
     """The system message."""
     input: str | None = None
     """Text that follows the prompt, as in Alpaca."""
     history: str | None = None
-    """Earlier turns as [request, reply] pairs, as in Alpaca."""
+    """Earlier turns as [request, completion] pairs, as in Alpaca."""
     tools: str | None = None
     """Tool definitions: a list, or a list written as JSON."""
     chosen: str | None = None
-    """The better reply of a pair."""
+    """The better completion of a pair."""
     rejected: str | None = None
-    """The worse reply of a pair."""
+    """The worse completion of a pair."""
     ranked: str | None = None
-    """A list of replies, best first."""
+    """A list of completions, best first."""
     label: str | None = None
-    """Whether the reply is good (true) or bad (false)."""
+    """Whether the completion is good (true) or bad (false)."""
 
 
 class DataSpec(SpecSection):
-    """What to train on."""
+    """The data, and how to read it."""
 
     train: DataSource | None = None
-    """The training data: a file id, `{"hub": …}`, `{"path": …}` or `{"sample": …}`. Required,
+    """The training data: a file id, `{"hub": …}`, `{"path": …}` or `{"sample": …}`. It is required,
     except for `evaluate`."""
     eval: DataSource | None = None
-    """Held-out data. Null holds out a seeded share of `train`."""
+    """The held-out (validation) data. If null, a random share of `train` is held out, chosen by
+    `training.seed`."""
     eval_fraction: float = Field(0.1, ge=0, le=0.5)
     """The share of `train` to hold out when `eval` is null. 0 holds out nothing."""
     max_eval_rows: int = Field(500, ge=1, le=10**12)
-    """The cap on that share, in rows."""
+    """The most rows that `eval_fraction` holds out."""
     max_rows: int | None = Field(None, ge=1, le=10**12)
-    """Read only the first rows of each source, for a quick trial."""
+    """Read only this many rows from the start of each source, for a quick trial."""
     columns: Columns | None = None
-    """Which column plays which role, where detection cannot tell."""
+    """Which column plays which role, if that is not detected correctly."""
     prompt_template: str | None = Field(None, max_length=100_000)
     """Builds the prompt from columns: `Classify: {text}`. Write a literal brace twice."""
     system_prompt: str | None = Field(None, max_length=100_000)
     """A system message for every row that has none of its own."""
     train_on: Literal["all_turns", "last_turn"] = "all_turns"
-    """Which of the assistant's turns get a loss. `last_turn` keeps the earlier ones as context: it
-    trains only the completion column or, in a conversation, the assistant's last message."""
+    """Which of the assistant's turns get a loss. With `last_turn`, earlier turns are only context,
+    and the loss is on the completion column or on a conversation's last assistant message."""
     on_bad_row: Literal["fail", "skip"] = "fail"
     """Whether a malformed row fails the plan, or is counted and left out."""
     format: Literal["json", "csv", "text", "lines"] | None = None
-    """How to read a text file whose content misleads. `lines` makes each line one document."""
+    """How to read a text file whose format is not detected correctly. `lines` makes each line one
+    document."""
     encoding: str | None = Field(None, max_length=40)
     """The encoding of a text file that is not Unicode, such as `cp1252`."""
     delimiter: str | None = Field(None, min_length=1, max_length=1)
-    """The separator of a CSV file, where it is ambiguous."""
+    """The separator of a CSV file, if it is ambiguous."""
     sheet: str | None = Field(None, max_length=200)
     """The sheet of an xlsx file that has several."""

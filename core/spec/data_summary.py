@@ -9,7 +9,7 @@ Side = Literal["chosen", "rejected", "good", "bad"]
 
 
 class RowCounts(Record):
-    """Every row of the data, accounted for: read = used + rejected."""
+    """The counts of rows and examples. Every row is counted: read = used + rejected."""
 
     read: int = 0
     """Rows read, from the training and the held-out source."""
@@ -26,20 +26,21 @@ class RowCounts(Record):
     eval_overlap: int = 0
     """Held-out examples whose prompt is also trained on."""
     labelled_bad: int = 0
-    """For KTO, the training examples whose reply is bad."""
+    """For KTO, the training examples whose completion is labelled bad."""
 
 
 class Rejection(Record):
     """Rows left out for one reason."""
 
     source: Source
-    """Which data they are in."""
+    """The data source that they are in."""
     reason: str
-    """Why, and the fix."""
+    """Why they are left out, and the fix."""
     rows: int
-    """How many."""
+    """How many rows."""
     lines: list[int]
-    """Their lines. Once 10,000 rows are left out in all, only the first 100 of each reason."""
+    """Their line numbers. Once 10,000 rows in all are left out, only the first 100 for each reason
+    are listed."""
 
 
 class UnusedPiece(Record):
@@ -87,7 +88,7 @@ class Truncation(Record):
     """Rows and tokens beyond the length limit."""
 
     rows: int = 0
-    """Rows that are cut short, or left out because no reply remains."""
+    """Rows that are cut short, or left out because none of their completion remains."""
     tokens: int = 0
     """Tokens cut off."""
     trained_tokens: int = 0
@@ -120,13 +121,13 @@ class GraderPreview(Record):
     line: int
     """The row's line."""
     answer: str
-    """What was graded: the row's own reply or, if it has none, a stock one."""
+    """The text that was graded: the row's own completion or, if it has none, a stock one."""
     scores: dict[str, float]
     """Each grader's score. A plan loads no weights, so reward models have none."""
 
 
 class DataSummary(Record):
-    """What reading the whole of the data found."""
+    """What the plan found by reading all of the data."""
 
     shapes: list[str] = []
     """The shapes of row that were found."""
@@ -135,7 +136,7 @@ class DataSummary(Record):
     prompts with their completions. Give it as `data.columns` to train on those instead. To keep the
     documents, name their column in `data.columns.text`."""
     rows: RowCounts = RowCounts()
-    """Every row, accounted for."""
+    """The counts of rows and examples."""
     rejections: list[Rejection] = []
     """The rows left out, by reason. The first 100 reasons are listed."""
     unused: list[UnusedPiece] = []
@@ -146,12 +147,13 @@ class DataSummary(Record):
     lengths: Lengths = Lengths()
     """The lengths of rows in tokens, before truncation."""
     truncation: Truncation = Truncation()
-    """What `max_length` costs."""
+    """What `max_length` cuts off."""
     preview: list[PreviewRow] = []
     """The first rows, with their trained spans marked."""
     grader_preview: list[GraderPreview] = []
     """In RL, the graders' scores on the first rows."""
     tokenizer_sha256: str | None = None
-    """The SHA-256 of the tokenizer's vocabulary. Losses compare only where it is equal."""
+    """The SHA-256 of the tokenizer's vocabulary. Two jobs' losses can be compared only if it is the
+    same."""
     data_sha256: dict[Source, str] = {}
     """The SHA-256 of each data file; for a hub data set, of its rows."""

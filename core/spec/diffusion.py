@@ -1,4 +1,4 @@
-"""The config of masked diffusion, and what a diffusion model carries with it."""
+"""The settings of masked diffusion, and the record that is saved with a diffusion model."""
 
 from typing import Annotated, Literal, Self
 
@@ -13,38 +13,42 @@ MAX_REPLY_LENGTH = 2**16
 
 
 class Sampler(Section):
-    """How a diffusion model writes: it appends masks to the prompt, and fills them in."""
+    """How a diffusion model generates. It appends mask tokens to the prompt, and fills them in over
+    several passes."""
 
     reply_length: int | None = Field(None, ge=1, le=MAX_REPLY_LENGTH)
-    """How many masks to append. Null is the `reply_length` of training."""
+    """How many masks to append. If null, it is the `reply_length` of training."""
     block_size: int = Field(32, ge=1, le=MAX_REPLY_LENGTH)
     """The masks are filled in blocks of this many, from left to right."""
     steps: int | None = Field(None, ge=1, le=MAX_REPLY_LENGTH)
-    """Forward passes for the whole reply: at least one a block, at most one a mask. Null fills one
-    mask a pass."""
+    """The forward passes for the whole completion: at least one per block, and at most one per
+    mask. If null, each pass fills one mask."""
     temperature: float = Field(0.0, ge=0, le=10)
-    """0 takes each position's likeliest token. In chat, the request's own holds."""
+    """The sampling temperature. 0 takes each position's likeliest token. Chat uses the request's
+    temperature instead."""
     order: Literal["confidence", "random"] = "confidence"
-    """Which of a block's masks a step fills: those whose token is likeliest, or any."""
+    """Which of a block's masks a pass fills: those that the model is most confident of, or random
+    ones."""
     stops_last: bool = True
-    """Fill a block's stop tokens only once nothing else is predicted in it. Otherwise the EOS fill,
-    which is the surest of all, goes in first and cuts replies short."""
+    """Fill in a block's stop tokens only when no other token is predicted in it. Otherwise the EOS
+    padding, which the model is most confident of, goes in first and cuts completions short."""
     guidance: float = Field(0.0, ge=0, le=100)
-    """Classifier-free guidance: how far to move the logits away from those of a masked prompt.
-    Above 0 it doubles the work."""
+    """The strength of classifier-free guidance, which moves the logits away from those for a masked
+    prompt. Above 0 it doubles the work."""
 
 
 class SamplerChanges(Section):
-    """For one request. Null keeps the model's own `sampler` setting of that name."""
+    """Changes to a diffusion model's sampler for one request. A null field keeps the model's own
+    setting."""
 
     reply_length: int | None = Field(None, ge=1, le=MAX_REPLY_LENGTH)
-    """How many masks to append, and so the longest answer."""
+    """How many masks to append, which is the longest completion."""
     block_size: int | None = Field(None, ge=1, le=MAX_REPLY_LENGTH)
     """Masks in a block."""
     steps: int | None = Field(None, ge=1, le=MAX_REPLY_LENGTH)
-    """Forward passes for the whole answer."""
+    """The forward passes for the whole completion."""
     order: Literal["confidence", "random"] | None = None
-    """Which of a block's masks a step fills."""
+    """Which of a block's masks a pass fills."""
     stops_last: bool | None = None
     """Whether stop tokens are filled last."""
     guidance: float | None = Field(None, ge=0, le=100)
@@ -52,24 +56,28 @@ class SamplerChanges(Section):
 
 
 class Diffusion(Objective):
-    """Masked diffusion: restore the masked tokens of a reply, reading in both directions."""
+    """Masked diffusion. The model reads in both directions, and learns to restore the masked tokens
+    of a completion."""
 
     name: Literal["diffusion"]
     """The algorithm."""
     schedule: NoiseSchedule = "linear"
-    """The share of a reply that is masked at time t: t, or sin(pi t / 2)."""
+    """The share of a completion that is masked at time t: t for `linear`, and sin(pi t / 2) for
+    `cosine`."""
     reply_length: int | None = Field(None, ge=1, le=MAX_REPLY_LENGTH)
-    """A shorter reply is filled up to this many tokens with EOS, which teaches the model to stop.
-    Null takes the multiple of 8 that holds 95% of the first rows' replies."""
+    """Shorter completions are padded with EOS to this many tokens, which teaches the model to stop.
+    If null, it is the multiple of 8 that holds 95% of the first rows' completions."""
     eval_draws: int = Field(4, ge=1, le=1024)
-    """How many fixed maskings of each held-out reply the held-out loss is a mean over."""
+    """The held-out loss is the mean over this many fixed maskings of each completion."""
     mask_token: Name | Annotated[int, Field(ge=0)] | None = None
-    """The mask token, or its id. Null is the family's; a causal model is given `<|mask|>`."""
+    """The mask token, or its id. If null, it is that of the model's family, and a causal model gets
+    a new `<|mask|>`."""
     end_of_turn: Name | None = None
-    """The token with which the chat template ends a reply. Null is the family's, or is read from
-    the template."""
+    """The token with which the chat template ends a completion. If null, it is that of the model's
+    family, or is read from the template."""
     shift_logits: bool | None = None
-    """Whether a token is predicted at the position before it. Null is the family's way."""
+    """Whether a token is predicted at the position before it, as in a causal model. If null, it
+    follows the model's family."""
     sampler: Sampler = Sampler()
     """The sampler's settings in the report, and its defaults in chat and in the exports."""
 
@@ -91,23 +99,24 @@ class Diffusion(Objective):
 
 
 class Denoiser(Record):
-    """What must be known, besides its weights, to run a diffusion model."""
+    """What is needed to run a diffusion model, besides its weights."""
 
     family: str
-    """The family of the model that the chain started from."""
+    """The family of the model that the chain of jobs started from."""
     mask_id: int
     """The id of the mask token."""
     shift_logits: bool
     """Whether a token is predicted at the position before it."""
     stop_ids: list[int]
-    """The ids that end a reply."""
+    """The ids that end a completion."""
     context: int | None
-    """How many tokens the model reads at most."""
+    """The most tokens that the model reads."""
     reply_length: int | None = None
-    """What its replies were filled to in training."""
+    """The length to which completions were padded in training."""
     sampler: Sampler
     """The sampler's defaults."""
 
     def changed(self, changes: SamplerChanges | None) -> Self:
+        """Returns a copy with a request's changes to the sampler."""
         given = changes.model_dump(exclude_none=True) if changes else {}
         return self.model_copy(update={"sampler": self.sampler.model_copy(update=given)})

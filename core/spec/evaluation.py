@@ -5,50 +5,57 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field, model_validator
 
 from core.spec.base import Section, SpecSection
-from core.spec.graders import Grader, as_panel
+from core.spec.graders import Grader, checked_graders
 from core.spec.storable import check_storable
 
 
 class EvaluationSpec(SpecSection):
-    """What the report measures, and the bounds on its cost. The plan fills in what is null."""
+    """What the report measures, and the limits on its cost. The report compares the starting model
+    with the result. The plan fills in each null."""
 
-    graders: Annotated[list[Grader], Field(max_length=32), AfterValidator(as_panel)] = []
-    """They score the answers that both models generate, and then decide the verdict."""
+    graders: Annotated[list[Grader], Field(max_length=32), AfterValidator(checked_graders)] = []
+    """Graders that score the completions of both models. If there are any, they decide the
+    verdict."""
     max_rows: int | None = Field(None, ge=1, le=10**12)
-    """The most held-out examples to measure, drawn by `training.seed`. Null is 200, or a fifth of
-    the rows that are trained if that is more; in an `evaluate` job, all."""
+    """The most held-out examples to measure, drawn with `training.seed`. If null, it is 200, or a
+    fifth of the rows that are trained on if that is more. An `evaluate` job measures all by
+    default."""
     answers: int | None = Field(None, ge=0, le=10**6)
-    """How many held-out prompts each model answers. Null goes by the length of training: 100 to
-    500 with graders (in an `evaluate` job, all), else 4 to 32. RL answers all of `max_rows`."""
+    """For how many held-out prompts each model generates a completion. If null, it depends on the
+    length of training: 100 to 500 with graders (all, in an `evaluate` job), and 4 to 32 without. RL
+    generates for all of `max_rows`."""
     max_new_tokens: int | None = Field(None, ge=1, le=2**20)
-    """The longest answer. Null leaves room for the rows' own replies."""
+    """The most tokens in a generated completion. If null, the limit leaves room for the rows' own
+    completions."""
     temperature: float = Field(0.0, ge=0, le=10)
-    """0 takes the likeliest token. Above it, both models get the same random draws."""
+    """The sampling temperature. 0 takes the likeliest token. Above 0, both models get the same
+    random numbers."""
     shown: int = Field(10, ge=0, le=1000)
-    """How many of the answers the report holds, side by side."""
+    """How many of the completions the report shows side by side."""
     general_text: bool = True
-    """Measure the loss on a short general text, as a sign of forgetting."""
+    """Also measure the loss on a short general text, to detect forgetting."""
 
 
 class KeepBest(SpecSection):
-    """Make the checkpoint that does best on the held-out examples the job's result."""
+    """Makes the checkpoint with the best held-out metric the job's result."""
 
     metric: str | None = Field(None, min_length=1, max_length=200)
-    """`loss`; for preferences also `accuracy`; in RL, `reward` or a grader's `reward/NAME`. Null is
-    the loss, or in RL the reward."""
+    """The metric: `loss`; for preferences and diffusion also `accuracy`; in RL, `reward` or one
+    grader's `reward/NAME`. If null, it is `loss`, or `reward` in RL."""
     patience: int | None = Field(None, ge=1, le=10**9)
-    """Stop after this many held-out measures in a row with no new best. Null trains to the end."""
+    """Stop after this many held-out measurements in a row without a new best. If null, training
+    runs to the end."""
     min_delta: float = Field(0.0, ge=0)
-    """A measure must beat the best by more than this to replace it."""
+    """A measurement must beat the best by more than this to count as a new best."""
 
 
 class Reevaluation(Section):
     """What to change when a job's own evaluation is run again."""
 
     checkpoint: str | None = Field(None, pattern=r"^ckpt-[\w-]{1,100}$")
-    """One of the job's checkpoints, to evaluate in place of its result."""
+    """One of the job's checkpoints, to evaluate instead of its result."""
     evaluation: EvaluationSpec | None = None
-    """In place of the job's `evaluation`."""
+    """Settings that replace the job's `evaluation`."""
 
     @model_validator(mode="before")
     @classmethod

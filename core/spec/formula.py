@@ -31,15 +31,16 @@ _ALLOWED = (
 
 
 class FormulaError(ValueError):
-    """The message names the cause and the mend."""
+    """A formula is invalid or has no value. The message gives the cause and the fix."""
 
 
 def names_in(formula: str) -> set[str]:
-    """The graders that it reads. Raises if it holds anything but arithmetic."""
+    """Returns the names of the graders that the formula reads. Refuses anything but arithmetic."""
     return _checked(_parsed(formula), 0)
 
 
 def work_out(formula: str, scores: Mapping[str, float]) -> float:
+    """Returns the formula's value for these scores. Refuses a value that is not finite."""
     try:
         result = _value(_parsed(formula), scores)
     except (ArithmeticError, ValueError):

@@ -20,14 +20,14 @@ PATH_STEP = re.compile(r"\.(?P<key>[^.\[\]{}]+)|\[(?P<index>-?[0-9]{1,9})\]")
 
 
 def split_path(name: str) -> list[str | int]:
-    """`a.b[0]` as a, b and 0. What is not such a path is one name."""
+    """Splits `a.b[0]` into a, b and 0. A name that is not such a path is returned whole."""
     if PATH_STEP.sub("", f".{name}"):
         return [name]
     return [step["key"] or int(step["index"]) for step in PATH_STEP.finditer(f".{name}")]
 
 
 def fill_reference(template: str, column: Callable[[str], str]) -> str:
-    """Put each column's text in its place. A name is only ever a name, unlike in `str.format`."""
+    """Replaces each `{name}` with its column's text. Unlike `str.format`, it evaluates nothing."""
 
     def fill(part: re.Match[str]) -> str:
         if len(part[0]) == 1:
@@ -40,7 +40,7 @@ def fill_reference(template: str, column: Callable[[str], str]) -> str:
 
 
 def fill_pattern(template: str, column: Callable[[str], str]) -> str:
-    """Put each column's text in its place, to be matched letter for letter."""
+    """Replaces each `{name}` in a pattern with its column's text, escaped to match literally."""
 
     def fill(part: re.Match[str]) -> str:
         return f"(?:{regex.escape(column(part['column']))})" if part["column"] else part[0]
@@ -49,7 +49,10 @@ def fill_pattern(template: str, column: Callable[[str], str]) -> str:
 
 
 def compiles_quickly(pattern: str) -> bool:
-    """`regex` unrolls repeats, so a short pattern can fill the memory. This is an upper bound."""
+    """Whether the pattern is sure to be cheap to compile.
+
+    `regex` unrolls repeats, so even a short pattern can fill the memory.
+    """
     if re.search(r"\(\?[\w-]*x", pattern):  # comments may split a count
         return False
     counts = [int(count[:9]) + 1 for count in re.findall(r"\{0*([0-9]+)", pattern)]
@@ -57,17 +60,19 @@ def compiles_quickly(pattern: str) -> bool:
 
 
 def pattern_problem(template: str) -> str | None:
+    """Returns why the pattern does not compile, or None if it does."""
     try:
         regex.compile(fill_pattern(template, str), cache_pattern=False)
     except (MemoryError, RecursionError):
         return "The pattern is too large to compile. Use smaller counts, and less nesting."
     except Exception as error:  # flags that clash are not a regex.error
-        return f"Not a regular expression: {error}. Mend the pattern."
+        return f"Not a regular expression: {error}. Fix the pattern."
     return None
 
 
 @functools.lru_cache(maxsize=256)  # a spec is validated again whenever its job is read
 def schema_problem(text: str) -> str | None:
+    """Returns why the text is not a usable JSON Schema, or None if it is one."""
     # Slow to import, and few jobs need it.
     import jsonschema
 
@@ -81,9 +86,9 @@ def schema_problem(text: str) -> str | None:
         draft.check_schema(schema)
         return _reference_problem(schema)
     except jsonschema.SchemaError as error:
-        return f"Not a JSON Schema: at {error.json_path[:200]}, {error.message[:300]}. Mend it."
+        return f"Not a JSON Schema: at {error.json_path[:200]}, {error.message[:300]}. Fix it."
     except Exception as error:  # such as an $id that is no URI, or too much nesting
-        return f"Not a usable JSON Schema: {str(error)[:300]}. Mend it."
+        return f"Not a usable JSON Schema: {str(error)[:300]}. Fix it."
 
 
 def _reference_problem(schema: dict[str, Any]) -> str | None:

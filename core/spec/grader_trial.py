@@ -1,4 +1,4 @@
-"""Trying graders on a sample answer: the request, and its result."""
+"""The request to try graders on a sample completion, and its result."""
 
 from typing import Annotated, Any, Literal
 
@@ -25,30 +25,31 @@ _Prompt = Annotated[
 
 
 class GraderTrial(Section):
-    """Graders, and a sample answer to try them on."""
+    """Graders, and a sample completion to try them on."""
 
     graders: Graders
-    """As in a job's `algorithm.graders`."""
+    """The graders, as in a job's `algorithm.graders`."""
     completion: str = Field(max_length=1_000_000)
-    """What a model might write, thinking included."""
+    """What a model might write, including its thinking."""
     prompt: _Prompt | None = None
-    """The user's text, or messages. Reward models and plug-ins read it."""
+    """The user's text, or a list of messages. Reward models and plug-ins read it."""
     reference: str | None = Field(None, max_length=1_000_000)
-    """The row's own reply."""
+    """The row's own completion."""
     columns: dict[str, Any] = {}
     """The row's other columns."""
     tokens: int | None = Field(None, ge=0, le=10**9)
     """The completion's length in tokens, for a `length` grader that counts them."""
     opened_thinking: bool = False
-    """The chat template ends the prompt with `<think>`, so the completion starts inside it."""
+    """Whether the chat template ends the prompt with `<think>`, so that the completion starts
+    inside the thinking."""
 
 
 class GraderTrialResult(Record):
-    """What graders made of a sample answer."""
+    """The graders' scores for a sample completion."""
 
     reward: float
     """The weighted sum of the scores."""
     scores: dict[str, float]
-    """Each grader's score, by name, before its weight."""
+    """Each grader's score before weighting, by name."""
     answer: str
     """What the graders saw: the completion without its thinking."""

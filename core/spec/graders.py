@@ -1,4 +1,4 @@
-"""Graders: the ways to score an answer, told apart by `type`."""
+"""The graders, which score a completion. A spec chooses one by its `type`."""
 
 import json
 from typing import Annotated, Any, Literal, Self
@@ -42,7 +42,8 @@ class _Grader(Section):
     weight: float = Field(1.0, ge=-1e6, le=1e6)
     """The reward is the sum of each score times its weight. A negative weight is a penalty."""
     name: str | None = Field(None, min_length=1, max_length=100, pattern=NO_CONTROL_CODES)
-    """Its name in metrics. Null is the type, or the plug-in's name, numbered if that repeats."""
+    """The grader's name in metrics. If null, it is the type or the plug-in's name, with a number
+    added if that repeats."""
 
     @property
     def label(self) -> str:
@@ -50,57 +51,65 @@ class _Grader(Section):
 
 
 class ReadingGrader(_Grader):
+    """A grader that reads the completion's text."""
+
     include_thinking: bool = False
-    """Grade the whole completion, with its thinking, and not only the answer after it."""
+    """Grade the whole completion, including its thinking. By default only the text after the
+    thinking is graded."""
 
 
 class ComparingGrader(ReadingGrader):
+    """A grader that compares the completion with a reference."""
+
     reference: Reference | None = None
-    """What to compare with: text in which `{name}` is the row's column of that name,
-    `{name.key[0]}` a part of it, and `{{` and `}}` are braces. Null is the row's own reply."""
+    """The text to compare with. In it, `{name}` is the row's column of that name, `{name.key[0]}`
+    is a part of that column, and `{{` and `}}` are braces. If null, it is the row's own
+    completion."""
 
 
 class TextGrader(ComparingGrader):
+    """A grader that compares texts, and can be pointed at a part of the completion."""
+
     input: Reference | None = None
-    """What to grade; null is the answer. Here and in `reference`, `{@text}` is the answer,
-    `{@json.key}` a part of it as JSON, and `{@calls[0].function.name}` a part of its tool calls. An
-    answer that lacks the part scores 0."""
+    """The text to grade. If null, it is the completion. Here and in `reference`, `{@text}` is the
+    completion, `{@json.key}` is a part of it read as JSON, and `{@calls[0].function.name}` is a
+    part of its tool calls. A completion that lacks the part scores 0."""
 
 
 class ExactGrader(TextGrader):
-    """1 if the answer is the reference, apart from white space around them."""
+    """Scores 1 if the completion equals the reference, ignoring white space at either end."""
 
     type: Literal["exact"]
     """The grader."""
     ignore_case: bool = False
-    """Take upper and lower case as equal."""
+    """Treat upper and lower case as equal."""
     invert: bool = False
-    """Give 1 if they differ."""
+    """Score 1 if they differ instead."""
 
 
 class ContainsGrader(TextGrader):
-    """1 if the reference stands anywhere in the answer."""
+    """Scores 1 if the completion contains the reference."""
 
     type: Literal["contains"]
     """The grader."""
     ignore_case: bool = False
-    """Take upper and lower case as equal."""
+    """Treat upper and lower case as equal."""
 
 
 class RegexGrader(ReadingGrader):
-    """1 if a regular expression matches the answer."""
+    """Scores 1 if a regular expression matches the completion."""
 
     type: Literal["regex"]
     """The grader."""
     pattern: str = Field(min_length=1, max_length=10_000)
-    """In the syntax of Python's `regex` package. `{name}` matches the text of the row's column of
-    that name, and `{reference}` the row's own reply."""
+    """The pattern, in the syntax of Python's `regex` package. `{name}` matches the text of the
+    row's column of that name, and `{reference}` matches the row's own completion."""
     full_match: bool = False
-    """The whole answer must match, and not only a part."""
+    """The whole completion must match, not only a part of it."""
     ignore_case: bool = False
-    """Take upper and lower case as equal."""
+    """Treat upper and lower case as equal."""
     timeout_seconds: float = Field(2.0, ge=0.01, le=60)
-    """Processor time for one answer. A pattern that takes longer fails the job."""
+    """The processor time allowed for one completion. A pattern that takes longer fails the job."""
 
     @field_validator("pattern")
     @classmethod
@@ -111,42 +120,45 @@ class RegexGrader(ReadingGrader):
 
 
 class NumericGrader(ComparingGrader):
-    """1 if the answer's final number is the reference's. That is the number after `####` or in
-    `\\boxed{}`, or else the last one. The reference must be one number, or end in a marked one."""
+    """Scores 1 if the completion's final number equals the reference's. The final number is the one
+    after `####` or in `\\boxed{}`, or else the last one. The reference must be one number, or end
+    in a number that is marked in that way."""
 
     type: Literal["numeric"]
     """The grader."""
     tolerance: float = Field(0.0, ge=0)
     """The numbers may differ by this much."""
     relative_tolerance: float = Field(0.0, ge=0)
-    """Or by this share of the reference."""
+    """The numbers may also differ by this share of the reference."""
     require_marker: bool = False
-    """Only a number after `####` or in `\\boxed{}` counts as the answer."""
+    """Count only a number after `####` or in `\\boxed{}`."""
 
 
 class MathGrader(ComparingGrader):
-    """1 if the answer's final expression equals the reference: a formula, equation, tuple, set or
-    interval. It is the one in `\\boxed{}` or after `####`, or else the last one."""
+    """Scores 1 if the completion's final expression is mathematically equal to the reference, which
+    may be a formula, equation, tuple, set or interval. The final expression is the one in
+    `\\boxed{}` or after `####`, or else the last one."""
 
     type: Literal["math"]
     """The grader."""
     require_marker: bool = False
-    """Only an expression in `\\boxed{}` or after `####` counts as the answer."""
+    """Count only an expression in `\\boxed{}` or after `####`."""
     timeout_seconds: float = Field(3.0, ge=0.1, le=60)
-    """Processor time to compare one answer. An answer that takes longer scores 0."""
+    """The processor time allowed for one completion. A completion that takes longer scores 0."""
 
 
 class JsonGrader(_Grader):
-    """1 if the answer is JSON, and fits the schema if there is one."""
+    """Scores 1 if the completion is valid JSON, and matches the schema if there is one."""
 
     type: Literal["json"]
     """The grader."""
     json_schema: dict[str, Any] | None = None
     """A JSON Schema: draft 2020-12, unless `$schema` names another. A `$ref` is never fetched."""
     allow_code_fence: bool = False
-    """The JSON may stand in one Markdown code block, with nothing around it."""
+    """Also accept JSON inside one Markdown code block with nothing around it."""
     timeout_seconds: float = Field(10.0, ge=0.01, le=60)
-    """Processor time to check one answer against the schema. Taking longer fails the job."""
+    """The processor time allowed for checking one completion against the schema. A check that takes
+    longer fails the job."""
 
     @field_validator("json_schema")
     @classmethod
@@ -167,31 +179,32 @@ class JsonGrader(_Grader):
 
 
 class SimilarityGrader(TextGrader):
-    """How near the answer's text is to the reference, from 0 to 1."""
+    """Scores how similar the completion is to the reference, from 0 to 1."""
 
     type: Literal["similarity"]
     """The grader."""
     metric: Literal["fuzzy", WordMetric] = "fuzzy"
-    """An F1 score of the longest common subsequence of characters (`fuzzy`) or of words
-    (`rouge_l`), or of shared runs of N words (`rouge_N`); or smoothed BLEU, GLEU, or METEOR with
-    stems and no synonyms."""
+    """The measure of similarity. `fuzzy` and `rouge_l` are F1 scores of the longest common
+    subsequence of characters and of words. `rouge_N` is the F1 score of shared runs of N words.
+    `bleu` is smoothed, and `meteor` uses stems but no synonyms."""
     ignore_case: bool = True
-    """Take upper and lower case as equal."""
+    """Treat upper and lower case as equal."""
 
 
 class LengthGrader(ReadingGrader):
-    """1 if the length is within bounds."""
+    """Scores 1 if the completion's length is within bounds."""
 
     type: Literal["length"]
     """The grader."""
     unit: Literal["tokens", "characters"] = "tokens"
-    """`tokens` counts all that was sampled, thinking included; `characters` the graded text."""
+    """`tokens` counts every sampled token, including thinking. `characters` counts the graded
+    text."""
     min: int | None = Field(None, ge=0, le=10**9)
     """The shortest length that scores 1."""
     max: int | None = Field(None, ge=0, le=10**9)
-    """The longest length that scores 1. With it, an answer that was cut off scores 0."""
+    """The longest length that scores 1. If it is set, a completion that was cut off scores 0."""
     margin: int = Field(0, ge=0, le=10**9)
-    """Beyond a bound the score falls evenly to 0 over this many units."""
+    """Beyond a bound, the score falls linearly to 0 over this many units."""
 
     @model_validator(mode="after")
     def _check_bounds(self) -> Self:
@@ -203,15 +216,15 @@ class LengthGrader(ReadingGrader):
 
 
 class ThinkFormatGrader(_Grader):
-    """1 for one thought with text in it, in the model's own markers or in `<think>` tags, and then
-    an answer."""
+    """Scores 1 if the completion is one block of thinking that is not empty, followed by an answer.
+    The block may use the model's own markers or `<think>` tags."""
 
     type: Literal["think_format"]
     """The grader."""
 
 
 class RewardModelGrader(_Grader):
-    """The score that a reward model gives to the prompt and the answer."""
+    """Scores the prompt and the completion with a reward model."""
 
     type: Literal["reward_model"]
     """The grader."""
@@ -223,7 +236,7 @@ class RewardModelGrader(_Grader):
 
 
 class PythonGrader(_Grader):
-    """The score from a plug-in that the operator installed. Code in a request never runs."""
+    """Scores with a plug-in that the operator has installed. Code in a request never runs."""
 
     type: Literal["python"]
     """The grader."""
@@ -233,7 +246,7 @@ class PythonGrader(_Grader):
     args: dict[str, Any] = {}
     """Keyword arguments for the plug-in."""
     timeout_seconds: float = Field(60.0, ge=0.01, le=3600)
-    """Time on the clock for one answer. A plug-in that takes longer fails the job."""
+    """The wall-clock time allowed for one completion. A plug-in that takes longer fails the job."""
 
     @property
     def label(self) -> str:
@@ -241,14 +254,14 @@ class PythonGrader(_Grader):
 
 
 class FormulaGrader(_Grader):
-    """Arithmetic over the scores of the graders before it. Give those a `weight` of 0 to count
-    them only here."""
+    """Combines the scores of the graders before it with arithmetic. To count those graders only
+    here, give them a `weight` of 0."""
 
     type: Literal["formula"]
     """The grader."""
     formula: str = Field(min_length=1, max_length=2000)
-    """Numbers, graders' names, `+ - * / ^`, and `min`, `max`, `abs`, `floor`, `ceil`, `exp`, `sqrt`
-    and `log`: `exact * (1 + length) / 2`."""
+    """The formula, such as `exact * (1 + length) / 2`. It may use numbers, graders' names, `+ - * /
+    ^`, and `min`, `max`, `abs`, `floor`, `ceil`, `exp`, `sqrt` and `log`."""
 
     @field_validator("formula")
     @classmethod
@@ -278,7 +291,7 @@ def _expand_type(given: Any) -> Any:
 
 
 def _tag(given: Any) -> str:
-    """In angle brackets, which keeps it out of the path of a field in errors."""
+    """Returns the grader's type in angle brackets, which keep it out of an error's field path."""
     return f"<{given.get('type') if isinstance(given, dict) else getattr(given, 'type', None)}>"
 
 
@@ -310,7 +323,7 @@ Grader = Annotated[
 
 
 def with_unique_labels(graders: list[Grader]) -> list[Grader]:
-    """A label that repeats gets a number: `exact`, `exact_2`. Given names have first choice."""
+    """Numbers the labels that repeat: `exact`, `exact_2`. Names that the spec gives come first."""
     labels: dict[int, str] = {}
     for index, grader in sorted(enumerate(graders), key=lambda item: item[1].name is None):
         label, number = grader.label, 1
@@ -324,16 +337,18 @@ def with_unique_labels(graders: list[Grader]) -> list[Grader]:
     ]
 
 
-def as_panel(graders: list[Grader]) -> list[Grader]:
-    """Labelled, with each formula naming only graders before it."""
+def checked_graders(graders: list[Grader]) -> list[Grader]:
+    """Gives each grader a unique label, and checks that formulas name only earlier graders."""
     graders = with_unique_labels(graders)
     for index, grader in enumerate(graders):
         earlier = [each.label for each in graders[:index]]
         named = names_in(grader.formula) if isinstance(grader, FormulaGrader) else set()
         for name in sorted(named.difference(earlier)):
-            mend = did_you_mean(name, earlier) or " Put one with that `name` earlier in the list."
-            raise invalid(f"{index}.formula", f"No grader before it is called '{name}'.{mend}")
+            fix = did_you_mean(name, earlier) or " Put one with that `name` earlier in the list."
+            raise invalid(f"{index}.formula", f"No grader before it is called '{name}'.{fix}")
     return graders
 
 
-Graders = Annotated[list[Grader], Field(min_length=1, max_length=32), AfterValidator(as_panel)]
+Graders = Annotated[
+    list[Grader], Field(min_length=1, max_length=32), AfterValidator(checked_graders)
+]

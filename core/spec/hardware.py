@@ -1,4 +1,4 @@
-"""A device, as workers describe it and as plans and the scheduler judge it."""
+"""Devices, as workers describe them, and what a planned job needs of them."""
 
 from typing import Literal
 
@@ -15,13 +15,14 @@ class Device(Record):
     kind: Literal["cpu", "cuda"]
     """The kind of device."""
     name: str
-    """The maker's name for it."""
+    """The manufacturer's name for it."""
     memory_bytes: int
-    """All of a GPU's memory, or a slot's equal part of the box's."""
+    """All of a GPU's memory, or a CPU slot's equal share of the machine's."""
     host_memory_bytes: int | None = None
-    """For a GPU, the memory of its box."""
+    """For a GPU, the CPU memory of its machine."""
     unified_memory: bool = False
-    """Whether the GPU has no memory of its own, so that those two figures divide the box's."""
+    """Whether the GPU shares the machine's memory. If so, that is divided between `memory_bytes`
+    and `host_memory_bytes`."""
     capability: float = 0.0
     """A GPU's CUDA compute capability."""
     fast_bfloat16: bool = False
@@ -39,11 +40,11 @@ class MeasuredPeak(Record):
     """What a past job was estimated to need on a kind of device, and what it took."""
 
     device_name: str
-    """The maker's name for the device."""
+    """The manufacturer's name for the device."""
     estimated_bytes: int
     """The estimate, before any correction."""
     peak_bytes: int
-    """The most that any of the job's stages held."""
+    """The most memory that any of the job's stages used."""
 
 
 class DeviceNeeds(Record):
@@ -52,17 +53,18 @@ class DeviceNeeds(Record):
     kind: Literal["cpu", "cuda"]
     """The kind of device."""
     memory_bytes: int
-    """The estimated peak memory on each."""
+    """The estimated peak memory on each device."""
     uncorrected_memory_bytes: int | None = None
     """That estimate before the peaks of earlier jobs corrected it. Null in older plans."""
     count: int = 1
-    """How many such devices, all of one worker."""
+    """How many such devices. They must all belong to one worker."""
     capability: float = 0.0
     """The lowest CUDA compute capability."""
     flash_attention: bool = False
     """Whether FlashAttention 2 is needed."""
 
     def met_by(self, device: Device) -> bool:
+        """Whether the job can run on this device."""
         return (
             device.kind == self.kind
             and device.memory_bytes >= self.memory_bytes

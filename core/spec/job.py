@@ -1,4 +1,4 @@
-"""The job spec: all that a user says about one job."""
+"""The job spec: everything that a user says about one job."""
 
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -34,72 +34,79 @@ class TrainingSpec(SpecSection):
     epochs: float = Field(1, gt=0, le=100_000)
     """Passes over the training rows."""
     max_steps: int | None = Field(None, ge=1, le=10**9)
-    """Train for exactly this many optimizer steps, in place of `epochs`."""
+    """Train for exactly this many optimizer steps. It overrides `epochs`."""
     batch_size: int = Field(8, ge=1, le=65_536)
-    """Rows per step: examples, pairs or, in RL, prompts."""
+    """The rows in one step, over all devices: examples, pairs or, in RL, prompts. A step that does
+    not fit in memory is split into several passes."""
     max_length: int = Field(1024, ge=2, le=2**24)
-    """Tokens per sequence. Left out, it is 1024 (in RL, plus `max_new_tokens`), or the model's
-    context if that is shorter. A system prompt of over 256 tokens that the model's template adds by
-    itself comes on top."""
+    """The most tokens in one sequence. If it is left out, it is 1024 (in RL, plus
+    `max_new_tokens`), or the model's context length if that is shorter. If the model's template
+    adds a system prompt of over 256 tokens, the default grows by that much."""
     whole_context: bool = False
-    """Where `max_length` is left out, make it the model's context. Memory goes by the longest row
-    that there is."""
+    """If `max_length` is left out, use the model's whole context length. Memory depends on the
+    longest row, not on this limit."""
     seed: int = Field(42, ge=0, lt=2**32)
-    """Seeds the split, the order of rows, the adapter's first weights, dropout and sampling."""
+    """The seed for the held-out split, the order of rows, the adapter's initial weights, dropout
+    and sampling."""
     learning_rate: float | None = Field(None, gt=0)
     """The peak learning rate. Null is chosen by the algorithm, and by LoRA or full weights."""
     learning_rate_multiplier: float = Field(1.0, gt=0, le=1e6)
-    """Scales that rate. The plan works it into `learning_rate`."""
+    """Multiplies the learning rate. The plan shows the product as `learning_rate`."""
     optimizer: Optimizer = "adamw"
     """The optimizer. `paged_adamw_8bit` needs a GPU."""
     adam_beta1: float = Field(0.9, ge=0, lt=1)
-    """AdamW's decay of the gradient's mean."""
+    """AdamW's decay rate for the running mean of the gradient."""
     adam_beta2: float = Field(0.999, ge=0, lt=1)
-    """AdamW's decay of the gradient's square."""
+    """AdamW's decay rate for the running mean of the squared gradient."""
     adam_epsilon: float = Field(1e-8, gt=0)
-    """AdamW's floor under the gradient's size."""
+    """The small number that AdamW adds to its denominator."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
-    """How the learning rate falls after the warm-up."""
+    """How the learning rate decays after the warm-up."""
     warmup_steps: int | None = Field(None, ge=0, le=10**9)
-    """Steps over which the learning rate rises from 0. Null takes `warmup_ratio`."""
+    """The steps over which the learning rate rises from 0. If null, `warmup_ratio` applies."""
     warmup_ratio: float = Field(0.0, ge=0, le=1)
     """The warm-up as a share of all steps."""
     weight_decay: float = Field(0.0, ge=0)
-    """Decoupled weight decay. Biases and norms are spared."""
+    """Decoupled weight decay. It does not apply to biases and norms."""
     max_grad_norm: float = Field(1.0, ge=0)
-    """Clip the gradient to this norm. 0 does not clip."""
+    """Clip the gradient to this norm. 0 turns clipping off."""
     activation_checkpointing: Literal["auto", True, False] = "auto"
-    """Recompute activations to save memory. `auto` does so only where memory needs it."""
+    """Recompute activations in the backward pass, to save memory. `auto` does so only if the job
+    would not fit otherwise."""
     activation_offloading: Literal["auto", True, False] = "auto"
-    """Keep checkpointed activations in the box's memory, and not the GPU's. `auto` does so only
-    where checkpointing is not enough."""
+    """Keep checkpointed activations in CPU memory instead of on the GPU. `auto` does so only if
+    checkpointing is not enough."""
     micro_batch_tokens: int | None = Field(None, ge=1, le=2**31)
-    """Tokens per forward pass: distinct ones on the fast path, else with padding. It changes memory
-    and speed, not the gradient. Null lets the plan choose."""
+    """The most tokens in one forward pass. The fast path counts a shared prefix once; otherwise
+    padding counts too. It changes memory and speed, but not the gradient. If null, the plan
+    chooses."""
     fast_path: bool = True
-    """Compute no padding, and each shared prefix once. False runs the model as TRL would. The plan
-    turns it off for a model that it cannot serve."""
+    """Skip padding, and compute a prefix that rows share only once. If false, the model runs on
+    padded batches, as in TRL. The plan turns it off for a model that it does not support."""
     eval_every: int | None = Field(None, ge=1, le=10**9)
-    """Steps between held-out losses. Null measures up to 10 times, within a tenth of the
-    training's cost. The loss is always measured before and after."""
+    """The steps between measurements on the held-out (validation) rows. If null, there are up to
+    10, which cost at most a tenth of the training. The held-out loss is always measured before and
+    after training."""
     checkpoint_every: int | None = Field(None, ge=1, le=10**9)
-    """Steps between checkpoints. One is also written every 10 minutes and at the end."""
+    """The steps between checkpoints. A checkpoint is also saved every 10 minutes, and at the
+    end."""
     keep_checkpoints: int = Field(2, ge=1, le=10**6)
-    """How many of the latest checkpoints to keep. The best, tagged ones, and ones that another job
-    starts from, are kept besides."""
+    """How many of the latest checkpoints to keep. The best checkpoint, tagged ones, and ones that
+    another job starts from are kept as well."""
     keep_epochs: int = Field(0, ge=0, le=10**6)
-    """Measure and save a checkpoint at the end of each epoch, and keep this many of the latest of
-    those besides. 0 saves none."""
+    """Measure and save a checkpoint at the end of each epoch, and keep the latest this many of
+    them, in addition to `keep_checkpoints`. 0 saves none."""
     keep_best: KeepBest | None = None
-    """Export the checkpoint with the best held-out metric, and perhaps stop early. Null exports the
-    last."""
+    """Export the checkpoint with the best held-out metric, and optionally stop early. If null, the
+    last checkpoint is exported."""
 
     @property
     def measures_last_step(self) -> bool:
-        """Otherwise that is left to the report, which makes the same pass anyway."""
+        """Whether training measures after its last step. If not, the report does that."""
         return self.keep_best is not None or self.keep_epochs > 0
 
     def epoch_steps(self, rows: int) -> int:
+        """Returns the number of steps in one pass over this many rows."""
         return -(-rows // self.batch_size)
 
 
@@ -107,54 +114,61 @@ class JobSpec(SpecSection):
     """One job. Only `model` and `data.train` are required."""
 
     model: str = Field(min_length=1, max_length=1000)
-    """A model or a PEFT adapter (a hub id, or a folder under `TUNERY_MODEL_ROOTS`), or the id of
-    a job or a checkpoint."""
+    """The model to start from: a model or a PEFT adapter (a hub id, or a folder under
+    `TUNERY_MODEL_ROOTS`), or the id of a job or a checkpoint."""
     revision: str | None = Field(None, min_length=1, max_length=200)
     """A branch, tag or commit of a hub `model`. The plan pins the commit."""
     base_model: str | None = Field(None, min_length=1, max_length=1000)
-    """The base of an adapter, where its own config names none that exists here."""
+    """The base of the adapter in `model`. Give it only if the base that the adapter's config names
+    cannot be found here."""
     data: DataSpec | None = None
-    """What to train on, or to evaluate on. Required, except for `merge`."""
+    """The data to train or evaluate on. Every job but a `merge` needs it."""
     algorithm: AlgorithmSpec = Sft(name="sft")
-    """A name, or an object with `name` and that algorithm's settings."""
+    """An algorithm's name, or an object with `name` and that algorithm's settings."""
     lora: LoraSpec | None = LoraSpec()
-    """The adapter. Null trains all weights. Left out, an adapter in `model` trains on."""
+    """The LoRA adapter's settings. Null trains all weights. If it is left out and `model` is an
+    adapter, that adapter is trained further."""
     dtype: Literal["auto", Dtype] = "auto"
     """The precision of the arithmetic. `auto` is bfloat16 on GPUs that have it, float16 on Volta
     and Turing, and float32 elsewhere. Trained weights are always held in float32."""
     quantization: Quantization | None = None
-    """Hold the frozen base in 4 or 8 bits. Left out, it is inherited from `model`."""
+    """Hold the frozen base in 4 or 8 bits. If it is left out, it is inherited from `model`."""
     attention: Literal["auto", Attention] = "auto"
-    """The attention kernel. `auto` is `sdpa` where that is exact for the model, else `eager`."""
+    """The attention kernel. `auto` is `sdpa` if that is exact for the model, and otherwise
+    `eager`."""
     chat_template: str | None = Field(None, min_length=1, max_length=200_000)
-    """Null for the model's own; `chatml`, `llada`, `plain` or `raw`; or Jinja text."""
+    """The chat template: `chatml`, `llada`, `plain`, `raw`, or Jinja text. If null, the model's own
+    is used."""
     chat_template_args: dict[str, Any] = {}
     """Variables for the template, such as `{"enable_thinking": false}`. They become the exported
     template's defaults."""
     special_tokens: SpecialTokens = SpecialTokens()
     """Overrides of the tokenizer's special tokens."""
     added_tokens: list[Name] = Field([], max_length=10_000)
-    """Ordinary tokens: each is never split, and stays in decoded text, unlike a special token. One
-    that the tokenizer lacks is added and trained, and a special one becomes ordinary."""
+    """Ordinary tokens to add. Each is never split and, unlike a special token, stays in decoded
+    text. A token that the tokenizer lacks is added and trained, and a special token becomes
+    ordinary."""
     config_overrides: dict[str, Any] = {}
     """Overrides of fields in the model's config, such as `{"attention_dropout": 0.1}`."""
     training: TrainingSpec = TrainingSpec()
-    """How long and how fast to train."""
+    """The length of training, the batch size, the optimizer and checkpoints."""
     evaluation: EvaluationSpec = EvaluationSpec()
     """What the report measures."""
     exports: list[Export] | None = Field(None, min_length=1, max_length=len(get_args(Export)))
-    """What to export. Null is `merged`, and `adapter` where one is trained."""
+    """What to export. If null, the job exports `merged`, and also `adapter` if it trains one."""
     export_dtype: Literal["auto", Dtype] = "auto"
     """The precision of the merged weights. `auto` follows `dtype`."""
     resources: Resources = Resources()
-    """What the job asks of the queue."""
+    """The job's devices, priority and time limit."""
     trackers: Trackers = []
-    """Where else the spec, the metrics and the result go: `wandb`, `mlflow` or `tensorboard`, each
-    a name or an object with `type` and its settings. They are not inherited from `model`."""
+    """Experiment trackers that get the spec, the metrics and the result: `wandb`, `mlflow` or
+    `tensorboard`. Each is a name, or an object with `type` and its settings. They are not inherited
+    from `model`."""
     name: str | None = Field(None, min_length=1, max_length=200)
-    """A name for people. It need not be unique."""
+    """A display name. It need not be unique."""
     metadata: Metadata = Field({}, max_length=32)
-    """Labels to filter by: up to 32, with keys of 64 characters and values of 512."""
+    """Labels to filter jobs by: up to 32, with keys of up to 64 characters and values of up to
+    512."""
 
     @property
     def trains(self) -> bool:
@@ -228,7 +242,8 @@ class JobSpec(SpecSection):
         return self.trained_objective.reference_policy if self.trained_objective else None
 
     def as_submitted(self) -> dict[str, Any]:
-        """Only the fields that were given, since a field left out may be inherited."""
+        """Returns only the fields that were given, since a field that is left out may be
+        inherited."""
         return self.model_dump(mode="json", exclude_unset=True)
 
     @model_validator(mode="before")

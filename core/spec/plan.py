@@ -17,7 +17,7 @@ BASELINE_FOLDER = "baseline"  # beside a plan's tokens, those of its named basel
 
 
 class ModelSource(Record):
-    """A model or an adapter, pinned."""
+    """A model or an adapter, pinned to one version."""
 
     name: str
     """A hub id, or an absolute folder."""
@@ -50,7 +50,7 @@ class Start(Record):
     adapter: ModelSource | None = None
     """The adapter on that base, if any."""
     adapter_use: Literal["train", "merge"] | None = None
-    """Whether that adapter trains on, or is merged into the base first."""
+    """Whether that adapter is trained further, or is merged into the base first."""
     adapter_quantization: Quantization | None = None
     """How the base is quantised under that adapter."""
     tokenizer: ModelSource
@@ -64,14 +64,14 @@ class Start(Record):
     remote_code_of: str | None = None
     """The repository whose own code the operator lets run for this model."""
     head: Head = "tokens"
-    """What the job's model gives: next tokens, one score, or the tokens under masks."""
+    """What the job's model outputs: the next token, one score, or the tokens under masks."""
     ancestors: list[Ancestor] = []
     """The jobs that made these weights, oldest first."""
     origin: ModelSource | None = None
-    """The bare base: the model that the first of them, or this job, started from. Null if
-    that was not recorded."""
+    """The model that the first job of the chain started from. Null if that was not recorded."""
     is_provisional: bool = False
-    """Whether a job that has not finished is stood in for. The plan is made again when it has."""
+    """Whether `model` is a job that has not finished. If so, this plan relies on that job's plan,
+    and is made again when that job has finished."""
 
 
 class FrozenModel(NamedTuple):
@@ -83,12 +83,12 @@ class FrozenModel(NamedTuple):
 
 
 class LoraPlan(Record):
-    """What the adapter touches."""
+    """The modules that the adapter covers."""
 
     modules: list[str]
     """The full names of the matched modules."""
     trainable_parameters: int
-    """How many numbers train."""
+    """The number of parameters that train."""
     expert_rank: int | None = None
     """The rank on each routed expert. Null if no expert is adapted."""
     not_adapted: dict[str, str] = {}
@@ -110,6 +110,7 @@ class ModelRef(Record):
     """Overrides of the base's config."""
 
     def is_same(self, other: "ModelRef") -> bool:
+        """Whether the two are the same weights, whatever they are called."""
         return self.model_dump(exclude={"name"}) == other.model_dump(exclude={"name"})
 
 
@@ -119,15 +120,15 @@ class EvaluationPlan(Record):
     rows: int = 0
     """How many of the held-out examples are measured."""
     prompts: int = 0
-    """How many prompts each model answers."""
+    """For how many prompts each model generates a completion."""
     answered_at_once: int = 1
-    """How many of those answers are generated side by side."""
+    """How many of those completions are generated at once."""
     reward_models: dict[str, Start] = {}
     """The weights of each reward model under `evaluation.graders`, by its grader's name."""
     baseline: ModelRef | None = None
     """For a job that trains nothing and names no baseline, the model that came before `model`."""
     baseline_plan: "Plan | None" = None
-    """For a named baseline, the same rows in its own tokens."""
+    """For a named baseline, its own plan of the same rows, since its tokenizer may differ."""
 
 
 class Plan(DataSummary):
@@ -138,23 +139,23 @@ class Plan(DataSummary):
     start: Start
     """The weights that the job starts from."""
     vocabulary: Vocabulary
-    """The tokens that shape a sequence."""
+    """The chat template, the stop tokens and any added tokens."""
     reward_models: dict[str, Start] = {}
     """In RL, the weights of each reward model, by its grader's name."""
     diffusion: Denoiser | None = None
     """For a diffusion model, its family, its mask token and how to sample from it."""
     steps: int
-    """Optimizer steps; in RL, rounds of sampling."""
+    """The number of optimizer steps or, in RL, of rounds of sampling."""
     sampled_at_once: int | None = None
-    """In RL, how many answers are sampled side by side."""
+    """In RL, how many completions are sampled at once."""
     evaluation: EvaluationPlan | None = None
-    """What the report will measure. Null in plans from before it was recorded."""
+    """What the report will measure. Null in older plans."""
     parameters: int
-    """The base model's parameters."""
+    """The number of parameters in the base model."""
     trainable_parameters: int
-    """How many numbers train."""
+    """The number of parameters that train."""
     lora: LoraPlan | None
-    """What the adapter touches. Null for full weights."""
+    """The modules that the adapter covers. Null if all weights train."""
     dtype: Dtype
     """The precision of the arithmetic."""
     export_dtype: Dtype
@@ -168,7 +169,7 @@ class Plan(DataSummary):
     disk_bytes: int
     """The estimated peak size of checkpoints and exports."""
     warnings: list[str]
-    """What is allowed, but may not be what was meant."""
+    """Things that are allowed, but may not be what was meant."""
 
     def frozen_models(self, phase: Phase) -> list[FrozenModel]:
         """Returns the models that the job loads in this phase, besides those that it compares."""
@@ -201,7 +202,7 @@ class Plan(DataSummary):
 
 
 def merged_start(job_folder: Path) -> Path:
-    """Where a job keeps the merge that it had to make of its parent."""
+    """Returns the folder in which a job keeps the merge of its parent's adapter."""
     return job_folder / "artifacts" / "base"
 
 

@@ -13,30 +13,36 @@ if TYPE_CHECKING:
 
 
 class Online(Anchored):
-    """A step samples answers to `training.batch_size` prompts, grades them and learns from them."""
+    """The base class of the RL algorithms.
+
+    Each step samples completions for `training.batch_size` prompts, grades them, and trains on
+    them.
+    """
 
     graders: Graders
-    """What scores an answer. The reward is their weighted sum."""
+    """The graders that score a completion. The reward is their weighted sum."""
     group_size: int = Field(8, ge=2, le=1024)
-    """Answers sampled for each prompt."""
+    """How many completions are sampled for each prompt."""
     max_new_tokens: int = Field(256, ge=1, le=2**20)
-    """The longest answer, with its thinking and its terminator."""
+    """The most tokens in a completion, including its thinking and its end-of-turn token."""
     temperature: float = Field(1.0, ge=0.01, le=10)
-    """Divides the logits, both to sample and to train."""
+    """The sampling temperature. The loss uses it too."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Sample from the likeliest tokens that together hold this much probability."""
     top_k: int = Field(0, ge=0, le=10**9)
-    """Sample from this many of the likeliest tokens. 0 is all."""
+    """Sample from this many of the likeliest tokens. 0 means all."""
     stop: list[Annotated[str, Field(min_length=1, max_length=100)]] = Field([], max_length=32)
-    """Texts that end an answer, besides the model's stop tokens. They stay in the answer."""
+    """Texts that end a completion, in addition to the model's stop tokens. They stay in the
+    completion."""
     beta: float = Field(0.0, ge=0)
-    """The weight of the KL divergence from the reference. At 0 no reference runs."""
+    """The weight of the KL divergence from the reference policy. At 0, no reference is loaded."""
     clip: float = Field(0.2, gt=0, lt=1)
-    """How far the ratio to the sampling policy may move before it earns nothing more."""
+    """The clipping range (epsilon) of the probability ratio between the policy and the policy that
+    sampled."""
     update_epochs: int = Field(1, ge=1, le=100)
-    """Passes over a step's answers."""
+    """How many passes a step makes over its completions."""
     minibatches: int = Field(1, ge=1, le=65_536)
-    """Optimizer updates in each pass. It must divide `training.batch_size`."""
+    """The optimizer updates in each of those passes. It must divide `training.batch_size`."""
 
     head = "tokens"
     data_kind = "prompts"
@@ -75,30 +81,35 @@ class Online(Anchored):
 
 
 class Grpo(Online):
-    """Group relative policy optimisation: an answer is judged against the others to its prompt."""
+    """Group relative policy optimisation. A completion's advantage is its reward relative to the
+    other completions of its prompt."""
 
     name: Literal["grpo"]
     """The algorithm."""
     beta: float = Field(0.01, ge=0)
-    """The weight of the KL divergence from the reference. At 0 no reference runs."""
+    """The weight of the KL divergence from the reference policy. At 0, no reference is loaded."""
     clip_high: float | None = Field(None, gt=0)
-    """The limit above 1, if it differs from `clip`. DAPO uses 0.28."""
+    """The upper clipping range, if it differs from `clip`. DAPO uses 0.28."""
     loss_type: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
-    """The loss is a mean over all tokens (`dapo`), over each answer's and then over answers
-    (`grpo`), or a sum divided by `max_new_tokens` for each answer (`dr_grpo`)."""
+    """How token losses are averaged. `dapo` takes the mean over all tokens. `grpo` takes each
+    completion's mean, and then the mean of those. `dr_grpo` divides each completion's sum by
+    `max_new_tokens`."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
-    """Whose standard deviation divides the advantages."""
+    """Divide the advantages by the standard deviation of the rewards in their `group` or in the
+    whole `batch`, or do not scale them."""
 
 
 class Rloo(Online):
-    """REINFORCE, with the mean reward of a prompt's other answers as the baseline."""
+    """REINFORCE leave-one-out. A completion's baseline is the mean reward of the other completions
+    of its prompt."""
 
     name: Literal["rloo"]
     """The algorithm."""
     beta: float = Field(0.01, ge=0)
-    """The KL divergence from the reference, times this, is taken from the reward."""
+    """The weight of the KL divergence from the reference policy, which is subtracted from the
+    reward."""
     normalize_advantages: bool = False
-    """Give a step's advantages a mean of 0 and a standard deviation of 1."""
+    """Normalise a step's advantages to a mean of 0 and a standard deviation of 1."""
 
 
 class Ppo(Online):
@@ -107,25 +118,27 @@ class Ppo(Online):
     name: Literal["ppo"]
     """The algorithm."""
     group_size: int = Field(1, ge=1, le=1024)
-    """Answers sampled for each prompt."""
+    """How many completions are sampled for each prompt."""
     beta: float = Field(0.05, ge=0)
-    """Each token's log-ratio to the reference, times this, is taken from its reward."""
+    """The weight of each token's log-ratio to the reference policy, which is subtracted from its
+    reward."""
     update_epochs: int = Field(2, ge=1, le=100)
-    """Passes over a step's answers."""
+    """How many passes a step makes over its completions."""
     gamma: float = Field(1.0, ge=0, le=1)
-    """The discount from one token to the next."""
+    """The discount factor from one token to the next."""
     gae_lambda: float = Field(0.95, ge=0, le=1)
-    """How far GAE trusts real rewards over the value head."""
+    """The lambda of generalised advantage estimation. 1 relies on the real rewards, and 0 on the
+    value head."""
     value_coefficient: float = Field(0.1, gt=0)
     """The weight of the value loss."""
     value_clip: float = Field(0.2, gt=0)
-    """How far a value may move within a step before it earns nothing more."""
+    """The clipping range of the value loss, around the values at the start of the step."""
     whiten_advantages: bool = True
-    """Give a step's advantages a mean of 0 and a variance of 1."""
+    """Normalise a step's advantages to a mean of 0 and a variance of 1."""
     whiten_rewards: bool = False
-    """Give a step's per-token rewards a variance of 1, and keep their mean."""
+    """Scale a step's per-token rewards to a variance of 1, keeping their mean."""
     missing_terminator_penalty: float = Field(1.0, ge=0)
-    """Taken from the reward of an answer that `max_new_tokens` cut off."""
+    """Subtracted from the reward of a completion that `max_new_tokens` cut off."""
 
 
 # A spec can name the algorithms in this union.

@@ -14,15 +14,15 @@ class Change(Record):
     rows: int
     """How many examples."""
     before: float
-    """For the model that the job started from; in an `evaluate` job, for the baseline."""
+    """The figure for the starting model or, in an `evaluate` job, for the baseline."""
     after: float
-    """For the job's result; in an `evaluate` job, for `model`."""
+    """The figure for the job's result or, in an `evaluate` job, for `model`."""
     change_low: float
     """The lower end of a 95% paired bootstrap interval for after - before."""
     change_high: float
     """The upper end of that interval."""
     verdict: Verdict | None = None
-    """What this figure alone says. Null in reports from before it was recorded."""
+    """The verdict by this figure alone. Null in older reports."""
 
 
 class HeldOutLoss(Change):
@@ -38,7 +38,7 @@ class ShownAnswer(Record):
     """What one model wrote."""
 
     text: str
-    """All that it generated, thinking included."""
+    """All that it generated, including its thinking."""
     stopped: bool
     """Whether it ended by itself, within `max_new_tokens`."""
     scores: dict[str, float]
@@ -46,14 +46,14 @@ class ShownAnswer(Record):
 
 
 class SideBySide(Record):
-    """A held-out prompt, and both models' answers."""
+    """A held-out prompt, and both models' completions."""
 
     line: int
     """The row's line."""
     prompt: str
-    """The last message before the answer."""
+    """The last message before the completion."""
     reference: str | None
-    """The row's own reply."""
+    """The row's own completion."""
     before: ShownAnswer
     """From the starting model, or the baseline."""
     after: ShownAnswer
@@ -75,9 +75,9 @@ class EvaluationError(Record):
     """Why a part of the evaluation is missing. The job's weights and exports are unharmed."""
 
     message: str
-    """The cause and the mend."""
+    """The cause and the fix."""
     code: str
-    """As in a failed job's error."""
+    """The error's code, as for a failed job."""
     param: str | None = None
     """The field at fault."""
 
@@ -90,12 +90,13 @@ class ExportCheck(Record):
     device: str
     """The one device that held every parameter and buffer."""
     kl_export: float
-    """Mean KL divergence from the trained model to the reloaded export, in nats a token. For a
-    reward model, half the mean squared difference of scores."""
+    """The mean KL divergence from the trained model to the reloaded export, in nats per token. For
+    a reward model, it is half the mean squared difference of scores."""
     kl_start: float
-    """The same, to the model that the job started from."""
+    """The same measure, from the trained model to the starting model."""
     kl_rounding: float
-    """The same, to the trained model with noise the size of the export's rounding."""
+    """The same measure, from the trained model to a copy with noise as large as the export's
+    rounding."""
     threshold: float
     """The highest `kl_export` that passes."""
     conclusive: bool
@@ -106,25 +107,28 @@ class Report(Record):
     """What a finished job achieved."""
 
     verdict: Verdict
-    """`better` or `worse` if the interval of the figure in `decided_by` excludes no change."""
+    """`better` or `worse` if the 95% interval for the change in `decided_by` excludes zero, and
+    otherwise `not_shown`."""
     decided_by: str | None = None
-    """`grade` if `evaluation` names graders; otherwise `loss` or, in RL, `reward`; against a
-    named baseline on preferences, `accuracy`. Null if that figure is missing."""
+    """The figure that decides the verdict. It is `grade` if `evaluation` names graders, `reward` in
+    RL, `accuracy` for DPO and KTO against a named baseline, and otherwise `loss`. Null if that
+    figure is missing."""
     compared: Compared | None = None
-    """Null if no model was measured."""
+    """The two models. Null if no model was measured."""
     held_out: HeldOutLoss | None
     """The algorithm's loss: per trained token for SFT, else per example. Null if nothing was held
     out, and in RL."""
     perplexity: HeldOutLoss | None = None
-    """Of the held-out replies; for preferences, of the chosen or good ones."""
+    """The perplexity of the held-out completions. For preferences, only the chosen or good ones
+    count."""
     measures: dict[str, HeldOutMeasure] = {}
-    """`accuracy` and `likelihood_accuracy` for preferences; in RL, `reward` and each grader's
-    `reward/NAME`; `grade` and `grade/NAME` from the graders under `evaluation`; and `stopped`, the
-    share of answers that end by themselves."""
+    """The other figures, by name. Preferences have `accuracy` and `likelihood_accuracy`. RL has
+    `reward` and each grader's `reward/NAME`. The graders under `evaluation` give `grade` and
+    `grade/NAME`. `stopped` is the share of completions that end by themselves."""
     general_text: HeldOutLoss | None = None
     """The loss per token on a short general text. A large rise is a sign of forgetting."""
     answers: list[SideBySide] = []
-    """Some of the generated answers."""
+    """Some of the generated completions."""
     notes: list[str] = []
     """What to bear in mind when reading the figures."""
     error: EvaluationError | None = None

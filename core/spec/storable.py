@@ -1,4 +1,4 @@
-"""Refusing the parts of a request that could not be stored."""
+"""Refuses the parts of a request that could not be stored."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ MAX_NESTING = 32
 
 
 def check_storable(value: Any, path: tuple[str, ...] = ()) -> None:
-    """JSON parsers let through values that SQL and JSON writers refuse."""
+    """Refuses values that JSON parsers accept but SQL or JSON writers do not, such as NUL."""
     if len(path) > MAX_NESTING:
         raise invalid(path[0], f"Nested more than {MAX_NESTING} deep. Flatten it.")
     if isinstance(value, dict):

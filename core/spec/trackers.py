@@ -1,4 +1,4 @@
-"""The `trackers` of a job spec. Servers and credentials are the operator's, and never in a spec."""
+"""The `trackers` of a job spec. The operator sets their servers and credentials."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -13,18 +13,18 @@ _OWN_TAG = re.compile(r"status|mlflow\.(runName|user)|(tunery|error|report|chang
 
 
 class Wandb(Section):
-    """A run in Weights & Biases, whose id is the job's."""
+    """A run in Weights & Biases. The run has the job's id."""
 
     type: Literal["wandb"]
     """The tracker."""
     project: str | None = Field(None, max_length=128, pattern=_WANDB_NAME)
-    """The project. Null is the operator's `WANDB_PROJECT`, or `tunery`."""
+    """The project. If null, it is the operator's `WANDB_PROJECT`, or else `tunery`."""
     entity: str | None = Field(None, max_length=128, pattern=_WANDB_NAME)
-    """The team or user that owns the project. Null is the operator's default."""
+    """The team or user that owns the project. If null, it is the operator's default."""
     name: str | None = Field(None, min_length=1, max_length=200)
-    """The run's name. Null is the job's name, or its id."""
+    """The run's name. If null, it is the job's name, or else its id."""
     tags: list[Annotated[str, Field(min_length=1, max_length=64)]] = Field([], max_length=32)
-    """The run's tags: up to 32, of 64 characters."""
+    """The run's tags: up to 32, each of up to 64 characters."""
 
 
 class Mlflow(Section):
@@ -33,14 +33,14 @@ class Mlflow(Section):
     type: Literal["mlflow"]
     """The tracker."""
     experiment: str | None = Field(None, min_length=1, max_length=200)
-    """The experiment, which is made if it is new. Null is the operator's `MLFLOW_EXPERIMENT_NAME`,
-    or `tunery`."""
+    """The experiment, which is created if it is new. If null, it is the operator's
+    `MLFLOW_EXPERIMENT_NAME`, or else `tunery`."""
     name: str | None = Field(None, min_length=1, max_length=200)
-    """The run's name. Null is the job's name, or its id."""
+    """The run's name. If null, it is the job's name, or else its id."""
     tags: dict[
         Annotated[str, Field(min_length=1, max_length=64)], Annotated[str, Field(max_length=512)]
     ] = Field({}, max_length=32)
-    """The run's tags: up to 32, with keys of 64 characters and values of 512."""
+    """The run's tags: up to 32, with keys of up to 64 characters and values of up to 512."""
 
     @field_validator("tags")
     @classmethod

@@ -16,8 +16,8 @@ class SpecialTokens(SpecSection):
     pad: Name | None = None
     """The padding token."""
     additional: list[Name] = Field([], max_length=10_000)
-    """Further tokens that are never split. Most servers leave them out of an answer, so list the
-    tokens that an answer must show in `added_tokens`."""
+    """More special tokens, which are never split. Most servers remove special tokens from a
+    completion, so list tokens that must be visible in `added_tokens` instead."""
 
 
 class Vocabulary(Record):
@@ -26,15 +26,15 @@ class Vocabulary(Record):
     template: str
     """Where the chat template comes from: `model`, `custom`, or a shipped template's name."""
     terminator: str
-    """The token that ends a reply."""
+    """The end-of-turn token, which ends a completion."""
     stop_ids: list[int]
     """The ids on which the export stops generating."""
     added_tokens: list[str]
     """Tokens added to the tokenizer."""
     trained_token_ids: list[int]
-    """Rows of the embedding that train beside the adapter, because the base never learnt them."""
+    """The rows of the embedding that train with the adapter, because the base never learnt them."""
     embedding_rows: int
     """The embedding's size, with the added tokens."""
     awaits_weights: bool = False
-    """The weights were not downloaded, so the plan could not look for untrained rows of the
-    embedding. A job is planned again once it has them."""
+    """Whether the plan could not look for untrained rows of the embedding, because the weights were
+    not downloaded yet. A job is planned again once it has them."""

@@ -23,7 +23,7 @@ Targets = Annotated[
 
 
 class LoraSpec(SpecSection):
-    """A low-rank adapter."""
+    """A low-rank adapter (LoRA)."""
 
     r: int = Field(16, ge=1, le=4096)
     """The rank."""
@@ -34,13 +34,15 @@ class LoraSpec(SpecSection):
     bias: Literal["none", "all", "lora_only"] = "none"
     """Which of the model's biases also train."""
     targets: Targets = "all-linear"
-    """Module names, or their last parts. Every name must match. `all-linear` is the language
-    model's linear layers, without its output head, its routers and any vision or audio tower."""
+    """The modules to adapt, by full name or by the last part of it. Every name must match a module.
+    `all-linear` is the language model's linear layers, without its output head, its routers and any
+    vision or audio tower."""
     experts: Literal["auto"] | Annotated[int, Field(ge=0, le=4096)] = "auto"
-    """The rank of the adapter on each routed expert of a mixture of experts. 0 leaves them frozen.
-    `auto` is `r` divided by the number of experts that a token uses, if `targets` covers them."""
+    """In a mixture of experts, the adapter's rank on each routed expert. 0 leaves the experts
+    frozen. If `targets` covers them, `auto` is `r` divided by the number of experts that a token
+    uses."""
     modules_to_save: list[Name] = []
-    """Modules that train whole and are saved with the adapter, such as `embed_tokens`."""
+    """Modules that are trained in full and saved with the adapter, such as `embed_tokens`."""
     rslora: bool = False
     """Rank-stabilised LoRA: scale by alpha / sqrt(r)."""
     dora: bool = False
@@ -53,9 +55,10 @@ class FourBit(SpecSection):
     method: Literal["nf4", "fp4"]
     """The 4-bit number format."""
     double_quant: bool = True
-    """Also quantise the scales, which saves 0.4 bits a weight."""
+    """Also quantise the scales, which saves 0.4 bits per weight."""
     skip_modules: list[Name] = []
-    """Linear layers to leave unquantised. The output head and any tower always are."""
+    """Linear layers to leave unquantised. The output head and any vision or audio tower are never
+    quantised."""
     experts: Literal["auto"] | bool = "auto"
     """Whether the routed experts of a mixture of experts are quantised too. `auto` does so, unless
     the job starts from an adapter that was trained on unquantised experts."""
@@ -69,7 +72,8 @@ class EightBit(SpecSection):
     outlier_threshold: float = Field(6.0, ge=0)
     """Activations above this stay in 16 bits."""
     skip_modules: list[Name] = []
-    """Linear layers to leave unquantised. The output head and any tower always are."""
+    """Linear layers to leave unquantised. The output head and any vision or audio tower are never
+    quantised."""
 
 
 def _expand_method(given: Any) -> Any:

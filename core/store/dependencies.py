@@ -1,4 +1,4 @@
-"""Which jobs and plans need which earlier jobs, as parent or as reward model."""
+"""Queries on which jobs and plans need an earlier job, in any role that a spec gives a model."""
 
 from collections.abc import Collection
 
@@ -12,7 +12,7 @@ Basis = frozenset[tuple[str, int | None]]
 
 
 def unfinished(tx: Transaction, plan: PlanRequest) -> Basis:
-    """The jobs that `plan` waits for, each with the attempt whose plan stands in for it."""
+    """Returns the jobs that `plan` waits for, each with the attempt that made its own plan."""
     rows = tx.execute(
         select(Job.id, PlanRequest.prepared_attempt)
         .join(Dependency, Dependency.needed_id == Job.id)
@@ -23,7 +23,7 @@ def unfinished(tx: Transaction, plan: PlanRequest) -> Basis:
 
 
 def can_be_planned() -> ColumnElement[bool]:
-    """Of a plan request: every job that it waits for has a plan of its own."""
+    """Returns the SQL condition that every job which a plan request waits for has its own plan."""
     theirs = aliased(PlanRequest)
     return ~exists().where(
         Dependency.plan_id == PlanRequest.id,
@@ -35,28 +35,30 @@ def can_be_planned() -> ColumnElement[bool]:
 
 
 def waiting_for(tx: Transaction, job: Job) -> list[PlanRequest]:
-    """The plans that name the job's result, and are yet to be made from it."""
+    """Returns the plans that name the job's result and have yet to be made from it."""
     named = _plans_naming(job.id).where(Dependency.checkpoint_id.is_(None))
     return list(tx.scalars(select(PlanRequest).where(PlanRequest.id.in_(named), is_unsettled())))
 
 
 def is_unsettled() -> ColumnElement[bool]:
-    """Of a plan request: a worker has still to read its spec and its files."""
+    """Returns the SQL condition that a worker has yet to make a request's final plan."""
     return PlanRequest.status.in_(("pending", "running")) | PlanRequest.is_provisional
 
 
 def a_dependent(tx: Transaction, job_id: str) -> str | None:
-    """The id of some job, or plan in the making, that needs this job or a checkpoint of it."""
+    """Returns the id of any job or unfinished plan that needs this job or one of its
+    checkpoints."""
     plan = tx.scalar(select(PlanRequest).where(PlanRequest.id.in_(_plans_naming(job_id))).limit(1))
     return (plan.job_id or plan.id) if plan else None
 
 
 def needed_checkpoints(tx: Transaction, job_id: str) -> set[str | None]:
-    """Their ids; None among them if the job's result is needed."""
+    """Returns the ids of the job's checkpoints that others need. None stands for its result."""
     return set(tx.scalars(select(Dependency.checkpoint_id).where(Dependency.needed_id == job_id)))
 
 
 def of_jobs(tx: Transaction, job_ids: Collection[str]) -> dict[str, list[Dependency]]:
+    """Returns what each of these jobs depends on."""
     found: dict[str, list[Dependency]] = {job_id: [] for job_id in job_ids}
     rows = select(PlanRequest.job_id, Dependency).join(Dependency).order_by(Dependency.param)
     for job_id, dependency in tx.execute(rows.where(PlanRequest.job_id.in_(job_ids))):
