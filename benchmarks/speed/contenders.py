@@ -21,12 +21,12 @@ from transformers.utils import is_flash_attn_2_available
 
 from benchmarks.speed.arithmetic import needed_operations
 from core.data.token_file import read_tokens
+from core.learner import Learner
 from core.models.config import load_config, skeleton
 from core.protocol.tasks import JobTask, StepDone
 from core.sizing.peak import peak_memory_bytes
 from core.sizing.shape import Shape
 from core.training.run import train
-from core.training.trainer import ManagedTrainer
 from core.workspace.job import Job
 
 
@@ -64,8 +64,8 @@ def run_tunery(task: JobTask, turns: Turns) -> None:
             operations = needed_operations(batch, shape, task.plan)
             turns.answer(seconds, update.metrics["loss"], operations=operations)
 
-    spy = {"autospec": True, "side_effect": ManagedTrainer._accumulate}
-    with patch.object(ManagedTrainer, "_accumulate", **spy) as updates:
+    spy = {"autospec": True, "side_effect": Learner.forward_backward}
+    with patch.object(Learner, "forward_backward", **spy) as updates:
         train(Job(task), report, lambda: False)
 
 

@@ -1,21 +1,19 @@
-"""The algorithms that train, by the name that a spec gives."""
+"""The training algorithms. The spec's algorithm `name` is implemented in the file `name.py`."""
 
-from core.algorithms.diffusion import DiffusionTrainer
-from core.algorithms.dpo import DpoTrainer
-from core.algorithms.grpo import GrpoTrainer
-from core.algorithms.kto import KtoTrainer
-from core.algorithms.ppo import PpoTrainer
-from core.algorithms.reward import RewardModelTrainer
-from core.algorithms.rloo import RlooTrainer
-from core.algorithms.sft import SftTrainer
+from importlib import import_module
+from typing import Any
 
-TRAINERS = {
-    "sft": SftTrainer,
-    "dpo": DpoTrainer,
-    "kto": KtoTrainer,
-    "reward": RewardModelTrainer,
-    "grpo": GrpoTrainer,
-    "rloo": RlooTrainer,
-    "ppo": PpoTrainer,
-    "diffusion": DiffusionTrainer,
+from core.algorithms.base import Algorithm
+from core.spec.algorithms import OBJECTIVES
+from core.workspace.job import Job
+
+ALGORITHMS: dict[str, type[Algorithm[Any]]] = {
+    name: import_module(f"{__name__}.{name}").ALGORITHM for name in OBJECTIVES
 }
+
+
+def algorithm_of(job: Job) -> Algorithm[Any]:
+    """Returns the algorithm that the job trains with, or that an evaluation measures by."""
+    objective = job.spec.objective
+    assert objective
+    return ALGORITHMS[objective.name](objective, job)

@@ -1,99 +1,123 @@
 """Masked diffusion (Sahoo et al., 2024; Nie et al., 2025).
 
-Each sequence draws a time t, and each token of its reply is masked with probability 1 - a(t).
+Each sequence draws a time t, and each token of its completion is masked with probability 1 - a(t).
 
     loss = sum over masked tokens of -a'(t) / (1 - a(t)) * cross-entropy / number of maskable tokens
 
-Both run over the whole optimizer batch. The EOS fill after a reply is masked and trained like the
-reply. The held-out loss leaves the fill out: learning that alone would pass for an improvement.
+The sum and the count run over the whole batch. The EOS fill after a completion is masked and
+trained like the completion. The held-out loss leaves it out, since learning only the fill would
+look like an improvement. Each sequence has its own random numbers, whatever the other rows are.
 """
 
+import math
+import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch.nn.functional import cross_entropy
-from transformers import TrainingArguments
 
-from core.engine.batches import Batch, Examples, trained_mask
-from core.errors import unsupported
-from core.evaluation.denoising import denoising_scores
-from core.models.probe import Probe
-from core.models.unmasking import logits_at
-from core.spec.diffusion import Diffusion
-from core.training.arguments import training_arguments
-from core.training.noise import reply_mask, training_noise
-from core.training.trainer import ManagedTrainer, Measures
-from core.workspace.job import Job
+from core.algorithms.base import Algorithm, row_sums
+from core.algorithms.measures import HeldOut, Measures, ScoreBatch, SequenceScores
+from core.engine.batches import IGNORED, Batch, Examples, trained_mask
+from core.learner import Loss, Outputs
+from core.spec.diffusion import Diffusion, NoiseSchedule
 
-
-class Restored(NamedTuple):
-    """[sequences, positions], and 0 wherever nothing was masked."""
-
-    losses: torch.Tensor  # weighted
-    hits: torch.Tensor  # whether the likeliest token is the right one
+EARLIEST = 1e-3
+# At time t: the share of tokens that is masked, 1 - a(t), and the weight, -a'(t) / (1 - a(t)).
+SCHEDULES: dict[NoiseSchedule, Callable[[float], tuple[float, float]]] = {
+    "linear": lambda t: (t, 1 / t),
+    "cosine": lambda t: (math.sin(math.pi * t / 2), math.pi / 2 / math.tan(math.pi * t / 2)),
+}
 
 
-class DiffusionTrainer(ManagedTrainer):
-    def __init__(self, job: Job, model: Any, examples: Any) -> None:
-        assert isinstance(job.spec.algorithm, Diffusion) and job.plan.diffusion
-        self.algorithm, self.denoiser = job.spec.algorithm, job.plan.diffusion
-        super().__init__(job, model, examples, TrainingArguments(**training_arguments(job)))
+def diffusion_loss(settings: Diffusion, batch: Batch, outputs: Outputs) -> Loss:
+    """The batch marks its `masked` and `completion` tokens, and has each sequence's `weight`."""
+    losses = -outputs.log_probs * batch["weight"][:, None]
+    maskable, completion = trained_mask(batch), batch["completion"]
+    metrics = {
+        "reply_loss": losses[completion],
+        "accuracy": outputs.is_top1[completion & batch["masked"]],
+        "masked_share": batch["masked"][maskable],
+    }
+    return Loss(losses.sum() / maskable.sum(), metrics)
 
-    def updates(self, examples: Examples) -> Iterator[Batch]:
-        batch, step = self.collate(examples), self.state.global_step
-        yield training_noise(batch, self.algorithm.schedule, self.args.seed, step)
 
-    def count_items(self, batch: Batch) -> torch.Tensor:
-        return trained_mask(batch).sum()
+class DiffusionAlgorithm(Algorithm[Diffusion]):
+    mean_over = "tokens"
+    loss = staticmethod(diffusion_loss)
 
-    def forward(self, batch: Batch, model: Any = None) -> Restored:
-        ids, masked = batch["input_ids"], batch["masked"]
-        logits = self._logits(ids.masked_fill(masked, self.denoiser.mask_id), batch, masked)
-        targets = ids[masked].to(logits.device)  # the head may be on another card
-        found = (cross_entropy(logits, targets, reduction="none"), logits.argmax(-1) == targets)
-        blank = torch.zeros(ids.shape, device=ids.device)
-        losses, hits = (blank.masked_scatter(masked, values.to(blank)) for values in found)
-        return Restored(losses * batch["weight"][:, None], hits)
-
-    def mean_loss(self, batch: Batch, outputs: Restored) -> torch.Tensor:
-        reply = reply_mask(batch, self.denoiser.stop_ids)
-        self.tallies.add("reply_loss", outputs.losses[reply])
-        self.tallies.add("accuracy", outputs.hits[reply & batch["masked"]])
-        self.tallies.add("masked_share", batch["masked"][trained_mask(batch)])
-        return outputs.losses.sum() / self.count_items(batch)
-
-    def judge(self, examples: Examples) -> Measures:
-        def in_passes(whole: Batch, of_part: Callable[[Any, Batch], torch.Tensor]) -> torch.Tensor:
-            with self.accelerator.autocast():
-                found = self.passes.measure(whole, lambda b: of_part(self.model, b)[..., None], 3)
-            return found[..., 0].double()
-
+    def batches(self, examples: Examples, step: int) -> Iterator[Batch]:
         batch = self.collate(examples)
-        scores = denoising_scores(batch, self.job, in_passes)
-        totals = scores.new_zeros(4, len(examples)).index_add(1, batch["example"], scores)
-        log_probs, items, right, asked = totals
-        return {"loss": -log_probs, "items": items, "accuracy": right / asked.clamp(min=1)}
+        batch["completion"] = self._completion_mask(batch)
+        yield training_noise(batch, self.settings.schedule, self.job.spec.training.seed, step)
 
-    @torch.no_grad()
-    def check_against(self, probe: Probe, log_probs: torch.Tensor) -> None:
-        """Some decoders keep a causal mask of their own, whatever their config says."""
-        ids, mask_id = probe.sequences[0][0][:2], self.denoiser.mask_id
-        rows = [[*ids, last] for last in (mask_id, self.denoiser.stop_ids[0])]
-        device = self.args.device
-        # Once with padding and once without, since attention takes another path for each.
-        for attended in ([1, 1, 1], [1, 1, 1, 0]):
-            batch = {"attention_mask": torch.tensor([attended], device=device)}
-            second = torch.arange(len(attended), device=device)[None] == 1
-            padded = (torch.tensor([(row * 2)[: len(attended)]], device=device) for row in rows)
-            if torch.equal(*(self._logits(row, batch, second) for row in padded)):
-                raise unsupported(
-                    "model",
-                    "This architecture's attention stays causal, so it cannot learn to fill "
-                    "masks. Choose a model such as a Llama, Qwen, Gemma or ModernBERT.",
-                )
+    def score_sequences(self, batch: Batch, score_batch: ScoreBatch) -> SequenceScores:
+        """Estimates a lower bound on each completion's log-probability, from fixed maskings."""
+        completion, draws = self._completion_mask(batch), self.settings.eval_draws
+        without_fill = {"labels": batch["labels"].masked_fill(~completion, IGNORED)}
+        values, hits, predictions = np.zeros((3, len(completion)))
+        for number in range(draws):
+            noised = fixed_noise(batch, number, draws)
+            log_probs, right = score_batch(noised | without_fill)
+            values += log_probs * noised["weight"].numpy() / draws
+            hits += right
+            predictions += row_sums(noised["masked"] & completion)
+        example = batch["example"].numpy()
+        return SequenceScores(values, row_sums(completion), example, hits, predictions)
 
-    def _logits(self, ids: torch.Tensor, batch: Batch, wanted: torch.Tensor) -> torch.Tensor:
-        shift = self.denoiser.shift_logits
-        with self.accelerator.autocast():
-            return logits_at(self.model, ids, batch["attention_mask"], wanted, shift).float()
+    def measure(self, held_out: HeldOut) -> Measures:
+        scores = held_out.scores
+        assert scores
+        predictions = np.maximum(scores.per_example(scores.predictions), 1)
+        return Measures(
+            loss=scores.per_example(-scores.values),
+            tokens=scores.per_example(scores.tokens),
+            means={"accuracy": scores.per_example(scores.hits) / predictions},
+        )
+
+    def _completion_mask(self, batch: Batch) -> torch.Tensor:
+        """Marks the trained tokens except the fill: each stop token that follows another."""
+        assert self.job.plan.diffusion
+        labels = batch["labels"]
+        stops = torch.isin(labels, labels.new_tensor(self.job.plan.diffusion.stop_ids))
+        return trained_mask(batch) & ~(stops & stops.roll(1, dims=1))
+
+
+def training_noise(batch: Batch, schedule: NoiseSchedule, seed: int, step: int) -> Batch:
+    """Adds masks drawn from the seed and the step, so a resumed job and all ranks draw alike."""
+
+    def draw(row: int, maskable: int) -> tuple[np.ndarray, float]:
+        generator = np.random.default_rng([seed, step, row])
+        share, weight = SCHEDULES[schedule](generator.uniform(EARLIEST, 1))
+        return generator.random(maskable) < share, weight
+
+    return _noised(batch, draw)
+
+
+def fixed_noise(batch: Batch, number: int, draws: int) -> Batch:
+    """Adds one of `draws` maskings, seeded by each sequence's ids. They range from light to heavy.
+
+    Masking exactly k of n tokens at a weight of n / k has the mean of the training loss under any
+    schedule, and far less variance (Ou et al., 2024).
+    """
+
+    def draw(row: int, maskable: int) -> tuple[np.ndarray, float]:
+        ids = batch["input_ids"][row][batch["attention_mask"][row].bool()]
+        own = zlib.crc32(ids.numpy().astype("<i4").tobytes())
+        generator = np.random.default_rng([own, number])
+        count = min(int((number + generator.random()) / draws * maskable) + 1, maskable)
+        return generator.permutation(maskable) < count, maskable / count
+
+    return _noised(batch, draw)
+
+
+def _noised(batch: Batch, draw: Callable[[int, int], tuple[np.ndarray, float]]) -> Batch:
+    maskable = trained_mask(batch)
+    masked, weights = torch.zeros_like(maskable), torch.zeros(len(maskable))
+    for row, own in enumerate(maskable):
+        chosen, weights[row] = draw(row, int(own.sum()))
+        masked[row, own] = torch.from_numpy(chosen)
+    return batch | {"masked": masked, "weight": weights}
+
+
+ALGORITHM = DiffusionAlgorithm

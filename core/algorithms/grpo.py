@@ -1,60 +1,67 @@
-"""Group relative policy optimisation (Shao et al., 2024), through TRL.
+"""Group relative policy optimisation (Shao et al., 2024).
 
     advantage = (reward - its group's mean) / its group's standard deviation
     loss      = mean over tokens of -min(ratio * advantage, clip(ratio) * advantage) + beta * KL
 
-A group whose answers all get one reward has an advantage of exactly 0.
+`ratio` is a token's probability now, divided by its probability when it was sampled. A group whose
+completions all get the same reward has an advantage of exactly 0.
 """
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
-from trl import GRPOConfig, GRPOTrainer
 
+from core.algorithms.online import OnlineAlgorithm, clipped_losses, has_no_variance
 from core.engine.batches import Batch, trained_mask
-from core.engine.fused_head import policy_inputs
+from core.learner import Loss, Outputs
 from core.spec.reinforcement import Grpo
-from core.training.grouped import GroupTrainer
-from core.training.online import has_no_variance
 from core.workspace.job import Job
 
 
 def group_advantages(
     groups: torch.Tensor, scale: Literal["group", "batch", "none"]
 ) -> torch.Tensor:
-    """Of rewards that are [groups, answers]."""
+    """Returns the advantages of rewards that are [groups, completions]."""
     advantages = groups - groups.mean(dim=1, keepdim=True)
     if scale != "none":
         advantages /= (groups.std(dim=1, keepdim=True) if scale == "group" else groups.std()) + 1e-4
     return advantages.masked_fill(has_no_variance(groups)[:, None], 0)
 
 
-class GrpoTrainer(GroupTrainer, GRPOTrainer):
-    def __init__(self, job: Job, model: Any, examples: Any) -> None:
-        grpo = job.spec.algorithm
-        assert isinstance(grpo, Grpo)
-        settings = {"loss_type": grpo.loss_type, "epsilon_high": grpo.clip_high}
-        super().__init__(job, model, examples, GRPOConfig, **settings)
-        self.current_gradient_accumulation_steps = 1
+def grpo_loss(settings: Grpo, batch: Batch, outputs: Outputs) -> Loss:
+    """The batch has each completion's `advantages`. It has each token's `old` log-probability if
+    the policy has moved since it sampled, and its `reference` one if `beta` is set."""
+    trained, log_probs = trained_mask(batch), outputs.log_probs
+    low, high = settings.clip, settings.clip_high or settings.clip
+    ratios = (log_probs - batch.get("old", log_probs.detach())).exp()
+    losses = clipped_losses(ratios, batch["advantages"][:, None], low, high)
+    if settings.beta:
+        # Schulman's estimate of the KL divergence. Weighted by the ratio, its gradient is unbiased.
+        log_ratios = batch["reference"] - log_probs
+        losses = losses + settings.beta * ratios * (log_ratios.exp() - log_ratios - 1)
+    sums, lengths = (losses * trained).sum(dim=1), trained.sum(dim=1)
+    if settings.loss_type == "dapo":
+        loss = sums.sum() / lengths.sum()
+    elif settings.loss_type == "grpo":
+        loss = (sums / lengths).mean()
+    else:
+        loss = sums.mean() / settings.max_new_tokens
+    if "old" not in batch:
+        return Loss(loss)
+    return Loss(loss, {"clipped_share": (ratios != ratios.clamp(1 - low, 1 + high))[trained]})
+
+
+class GrpoAlgorithm(OnlineAlgorithm[Grpo]):
+    loss = staticmethod(grpo_loss)
+
+    def __init__(self, settings: Grpo, job: Job) -> None:
+        super().__init__(settings, job)
+        self.mean_over = "tokens" if settings.loss_type == "dapo" else "sequences"
 
     def with_advantages(self, batch: Batch) -> Batch:
         advantages = group_advantages(self.compared_rewards(batch), self.settings.scale_rewards)
-        old = {"old": self.log_probs(batch)} if self.reuses_answers else {}
+        old = {"old": self.learner.log_probs(batch)} if self.reuses_completions else {}
         return batch | old | {"advantages": advantages.flatten()}
 
-    def count_items(self, batch: Batch) -> torch.Tensor:
-        return trained_mask(batch).sum() if self.loss_type == "dapo" else super().count_items(batch)
 
-    def mean_loss(self, batch: Batch, outputs: Any) -> torch.Tensor:
-        self.observe_policy(batch, outputs)
-        inputs = policy_inputs(batch["input_ids"], trained_mask(batch))
-        inputs["advantages"] = batch["advantages"]
-        inputs["num_items_in_batch"] = trained_mask(batch).sum()
-        if "reference" in batch:
-            inputs["ref_per_token_logps"] = batch["reference"][:, 1:]
-        if "old" in batch:
-            inputs["old_per_token_logps"] = batch["old"][:, 1:]
-            ratios = (outputs.log_probs - batch["old"][:, 1:]).exp()
-            outside = ratios != ratios.clamp(1 - self.epsilon_low, 1 + self.epsilon_high)
-            self.tally_tokens("clipped_share", batch, outside)
-        return self.trl_loss(inputs, outputs)
+ALGORITHM = GrpoAlgorithm

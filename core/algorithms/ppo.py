@@ -2,96 +2,131 @@
 
     loss = mean over tokens of the clipped policy loss + value_coefficient * the clipped value loss
 
-The value head reads the policy's last hidden states, so no second backbone is held. It starts at 0,
-is kept in checkpoints, and is no part of an export. `ppo_math` has the formulas.
+The value head reads the policy's last hidden states, so no second backbone is held. It starts at 0
+and is kept in checkpoints, but not in exports. Tensors here are [completions, positions], and
+`mask` marks the sampled tokens.
 """
 
 from typing import Any
 
 import torch
-from transformers import TrainingArguments
-from trl.trainer.utils import add_fused_lm_head
 
-from core.algorithms import ppo_math
-from core.engine.batches import Batch, at_own_position, trained_mask
-from core.models.heads import unwrapped
-from core.training.arguments import training_arguments
-from core.training.online import OnlineTrainer
-from core.workspace.job import Job
+from core.algorithms.online import OnlineAlgorithm, clipped_losses
+from core.engine.batches import Batch, trained_mask
+from core.learner import Learner, Loss, Outputs, ReferencePolicy
+from core.protocol.tasks import Reporter
+from core.spec.reinforcement import Ppo
 
 # With its input normalised, one step of Adam moves a value by about this much at any model width.
 VALUE_STEP = 0.1
 
 
-class PpoTrainer(OnlineTrainer):
-    def __init__(self, job: Job, model: Any, examples: Any) -> None:
-        super().__init__(job, model, examples, TrainingArguments(**training_arguments(job)))
-        policy = unwrapped(model)
-        add_fused_lm_head(policy, self.settings.temperature, outputs=("log_probs", "entropy"))
-        width = policy.get_output_embeddings().weight.shape[1]
-        self.value_head = torch.nn.Linear(width, 1, device=self.args.device)
-        for parameter in self.value_head.parameters():
+def token_rewards(
+    scores: torch.Tensor, log_ratios: torch.Tensor, mask: torch.Tensor, beta: float
+) -> torch.Tensor:
+    """Charges each token its log-ratio to the reference, and gives the last one the score."""
+    is_last = mask & (mask.cumsum(dim=1) == mask.sum(dim=1, keepdim=True))
+    return (scores[:, None] * is_last - beta * log_ratios) * mask
+
+
+def whiten(values: torch.Tensor, mask: torch.Tensor, *, keep_mean: bool = False) -> torch.Tensor:
+    """Gives the values a variance of 1, and a mean of 0 unless `keep_mean` is set."""
+    chosen = values[mask]
+    if len(chosen) < 2:
+        return values * mask
+    whitened = (values - chosen.mean()) * torch.rsqrt(chosen.var() + 1e-8)
+    return (whitened + keep_mean * chosen.mean()) * mask
+
+
+def gae(
+    rewards: torch.Tensor, values: torch.Tensor, mask: torch.Tensor, gamma: float, lambda_: float
+) -> torch.Tensor:
+    """Returns generalised advantage estimates. The value after a completion's last token is 0."""
+    advantages = torch.zeros_like(rewards)
+    next_value = next_advantage = torch.zeros_like(rewards[:, 0])
+    for at in reversed(range(rewards.shape[1])):
+        td_error = rewards[:, at] + gamma * next_value - values[:, at]
+        advantages[:, at] = (td_error + gamma * lambda_ * next_advantage) * mask[:, at]
+        next_value, next_advantage = values[:, at] * mask[:, at], advantages[:, at]
+    return advantages
+
+
+def value_losses(
+    values: torch.Tensor, old_values: torch.Tensor, returns: torch.Tensor, clip: float
+) -> torch.Tensor:
+    """Returns half the squared error. A value that has moved over `clip` earns nothing more."""
+    clipped = values.clamp(old_values - clip, old_values + clip)
+    return torch.maximum((values - returns) ** 2, (clipped - returns) ** 2) / 2
+
+
+def ppo_loss(settings: Ppo, batch: Batch, outputs: Outputs) -> Loss:
+    """The batch has `old` log-probabilities, `old_values`, `returns` and `advantages`."""
+    mask, clip = trained_mask(batch), settings.clip
+    ratios = (outputs.log_probs - batch["old"]).exp()[mask]
+    policy = clipped_losses(ratios, batch["advantages"][mask], clip, clip)
+    value = value_losses(
+        outputs.values[mask], batch["old_values"][mask], batch["returns"][mask], settings.value_clip
+    )
+    metrics = {
+        "policy_loss": policy,
+        "value_loss": value,
+        "clipped_share": (ratios - 1).abs() > clip,
+    }
+    return Loss(policy.mean() + settings.value_coefficient * value.mean(), metrics)
+
+
+class NormalisedValueHead(torch.nn.Linear):
+    """A linear layer on normalised hidden states, whose weights start at 0."""
+
+    def reset_parameters(self) -> None:
+        for parameter in self.parameters():
             torch.nn.init.zeros_(parameter)
-        self.value_of_states = self._value
 
-    def _value(self, states: torch.Tensor) -> torch.Tensor:
-        hidden = states.to(self.args.device).float()
-        return self.value_head(torch.nn.functional.layer_norm(hidden, hidden.shape[-1:]))[..., 0]
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        hidden = states.to(self.weight.device).float()
+        return super().forward(torch.nn.functional.layer_norm(hidden, hidden.shape[-1:]))[..., 0]
 
-    def _foreseen(self, batch: Batch) -> list[torch.Tensor]:
-        """Each token's log-probability, and its value before it was drawn."""
-        outputs = self.forward(batch)
-        return [at_own_position(outputs.log_probs), at_own_position(outputs.state_values)]
+
+class PpoAlgorithm(OnlineAlgorithm[Ppo]):
+    mean_over = "tokens"
+    router_loss = False
+    loss = staticmethod(ppo_loss)
+
+    def begin(self, learner: Learner, reference: ReferencePolicy | None, report: Reporter) -> None:
+        super().begin(learner, reference, report)
+        width = learner.model.get_output_embeddings().weight.shape[1]
+        self._value_head = NormalisedValueHead(width, 1, device=learner.settings.device)
+        learner.add_value_head(self._value_head, VALUE_STEP / width)
 
     def compared_rewards(self, batch: Batch) -> torch.Tensor:
-        """The value head is the baseline, so the whole batch is one group."""
+        """Returns the whole batch as one group, since the value head is the baseline."""
         return batch["reward"][None]
 
+    def rows_with_gradient(self, batch: Batch) -> None:
+        """Every row runs, since the value head learns from all of them."""
+
     def with_advantages(self, batch: Batch) -> Batch:
-        ppo, mask = self.settings, trained_mask(batch)
-        old, values = self.passes.measure(batch, self._foreseen, count=2)
-        log_ratios = old - batch.get("reference", old)
-        scores = batch["reward"] - ppo.missing_terminator_penalty * ~batch["finished"]
-        rewards = ppo_math.token_rewards(scores, log_ratios, mask, ppo.beta)
-        if ppo.whiten_rewards:
-            rewards = ppo_math.whiten(rewards, mask, keep_mean=True)
-        advantages = ppo_math.gae(rewards, values, mask, ppo.gamma, ppo.gae_lambda)
+        settings, mask = self.settings, trained_mask(batch)
+        old = self.learner.predict(batch, "log_probs", "values")
+        log_ratios = old.log_probs - batch.get("reference", old.log_probs)
+        scores = batch["reward"] - settings.missing_terminator_penalty * ~batch["finished"]
+        rewards = token_rewards(scores, log_ratios, mask, settings.beta)
+        if settings.whiten_rewards:
+            rewards = whiten(rewards, mask, keep_mean=True)
+        advantages = gae(rewards, old.values, mask, settings.gamma, settings.gae_lambda)
         return batch | {
-            "old": old,
-            "old_values": values,
-            "returns": advantages + values,
-            "advantages": ppo_math.whiten(advantages, mask)
-            if ppo.whiten_advantages
-            else advantages,
+            "old": old.log_probs,
+            "old_values": old.values,
+            "returns": advantages + old.values,
+            "advantages": whiten(advantages, mask) if settings.whiten_advantages else advantages,
         }
 
-    def count_items(self, batch: Batch) -> torch.Tensor:
-        return trained_mask(batch).sum()
-
-    def mean_loss(self, batch: Batch, outputs: Any) -> torch.Tensor:
-        self.observe_policy(batch, outputs)
-        ppo, mask = self.settings, trained_mask(batch)
-        ratios = (at_own_position(outputs.log_probs) - batch["old"]).exp()[mask]
-        policy = ppo_math.policy_losses(ratios, batch["advantages"][mask], ppo.clip)
-        values = at_own_position(outputs.state_values)
-        value = ppo_math.value_losses(
-            values[mask], batch["old_values"][mask], batch["returns"][mask], ppo.value_clip
-        )
-        self.tallies.add("policy_loss", policy)
-        self.tallies.add("value_loss", value)
-        self.tallies.add("clipped_share", (ratios - 1).abs() > ppo.clip)
-        return policy.mean() + ppo.value_coefficient * value.mean()
-
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        optimizer = super().create_optimizer(*args, **kwargs)
-        rate = VALUE_STEP / self.value_head.in_features
-        head = {"params": list(self.value_head.parameters()), "lr": rate, "weight_decay": 0.0}
-        optimizer.add_param_group(head)
-        return optimizer
-
-    def algorithm_state(self) -> dict[str, Any]:
-        return super().algorithm_state() | {"value_head": self.value_head.state_dict()}
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"value_head": self._value_head.state_dict()}
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
-        self.value_head.load_state_dict(state["value_head"])
+        self._value_head.load_state_dict(state["value_head"])
+
+
+ALGORITHM = PpoAlgorithm

@@ -1,48 +1,35 @@
-"""Supervised fine-tuning, through TRL.
+"""Supervised fine-tuning.
 
     loss = - sum of log p(token | tokens before it) over trained tokens / number of trained tokens
 
-Both run over the whole optimizer batch, so a long reply weighs more than a short one, and the
-gradient is the same however the batch is cut.
+The sum and the count run over the whole batch, so a long completion weighs more than a short one.
 """
 
-from typing import Any
-
-import torch
-from trl import SFTConfig, SFTTrainer
-
-from core.engine.batches import Batch, Examples, at_own_position, trained_mask
-from core.training.arguments import training_arguments
-from core.training.trainer import ManagedTrainer, Measures
-from core.workspace.job import Job
+from core.algorithms.base import Algorithm
+from core.algorithms.measures import HeldOut, Measures
+from core.engine.batches import Batch, trained_mask
+from core.learner import Loss, Outputs
+from core.spec.algorithms import Sft
 
 
-class SftTrainer(ManagedTrainer, SFTTrainer):
-    def __init__(self, job: Job, model: Any, examples: Any) -> None:
-        args = SFTConfig(**training_arguments(job), dataset_kwargs={"skip_prepare_dataset": True})
-        super().__init__(job, model, examples, args)
+def sft_loss(settings: Sft, batch: Batch, outputs: Outputs) -> Loss:
+    trained = trained_mask(batch)
+    metrics = {"entropy": outputs.entropy[trained], "mean_token_accuracy": outputs.is_top1[trained]}
+    return Loss(-outputs.log_probs.sum() / trained.sum().clamp(min=1), metrics)
 
-    def count_items(self, batch: Batch) -> torch.Tensor:
-        return trained_mask(batch).sum()
 
-    def mean_loss(self, batch: Batch, outputs: Any) -> torch.Tensor:
-        self.tally_tokens("entropy", batch, outputs.entropy)
-        self.tally_tokens("mean_token_accuracy", batch, outputs.is_top1)
-        inputs = {name: batch[name] for name in ("input_ids", "attention_mask", "labels")}
-        return self.trl_loss(inputs, outputs)
+class SftAlgorithm(Algorithm[Sft]):
+    mean_over = "tokens"
+    loss = staticmethod(sft_loss)
 
-    def judge(self, examples: Examples) -> Measures:
-        batch = self.collate(examples)
-        log_probs, is_top1 = self.passes.measure(batch, self._of_each_token, count=2)
-        sequences = {"loss": -log_probs, "items": trained_mask(batch)}
-        if self.job.spec.training.measures_last_step:  # the report could not end this curve
-            sequences["hits"] = is_top1 * trained_mask(batch)
-        totals = torch.zeros(len(examples), dtype=torch.float64)
-        return {
-            name: totals.index_add(0, batch["example"], values.double().sum(dim=1))
-            for name, values in sequences.items()
-        }
+    def measure(self, held_out: HeldOut) -> Measures:
+        scores = held_out.scores
+        assert scores
+        return Measures(
+            loss=scores.per_example(-scores.values),
+            tokens=scores.per_example(scores.tokens),
+            top1_tokens=scores.per_example(scores.hits),
+        )
 
-    def _of_each_token(self, batch: Batch) -> list[torch.Tensor]:
-        outputs = self.forward(batch)
-        return [at_own_position(outputs.log_probs), at_own_position(outputs.is_top1)]
+
+ALGORITHM = SftAlgorithm

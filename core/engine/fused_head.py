@@ -1,6 +1,7 @@
-"""The private parts of TRL that Tunery leans on, and the habits of its trainers that Tunery undoes.
+"""TRL's fused output head, which gives log-probabilities without holding all the logits.
 
-`tests/core/engine/test_seams.py` fails when one of them moves.
+This is the only file that imports TRL. It uses some private names, and
+`tests/core/engine/test_seams.py` fails if one of them moves.
 """
 
 from collections.abc import Iterator
@@ -9,31 +10,48 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import TrainableTokensWrapper
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer
 from trl.kernels import ChunkedLogProbFunction, chunked_logprob
 from trl.trainer import utils
+from trl.trainer.utils import FusedCausalLMOutput as FusedCausalLMOutput
 
 from core.engine.head import Head, score_targets
+from core.errors import unsupported
+from core.models.heads import unwrapped
 from core.protocol.tasks import Note, Reporter
-from core.sizing.memory import CALIBRATIONS
 
 
-def tune_output_head(device: str) -> None:
-    """Score trained positions only, as TRL does on a GPU, in tiles of the size that was planned."""
-    utils._use_triton = lambda _: True  # here it only picks the positions; the kernel has its own
-    utils._CHUNKED_LOGPROB_CHUNK_SIZE = CALIBRATIONS[device].tile_vocabulary
+def attach_fused_head(model: Any, temperature: float) -> None:
+    """Lets the model be called with `fused_lm_head=True`, as the paths in `paths.py` do."""
+    head = model.get_output_embeddings()
+    if isinstance(head, BaseTunerLayer):  # the fused head reads the weight, and skips an adapter
+        raise unsupported(
+            "lora.targets", "An adapter on the output head would not train. Leave the head out."
+        )
+    if isinstance(head, TrainableTokensWrapper):  # it does not pass on the bias, which TRL reads
+        vars(head)["bias"] = head.original_module.bias
+    outputs = ("log_probs", "entropy", "is_top1")
+    utils.add_fused_lm_head(unwrapped(model), temperature, outputs=outputs)
 
 
-def fall_back_if_triton_fails(device: torch.device, report: Reporter) -> None:
-    """Switches TRL's loss to plain torch, with a warning, if its Triton kernels do not run here."""
+def tune_output_head(tile_vocabulary: int) -> None:
+    """Makes the head score only trained positions, as it does on a GPU, in tiles of this size."""
+    utils._use_triton = lambda _: True  # this only picks the positions; the kernel has its own test
+    utils._CHUNKED_LOGPROB_CHUNK_SIZE = tile_vocabulary
+
+
+def fall_back_if_triton_fails(device: torch.device, plain_tile: int, report: Reporter) -> None:
+    """Switches the head to plain torch, with a warning, if its Triton kernels do not run here.
+
+    Plain torch holds several copies of a tile, so it gets the smaller size `plain_tile`.
+    """
     problem = _triton_problem(device) if device.type == "cuda" else None
     if problem is None:
         return
     chunked_logprob._TRITON_AVAILABLE = False
     utils.is_triton_available = lambda: False
-    # Plain torch holds several copies of a tile, so smaller tiles keep to the planned memory.
-    utils._CHUNKED_LOGPROB_CHUNK_SIZE = CALIBRATIONS["cpu"].tile_vocabulary
+    utils._CHUNKED_LOGPROB_CHUNK_SIZE = plain_tile
     message = (
         f"Triton's kernels do not run here ({problem}), so the loss is computed by slower ones. "
         "Triton needs a C compiler and Python's headers: `apt install gcc python3-dev`."
@@ -73,66 +91,3 @@ def _score_targets(*arguments: Any) -> tuple[torch.Tensor | None, ...]:
     head = Head(weight, bias, scale, softcap, temperature)
     log_probs, entropy, mean_logits, is_top1 = score_targets(hidden, head, targets)
     return log_probs, entropy, None, mean_logits, is_top1, None
-
-
-class OwnBatches:
-    """The plan has tokenised the rows, and the plain Trainer's order of them resumes exactly."""
-
-    get_train_dataloader = Trainer.get_train_dataloader
-    _get_train_sampler = Trainer._get_train_sampler
-
-    def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
-        return dataset
-
-    def log(self: Any, logs: dict[str, float], start_time: float | None = None) -> None:
-        """TRL's own metrics are means of micro-batches' means."""
-        for recorded in getattr(self, "_metrics", {}).values():
-            recorded.clear()
-        Trainer.log(self, logs, start_time)
-
-
-class OwnReference:
-    """For DPO and KTO: the reference's log-probabilities come with each batch.
-
-    Given no reference model, TRL would add a `ref` adapter to the policy, or load a copy of it.
-    """
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        sizes = GPT2Config(n_layer=0, n_embd=1, n_head=1, n_positions=1, vocab_size=1)
-        sizes.bos_token_id = sizes.eos_token_id = None
-        super().__init__(*args, ref_model=GPT2LMHeadModel(sizes), **kwargs)  # type: ignore[call-arg]
-        self.ref_model, self.precompute_ref_logps = None, True
-
-    def _compute_kl_logps(self, _model: Any, batch: dict[str, Any]) -> torch.Tensor | None:
-        """KTO would estimate its KL from each micro-batch."""
-        return batch.get("kl")
-
-
-@contextmanager
-def left_as_it_was(model: Any) -> Iterator[None]:
-    """Around a TRL trainer's `__init__`."""
-    trainable = [(p, p.data) for p in model.parameters() if p.requires_grad]
-    config = model.config.get_text_config()
-    pad_id = getattr(config, "pad_token_id", None)
-    yield
-    # TRL rounds a QLoRA adapter to bfloat16, where small updates vanish.
-    for parameter, in_float32 in trainable:
-        if parameter.dtype != in_float32.dtype:
-            parameter.data = in_float32
-    # Reloaded, a pad id freezes that token's embedding, and the pad token is often the terminator.
-    config.pad_token_id = pad_id
-    # TRL reads the head's bias, which peft's wrapper for single rows does not pass on.
-    head = model.get_output_embeddings()
-    if isinstance(head, TrainableTokensWrapper):
-        vars(head)["bias"] = head.original_module.bias
-
-
-def policy_inputs(input_ids: torch.Tensor, trained: torch.Tensor) -> dict[str, torch.Tensor]:
-    """For GRPO and RLOO, which want prompts padded on the left and answers on the right: all but
-    the first token passes as the answer, and its mask picks out what was sampled."""
-    return {
-        "prompt_ids": input_ids[:, :1],
-        "prompt_mask": torch.ones_like(input_ids[:, :1]),
-        "completion_ids": input_ids[:, 1:],
-        "completion_mask": trained[:, 1:].long(),
-    }

@@ -13,12 +13,11 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 from transformers import PreTrainedConfig
-from trl.trainer.utils import FusedCausalLMOutput
 
 from core.engine import attention
 from core.engine.batches import Batch, deal, trained_mask
 from core.engine.cutting import deal_trees
-from core.engine.fused_head import own_output_head
+from core.engine.fused_head import FusedCausalLMOutput, own_output_head
 from core.engine.gather import gather_rows
 from core.engine.layers import faster_forward
 from core.engine.recurrent.stand_ins import TREE_ARGUMENT, TreeIndices, stand_ins

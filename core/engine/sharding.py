@@ -11,31 +11,29 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from core.engine.ranks import Ranks
 from core.errors import unsupported
-from core.workspace.job import Job
 
 
-def load_on_ranks(job: Job, load: Callable[[], Any]) -> Any:
-    """A model that is to be sharded is whole in the box's memory first: on one rank at a time."""
-    if not job.is_sharded:
-        return load()
-    mesh = init_device_mesh(job.device, (job.ranks.count,))
-    with job.ranks.in_turn():
+def load_sharded(
+    load: Callable[[], Any], ranks: Ranks, device: str, gathered_dtype: torch.dtype | None
+) -> Any:
+    """Loads a model and shards it. The ranks take turns, since each first holds all of it in RAM.
+
+    With `gathered_dtype`, weights are gathered in that precision, and gradients summed in float32.
+    """
+    precision = MixedPrecisionPolicy()
+    if gathered_dtype:
+        precision = MixedPrecisionPolicy(
+            gathered_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
+        )
+    mesh = init_device_mesh(device, (ranks.count,))
+    with ranks.in_turn():
         model = load()
-        _shard(model, mesh, _precision(job))
+        _shard(model, mesh, precision)
     return model
 
 
-def _precision(job: Job) -> MixedPrecisionPolicy:
-    """Full weights stay in float32 on their ranks, and are gathered in the job's precision, which
-    halves the traffic and the gathered copies. Under LoRA they are stored in it already."""
-    if job.spec.lora or job.plan.dtype == "float32":
-        return MixedPrecisionPolicy()
-    dtype = getattr(torch, job.plan.dtype)
-    return MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-
-
 def _shard(model: Any, mesh: DeviceMesh, precision: MixedPrecisionPolicy) -> None:
-    """From the CPU to the device, a layer at a time. An adapter stays whole on every rank."""
+    """Moves each layer's shard from the CPU to the device. An adapter stays whole on all ranks."""
     layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
     if not layers:
         raise unsupported("resources.strategy", 'This model has no layers to shard. Use "auto".')
@@ -52,14 +50,14 @@ def _shard(model: Any, mesh: DeviceMesh, precision: MixedPrecisionPolicy) -> Non
 
 
 def held_share(model: torch.nn.Module) -> float:
-    """How much of the model's weights this rank holds."""
+    """Returns the share of the model's weights that this rank holds."""
     parameters = list(model.parameters())
     return sum(local(p).numel() for p in parameters) / sum(p.numel() for p in parameters)
 
 
 @torch.no_grad()
 def gather_weights(model: torch.nn.Module, ranks: Ranks) -> dict[str, torch.Tensor]:
-    """On the first rank's CPU, with tied weights still one tensor. Every rank must call this."""
+    """Gathers the weights on the first rank's CPU, keeping ties. Every rank must call it."""
     gathered: dict[int, torch.Tensor] = {}
     tensors = model.state_dict(keep_vars=True)
     for tensor in tensors.values():
@@ -70,7 +68,7 @@ def gather_weights(model: torch.nn.Module, ranks: Ranks) -> dict[str, torch.Tens
 
 
 def save_own_shards(optimizer: torch.optim.Optimizer) -> None:
-    """Make the optimizer's state dict hold this rank's shards as plain tensors."""
+    """Makes the optimizer's state dict hold this rank's shards as plain tensors."""
 
     def to_plain(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
         state = {key: {n: local(v) for n, v in s.items()} for key, s in saved["state"].items()}
@@ -89,4 +87,5 @@ def save_own_shards(optimizer: torch.optim.Optimizer) -> None:
 
 
 def local(tensor: Any) -> Any:
+    """Returns this rank's shard of a tensor, or the tensor itself if it is not sharded."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor

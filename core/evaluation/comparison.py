@@ -1,4 +1,4 @@
-"""The evaluation stage, top to bottom: two models, loaded in turn, on the same held-out rows."""
+"""The evaluation stage: it loads two models in turn, and compares them on the same rows."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,34 +6,33 @@ from pathlib import Path
 
 import torch
 
+from core.algorithms import algorithm_of
+from core.algorithms.measures import HeldOut, SequenceScores, grade_means
 from core.data.measured import in_common
 from core.errors import TuneryError
 from core.evaluation import figures
 from core.evaluation.held_out import MIN_ROWS_FOR_VERDICT
-from core.evaluation.measuring import Measurement, Side, as_report_error, measure
-from core.evaluation.scoring import Scored
-from core.graders import Answer, GraderSet
-from core.graders.reward_model import RewardModels
+from core.evaluation.measuring import Side, as_report_error, measure
+from core.graders import Answer, Grades
 from core.models.loading import SPREAD
 from core.models.provenance import Provenance
-from core.protocol.tasks import HeldOutMeasured, Note, Reporter
-from core.spec.algorithms import Evaluate
+from core.protocol.tasks import HeldOutMeasured, Reporter
 from core.spec.graders import Grader
 from core.spec.plan import BASELINE_FOLDER, ModelRef, Start
-from core.spec.preferences import Dpo, Kto
-from core.spec.reinforcement import Online
 from core.spec.report import Change, Compared, Report
+from core.workspace.completions import grader_set
 from core.workspace.job import Job
 from core.workspace.loading import free_memory, placement, result_of
 from core.workspace.model_refs import named_by, start_of
 
-# Training on one task nearly always costs a little here. This is a perplexity 65% higher.
+# Training on one task nearly always raises the loss on general text a little. This much raises its
+# perplexity by 65%.
 FORGETTING_NATS = 0.5
 
 
 def evaluate(job: Job, weights: Path | None, say: Reporter) -> Report:
-    """`weights` is the checkpoint that training chose. An `evaluate` job has none."""
-    # cuDNN's attention compiles anew for each shape, and so for each token of an answer.
+    """Returns the report. `weights` is the checkpoint that training chose, if the job trained."""
+    # cuDNN's attention would compile again for each shape, and so for each generated token.
     torch.backends.cuda.enable_cudnn_sdp(False)
     report, device = Report.empty(), placement(job)
     before, after = _sides(job, weights, report)
@@ -41,22 +40,21 @@ def evaluate(job: Job, weights: Path | None, say: Reporter) -> Report:
         return report
     where = "the job's cards" if device == SPREAD else device
     report.compared = Compared(
-        before=before.contender.name, after=after.contender.name, device=where
+        before=before.model_ref.name, after=after.model_ref.name, device=where
     )
 
-    new = _measure(after, device, say)
-    is_same = before.contender.is_same(after.contender) and before.job is after.job
-    old = new if is_same else _measure(before, device, say)
+    new = measure(after, device, say)
+    is_same = before.model_ref.is_same(after.model_ref) and before.job is after.job
+    old = new if is_same else measure(before, device, say)
     if old.scored and new.scored:
         reference = _reference(before, device, say) or old.scored
-        sides = [old.scored, new.scored]
-        figures.add_scores(report, job.spec.objective, after.scored, sides, reference)
+        _add_scores(report, after, old.scored, new.scored, reference)
     if old.general and new.general:
-        report.general_text = figures.token_loss([old.general, new.general])
+        report.general_text = figures.token_loss(old.general, new.general)
     report.error = new.error or old.error
     if old.answers and new.answers:
         figures.add_answers(report, old.answers, new.answers, job.spec.evaluation.shown)
-        _grade(job, report, old.answers, new.answers, say)
+        _grade(after, report, old.answers, new.answers, say)
 
     _decide(job, report)
     report.notes += _cautions(job, report, is_same=is_same)
@@ -68,13 +66,13 @@ def evaluate(job: Job, weights: Path | None, say: Reporter) -> Report:
 def _sides(job: Job, weights: Path | None, report: Report) -> tuple[Side, Side]:
     if weights:
         after = Side.of(result_of(job, weights), job)
-        return replace(after, contender=start_of(job.plan, job.task.job_folder)), after
+        return replace(after, model_ref=start_of(job.plan, job.task.job_folder)), after
     planned = job.plan.evaluation
     assert planned
     after = Side.of(named_by(job.plan), job)
     if planned.baseline_plan is None:
         assert planned.baseline
-        return replace(after, contender=planned.baseline), after
+        return replace(after, model_ref=planned.baseline), after
 
     own = {"plan": planned.baseline_plan, "prepared": job.task.prepared / BASELINE_FOLDER}
     before = Side.of(named_by(planned.baseline_plan), Job(job.task.model_copy(update=own)))
@@ -99,20 +97,22 @@ def _sides(job: Job, weights: Path | None, report: Report) -> tuple[Side, Side]:
     )
 
 
-def _measure(side: Side, device: str, say: Reporter) -> Measurement:
-    message = (
-        f"Measuring {side.contender.name}: {len(side.scored)} examples to score and "
-        f"{len(side.prompts)} prompts to answer."
-    )
-    say(Note(type="evaluating", message=message))
-    return measure(side, device)
+def _add_scores(
+    report: Report, side: Side, old: SequenceScores, new: SequenceScores, reference: SequenceScores
+) -> None:
+    """Adds the algorithm's held-out measure, which is the one that training uses."""
+    algorithm, examples, rows = algorithm_of(side.job), side.scored.examples, side.scored.rows
+    before, after = (algorithm.measure(HeldOut(examples, s, reference)) for s in (old, new))
+    figures.add_measures(report, before, after, rows)
+    if after.desired_sequences is not None and after.desired_sequences.any():
+        report.perplexity = figures.perplexity(old, new, after.desired_sequences, rows)
 
 
-def _reference(before: Side, device: str, say: Reporter) -> Scored | None:
-    """The reference policy's scores, where that is not the starting model."""
+def _reference(before: Side, device: str, say: Reporter) -> SequenceScores | None:
+    """Returns the reference policy's scores, unless that policy is the starting model."""
     job = before.job
     objective, origin = job.spec.objective, job.plan.start.origin
-    if not (isinstance(objective, Dpo | Kto) and objective.reference == "base" and origin):
+    if not (objective and objective.held_out_reference == "base" and origin):
         return None
     bare = ModelRef(
         name=origin.name,
@@ -120,34 +120,32 @@ def _reference(before: Side, device: str, say: Reporter) -> Scored | None:
         quantization=job.spec.quantization,
         config_overrides=job.plan.start.config_overrides,
     )
-    if bare.is_same(before.contender):
+    if bare.is_same(before.model_ref):
         return None
-    return _measure(before.only_scored(bare), device, say).scored
+    return measure(before.only_scored(bare), device, say).scored
 
 
-def _grade(job: Job, report: Report, old: list[Answer], new: list[Answer], say: Reporter) -> None:
-    """Once both models are unloaded, so that a reward model has their memory."""
+def _grade(side: Side, report: Report, old: list[Answer], new: list[Answer], say: Reporter) -> None:
+    """Grades the completions. Both models are unloaded by now, which leaves room for a reward
+    model."""
+    job, own, planned = side.job, side.job.spec.sampling, side.job.plan.evaluation
 
-    def by(total: str, graders: list[Grader], models: dict[str, Start], param: str) -> None:
-        scorer = RewardModels(
-            models,
-            job.plan.dtype,
-            job.device,
-            job.spec.training.micro_batch_tokens or 1,
-            lambda text: say(Note(type="reward_model", level="warn", message=text)),
-        )
-        with GraderSet(graders, job.task.access, scorer.score, param, say) as panel:
-            after = panel.grade(new)
-            before = after if old is new else panel.grade(old)
-        figures.add_grades(report, total, graders, before, after)
+    def grades(graders: list[Grader], models: dict[str, Start], param: str) -> list[Grades]:
+        with grader_set(job, graders, models, say, param) as running:
+            after = running.grade(new)
+            return [after if old is new else running.grade(old), after]
 
-    objective, planned = job.spec.objective, job.plan.evaluation
     try:
-        if isinstance(objective, Online):
-            by("reward", objective.graders, job.plan.reward_models, "algorithm.graders")
+        if own:
+            both = grades(own.graders, job.plan.reward_models, "algorithm.graders")
+            held_out = [HeldOut(side.prompts.examples, grades=each) for each in both]
+            means = [algorithm_of(job).measure(each).means for each in held_out]
+            figures.add_grades(report, "reward", own.graders, *means)
             free_memory()
-        if planned and job.spec.evaluation.graders:
-            by("grade", job.spec.evaluation.graders, planned.reward_models, "evaluation.graders")
+        if planned and (graders := job.spec.evaluation.graders):
+            both = grades(graders, planned.reward_models, "evaluation.graders")
+            means = [grade_means("grade", each) for each in both]
+            figures.add_grades(report, "grade", graders, *means)
     except Exception as error:
         if not job.spec.trains:
             raise
@@ -155,13 +153,8 @@ def _grade(job: Job, report: Report, old: list[Answer], new: list[Answer], say: 
 
 
 def _decide(job: Job, report: Report) -> None:
-    """By one figure, chosen from the spec alone. If that is missing, no other stands in."""
-    algorithm, objective = job.spec.algorithm, job.spec.objective
-    name = "reward" if isinstance(objective, Online) else "loss"
-    if isinstance(algorithm, Evaluate) and algorithm.baseline and isinstance(objective, Dpo | Kto):
-        name = "accuracy"  # the loss rises with any drift from the reference, whichever is better
-    if job.spec.evaluation.graders:
-        name = "grade"
+    """Takes the verdict from the one figure that the spec decides on. No other stands in for it."""
+    name = job.spec.verdict_metric
     figure: Change | None = report.held_out if name == "loss" else report.measures.get(name)
     if figure and figure.verdict:
         report.verdict, report.decided_by = figure.verdict, name
@@ -196,13 +189,13 @@ def _cautions(job: Job, report: Report, *, is_same: bool) -> Iterator[str]:
 
 
 def _complete_the_curve(job: Job, weights: Path, report: Report, say: Reporter) -> None:
-    """Training leaves out the held-out passes that this stage was going to make anyway."""
+    """Reports the ends of the held-out curve that training left to this stage, to save passes."""
     record = Provenance.read(weights)
-    assert record
+    assert record and job.spec.objective
     measures = {
         f"eval_{name}": change
         for name, change in report.measures.items()
-        if name.partition("/")[0] in ("accuracy", "reward")
+        if name in job.spec.objective.metric_names
     }
     ends = {
         "before": not job.plan.measures_in_training,

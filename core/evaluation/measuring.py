@@ -1,51 +1,56 @@
-"""All that is asked of one model while it is loaded: scores, answers and the general text."""
+"""Measuring one model while it is loaded: its scores, its completions and the general text."""
 
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
+from core.algorithms import algorithm_of
+from core.algorithms.base import score_once
+from core.algorithms.measures import ScoreBatch, SequenceScores
 from core.data.general_text import general_examples
 from core.data.measured import PROMPTS, Measured, read_measured
+from core.engine.batches import collate
 from core.errors import TuneryError, explain
 from core.evaluation.answering import generate
-from core.evaluation.scoring import Scored, score
+from core.evaluation.scoring import scorer
 from core.graders import Answer
 from core.models.config import context_length
-from core.protocol.tasks import Failed
+from core.protocol.tasks import Failed, Note, Reporter
 from core.spec.plan import ModelRef
 from core.spec.report import EvaluationError
 from core.workspace.job import Job
 from core.workspace.loading import free_memory, with_model
 
-# A pass that keeps no activations fits this many wherever training fitted one row.
+# A pass that keeps no activations fits this many tokens wherever training fitted one row.
 FEWEST_PASS_TOKENS = 512
 Found = TypeVar("Found")
 
 
 @dataclass(frozen=True)
 class Side:
-    """A model, and the held-out rows in its tokens."""
+    """One of the two models that a report compares, with the held-out rows in its own tokens."""
 
-    contender: ModelRef
+    model_ref: ModelRef
     job: Job  # whose tokenizer and settings it runs with
     scored: Measured
     prompts: Measured
 
     @classmethod
-    def of(cls, contender: ModelRef, job: Job) -> "Side":
+    def of(cls, model_ref: ModelRef, job: Job) -> "Side":
         held_out, objective = read_measured(job.task.prepared), job.spec.objective
         nothing = held_out.only(np.arange(0))
         are_prompts = objective is None or objective.data_kind == "prompts"
-        prompts = held_out if objective and are_prompts else nothing  # RL answers them all
+        prompts = held_out if objective and are_prompts else nothing  # RL uses them all
         if (job.task.prepared / PROMPTS).is_dir():
             prompts = read_measured(job.task.prepared / PROMPTS)
-        return cls(contender, job, nothing if are_prompts else held_out, prompts)
+        return cls(model_ref, job, nothing if are_prompts else held_out, prompts)
 
-    def only_scored(self, contender: ModelRef) -> "Side":
-        return replace(self, contender=contender, prompts=self.prompts.only(np.arange(0)))
+    def only_scored(self, model_ref: ModelRef) -> "Side":
+        return replace(self, model_ref=model_ref, prompts=self.prompts.only(np.arange(0)))
 
     @property
     def reads_general_text(self) -> bool:
@@ -54,25 +59,31 @@ class Side:
 
 @dataclass
 class Measurement:
-    scored: Scored | None = None
-    general: Scored | None = None
+    scored: SequenceScores | None = None
+    general: SequenceScores | None = None
     answers: list[Answer] | None = None
-    error: EvaluationError | None = None  # of generating, which leaves the scores standing
+    error: EvaluationError | None = None  # set if generating failed; the scores still hold
 
 
-def measure(side: Side, device: str) -> Measurement:
-    return with_model(side.contender, side.job, device, lambda model: _measure(model, side))
+def measure(side: Side, device: str, say: Reporter) -> Measurement:
+    """Loads the side's model, measures it, and unloads it."""
+    message = (
+        f"Measuring {side.model_ref.name}: {len(side.scored)} examples to score and "
+        f"{len(side.prompts)} prompts to answer."
+    )
+    say(Note(type="evaluating", message=message))
+    return with_model(side.model_ref, side.job, device, lambda model: _measure(model, side, say))
 
 
-def _measure(model: Any, side: Side) -> Measurement:
+def _measure(model: Any, side: Side, say: Reporter) -> Measurement:
     job, found = side.job, Measurement()
     budget = max(job.spec.training.micro_batch_tokens or 0, FEWEST_PASS_TOKENS)
 
-    def scored(examples: Any) -> Scored:
-        scores = _in_less_memory(lambda part: score(model, examples, job, budget // part))
+    def scored(score: Callable[[ScoreBatch], SequenceScores]) -> SequenceScores:
+        scores = _in_less_memory(lambda part: score(scorer(model, job, budget // part)))
         if not np.isfinite(scores.values).all():
             raise TuneryError(
-                f"The output of {side.contender.name} is NaN or infinite: its weights are damaged, "
+                f"The output of {side.model_ref.name} is NaN or infinite: its weights are damaged, "
                 "or too large for float16. Use an earlier checkpoint, or another dtype.",
                 code="model_damaged",
                 param="model",
@@ -80,15 +91,16 @@ def _measure(model: Any, side: Side) -> Measurement:
         return scores
 
     if len(side.scored):
-        found.scored = scored(side.scored.examples)
+        found.scored = scored(partial(algorithm_of(job).score, side.scored.examples))
     if side.reads_general_text:
-        found.general = scored(general_examples(job.tokenizer, context_length(model.config) or 512))
+        texts = general_examples(job.tokenizer, context_length(model.config) or 512)
+        found.general = scored(partial(score_once, collate(texts, job.tokenizer.pad_token_id)))
     if len(side.prompts):
         prompts, planned = list(side.prompts.examples), job.plan.evaluation
         at_once = (planned.answered_at_once if planned else job.plan.sampled_at_once) or 1
         try:
             found.answers = _in_less_memory(
-                lambda part: generate(model, prompts, job, -(-at_once // part), budget // part)
+                lambda part: generate(model, prompts, job, -(-at_once // part), budget // part, say)
             )
         except Exception as error:
             if not job.spec.trains:
@@ -104,7 +116,7 @@ def as_report_error(error: Exception) -> EvaluationError:
 
 
 def _in_less_memory(work: Callable[[int], Found]) -> Found:
-    """`work` is told by how much to divide its batches."""
+    """Retries `work` with smaller batches when memory runs out. Its argument is the divisor."""
     for part in (1, 4):
         try:
             return work(part)

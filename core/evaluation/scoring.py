@@ -1,88 +1,72 @@
-"""Scoring sequences with a freshly loaded model."""
+"""Scoring sequences with a freshly loaded model, through its own forward pass.
 
-from collections.abc import Callable, Iterator
+Nothing here uses the fast path or the fused head, so the report is an independent check of them.
+"""
+
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from core.engine.batches import Batch, collate, split, trained_mask
-from core.evaluation.denoising import denoising_scores
+from core.algorithms.measures import ScoreBatch
+from core.engine.batches import Batch, split, trained_mask
+from core.learner.passes import fill_masks
 from core.models.heads import unwrapped
 from core.models.probe import PROBE_TOKENS
 from core.sizing.peak import release_heap
 from core.workspace.job import Job
 
-EXAMPLES_AT_ONCE = 256
 
+def scorer(model: Any, job: Job, token_budget: int) -> ScoreBatch:
+    """Returns a function that scores a batch with the model, `token_budget` tokens at a time."""
 
-@dataclass(frozen=True)
-class Scored:
-    """One number for each sequence of some examples."""
-
-    values: np.ndarray  # the log-probability of its trained tokens; from a reward model, its score
-    tokens: np.ndarray  # how many trained tokens it has
-    example: np.ndarray  # whose it is
-    restored: np.ndarray | None = (
-        None  # for diffusion, [2, sequences]: masks filled rightly, and all
-    )
-
-
-@torch.no_grad()
-def score(model: Any, examples: Any, job: Job, token_budget: int) -> Scored:
-    """`examples` are a list or a data set, as the token file holds them."""
-    parts = []
-    for first in range(0, len(examples), EXAMPLES_AT_ONCE):
-        last = min(first + EXAMPLES_AT_ONCE, len(examples))
-        batch = collate([examples[at] for at in range(first, last)], job.tokenizer.pad_token_id)
-        found = _score_batch(model, batch, job, token_budget)
-        parts.append(torch.cat([batch["example"][None] + first, found]))
-    example, values, tokens, *restored = torch.cat(parts, dim=1).numpy()
-    return Scored(values, tokens, example.astype(int), np.stack(restored) if restored else None)
-
-
-def _score_batch(model: Any, batch: Batch, job: Job, token_budget: int) -> torch.Tensor:
-    """[figures, sequences], in the order of `Scored`."""
-
-    def in_passes(whole: Batch, of_part: Callable[[Any, Batch], torch.Tensor]) -> torch.Tensor:
-        rows, found = [], []
-        for part in split(whole | {"row": torch.arange(len(whole["example"]))}, token_budget):
+    @torch.no_grad()
+    def score_batch(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        found = torch.zeros(2, len(batch["input_ids"]), dtype=torch.float64)
+        for part in split(batch | {"row": torch.arange(found.shape[1])}, token_budget):
             release_heap(job.device)
             on_device = {name: tensor.to(model.device) for name, tensor in part.items()}
-            rows.append(part["row"])
-            found.append(of_part(model, on_device).double().cpu())
-        return torch.cat(found, dim=-1)[..., torch.cat(rows).argsort()]
+            found[:, part["row"]] = _values_and_hits(model, on_device, job).double().cpu()
+        return found[0].numpy(), found[1].numpy()
 
+    return score_batch
+
+
+def _values_and_hits(model: Any, batch: Batch, job: Job) -> torch.Tensor:
+    if job.plan.start.head == "score":
+        outputs = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"])
+        return torch.stack([outputs.logits[:, 0], torch.zeros_like(outputs.logits[:, 0])])
     if job.plan.start.head == "masks":
-        return denoising_scores(batch, job, in_passes)
-    values = in_passes(batch, _rewards if job.plan.start.head == "score" else _log_probs)
-    return torch.stack([values, trained_mask(batch).sum(dim=1)])
+        assert job.plan.diffusion
+        filled = fill_masks(model, batch, job.plan.diffusion)
+        return torch.stack([filled.log_probs, filled.is_top1]).double().sum(dim=2)
+    return _log_probs_and_hits(model, batch)
 
 
-def _rewards(model: Any, batch: Batch) -> torch.Tensor:
-    return model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits[:, 0]
+def _log_probs_and_hits(model: Any, batch: Batch) -> torch.Tensor:
+    """Returns each sequence's log-probability, and how many of its tokens the model ranks first.
 
-
-def _log_probs(model: Any, batch: Batch) -> torch.Tensor:
-    """Through the model's own forward pass, so that an adapter on its head counts, as does all that
-    it does to its logits. Those are made for a few trained positions at a time, to save memory."""
+    The model makes the logits itself, so an adapter on its head counts, as does any scaling or
+    capping. To save memory, it makes them for a few trained positions at a time.
+    """
     inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
-    sums = torch.zeros(len(batch["input_ids"]), dtype=torch.float64)
+    sums = torch.zeros(2, len(batch["input_ids"]), dtype=torch.float64)
     with _computed_once(_backbone(unwrapped(model))):
         for places in trained_mask(batch)[:, 1:].nonzero().split(PROBE_TOKENS):
             rows, positions = places.T
             logits = _logits_at(model, inputs, rows, positions).float()
             targets = batch["input_ids"][rows, positions + 1].to(logits.device)
             losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
-            sums.index_add_(0, rows.cpu(), -losses.double().cpu())
+            found = torch.stack([-losses, logits.argmax(dim=-1) == targets])
+            sums.index_add_(1, rows.cpu(), found.double().cpu())
     return sums
 
 
 def _backbone(model: Any) -> torch.nn.Module:
-    """Some, such as Llama 4, give themselves as their `base_model`. If none is found, a module that
-    is never called stands in, and each call computes everything."""
+    """Returns the part of the model below its head. Some models, such as Llama 4, give themselves
+    as their `base_model`. If no part is found, an unused module stands in, which caches nothing."""
     if model.base_model is not model:
         return model.base_model
     return getattr(model, "model", torch.nn.Identity())
@@ -106,7 +90,7 @@ def _logits_at(
 
 @contextmanager
 def _computed_once(backbone: torch.nn.Module) -> Iterator[None]:
-    """For a model that is called again and again with the same inputs."""
+    """Makes the backbone reuse its first output, while a model is called with the same inputs."""
     own, forward = vars(backbone).get("forward"), backbone.forward
     outputs: list[Any] = []
 
@@ -120,5 +104,5 @@ def _computed_once(backbone: torch.nn.Module) -> Iterator[None]:
         yield
     finally:
         del vars(backbone)["forward"]
-        if own:  # accelerate's, on a model that is spread over several cards
+        if own:  # accelerate sets one on a model that is spread over several GPUs
             vars(backbone)["forward"] = own

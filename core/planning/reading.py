@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from core.algorithms.base import EXAMPLES_AT_ONCE
 from core.data.filling import FillingEncoder
 from core.data.preferences import ConversationEncoder, LabelEncoder, PairEncoder
 from core.data.prepare import DataPass, PreparedData
@@ -10,7 +11,6 @@ from core.data.prompts import PromptEncoder, WithoutPrefills
 from core.data.tally import Sharing
 from core.data.tokens import Encoder, RowEncoder, tokenize
 from core.data.usage import Usage
-from core.evaluation.scoring import EXAMPLES_AT_ONCE
 from core.models.probe import PROBE_TOKENS
 from core.planning.draft import Draft
 from core.planning.grading import GraderTrials

@@ -107,6 +107,7 @@ class Reward(Objective):
     center_coefficient: float = Field(0.0, ge=0)
     """The weight of a loss that keeps scores around 0. 0.01 is usual."""
 
+    title = "Reward model"
     head = "score"
     data_kind = "conversation_pairs"
     metrics = ("loss", "accuracy")

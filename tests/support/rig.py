@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from core.algorithms import ALGORITHMS
 from core.data.measured import PROMPTS
 from core.evaluation.comparison import evaluate
 from core.folders import remove
@@ -185,15 +186,15 @@ def further(*values, **options):
     return pytest.param(*values, marks=pytest.mark.further, **options)
 
 
-def batches_of(trainer_class, monkeypatch):
-    """A list that gets each micro-batch that such a trainer takes a loss on."""
-    batches, mean_loss = [], trainer_class.mean_loss
+def batches_of(name, monkeypatch):
+    """Returns a list that gets each micro-batch that the named algorithm takes a loss on."""
+    batches, loss = [], ALGORITHMS[name].loss
 
-    def spy(trainer, batch, outputs):
-        batches.append(batch | {"log_probs": getattr(outputs, "log_probs", None)})
-        return mean_loss(trainer, batch, outputs)
+    def spy(settings, batch, outputs):
+        batches.append(batch | {"log_probs": outputs.tensors.get("log_probs")})
+        return loss(settings, batch, outputs)
 
-    monkeypatch.setattr(trainer_class, "mean_loss", spy)
+    monkeypatch.setattr(ALGORITHMS[name], "loss", staticmethod(spy))
     return batches
 
 

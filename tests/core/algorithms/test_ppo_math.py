@@ -5,8 +5,9 @@ import statistics
 import pytest
 import torch
 
-from core.algorithms import ppo_math
+from core.algorithms import ppo
 from core.algorithms.grpo import group_advantages
+from core.algorithms.online import clipped_losses
 from core.algorithms.rloo import leave_one_out
 
 MASK = torch.tensor([[0, 1, 1, 1, 0], [0, 0, 1, 1, 1], [0, 1, 0, 0, 0]]).bool()
@@ -15,8 +16,8 @@ LOG_RATIOS, VALUES = torch.randn(2, 3, 5, generator=torch.Generator().manual_see
 
 
 def test_rewards_and_advantages():
-    rewards = ppo_math.token_rewards(SCORES, LOG_RATIOS, MASK, beta=0.1)
-    advantages = ppo_math.gae(rewards, VALUES, MASK, gamma=0.9, lambda_=0.8)
+    rewards = ppo.token_rewards(SCORES, LOG_RATIOS, MASK, beta=0.1)
+    advantages = ppo.gae(rewards, VALUES, MASK, gamma=0.9, lambda_=0.8)
     for row, mask in enumerate(MASK):
         paid = [-0.1 * ratio for ratio in LOG_RATIOS[row][mask].tolist()]
         paid[-1] += SCORES[row].item()
@@ -33,7 +34,7 @@ def test_whitening_counts_sampled_tokens_only(keep_mean):
     chosen = VALUES[MASK].tolist()
     mean, deviation = statistics.mean(chosen), statistics.stdev(chosen)
     expected = [(value - mean) / deviation + keep_mean * mean for value in chosen]
-    whitened = ppo_math.whiten(VALUES, MASK, keep_mean=keep_mean)
+    whitened = ppo.whiten(VALUES, MASK, keep_mean=keep_mean)
     assert whitened[MASK].tolist() == pytest.approx(expected, abs=1e-6)
     assert not whitened[~MASK].any()
 
@@ -44,7 +45,7 @@ def test_whitening_counts_sampled_tokens_only(keep_mean):
 )
 def test_the_policy_loss_clips_only_gains(ratio, advantage, loss, gradient):
     ratio = torch.tensor(ratio, requires_grad=True)
-    found = ppo_math.policy_losses(ratio, torch.tensor(advantage), clip=0.2)
+    found = clipped_losses(ratio, torch.tensor(advantage), 0.2, 0.2)
     found.backward()
     assert (found.item(), ratio.grad.item()) == pytest.approx((loss, gradient))
 
@@ -54,7 +55,7 @@ def test_the_policy_loss_clips_only_gains(ratio, advantage, loss, gradient):
 )
 def test_the_value_loss_clips_only_gains(value, loss, gradient):
     value = torch.tensor(value, requires_grad=True)
-    found = ppo_math.value_losses(value, torch.tensor(0.0), torch.tensor(1.0), clip=0.2)
+    found = ppo.value_losses(value, torch.tensor(0.0), torch.tensor(1.0), clip=0.2)
     found.backward()
     assert (found.item(), value.grad.item()) == pytest.approx((loss, gradient))
 

@@ -8,7 +8,6 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, FalconConfig
 from trl import DPOConfig, DPOTrainer
 
-from core.algorithms.kto import KtoTrainer
 from core.errors import TuneryError
 from core.models.dropout import disable_dropout
 from core.spec.preferences import DpoLoss
@@ -166,7 +165,7 @@ def test_ktos_kl_and_loss_span_the_whole_batch(rig, tiny, monkeypatch):
         {"prompt": row["prompt"], "completion": "blue bird" + " sings" * n, "label": n % 3 > 0}
         for n, row in enumerate(pair_rows(5))
     ]
-    parent, batches = rig.run(tiny()), batches_of(KtoTrainer, monkeypatch)
+    parent, batches = rig.run(tiny()), batches_of("kto", monkeypatch)
     run = rig.prepare(
         "job-1",
         rows,
@@ -194,7 +193,7 @@ def test_kto_shuffles_a_file_that_is_sorted_by_label(rig, tiny, monkeypatch):
         {"prompt": row["prompt"], "completion": row["chosen"], "label": n < 8}
         for n, row in enumerate(pair_rows(16))
     ]
-    batches = batches_of(KtoTrainer, monkeypatch)
+    batches = batches_of("kto", monkeypatch)
     training = {"max_steps": 1, "batch_size": 8}
     rig.prepare(tiny(), rows, algorithm="kto", data=NO_SPLIT, training=training).train()
     assert 0 < batches[0]["is_good"].sum() < 8

@@ -5,9 +5,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from core.algorithms import TRAINERS
+from core.algorithms import online
 from core.errors import TuneryError
-from core.training import online
+from core.learner import Learner
 from tests.support.rig import Rig, assert_same_weights, batches_of, further, tensors
 from tests.support.tiny import WORDS, echo_rows, make_model
 
@@ -101,10 +101,13 @@ def test_how_a_step_is_cut_does_not_change_its_gradient(rig, tiny, algorithm):
 
 @pytest.mark.parametrize("name", ["grpo", "rloo"])
 def test_the_update_equals_a_policy_gradient_computed_independently(rig, tiny, name, monkeypatch):
-    batches, update = [], TRAINERS[name]._accumulate
-    monkeypatch.setattr(
-        TRAINERS[name], "_accumulate", lambda *given: batches.append(given[1]) or update(*given)
-    )
+    batches, update = [], Learner.forward_backward
+
+    def spy(learner, batch, *more, **options):
+        batches.append(batch)
+        update(learner, batch, *more, **options)
+
+    monkeypatch.setattr(Learner, "forward_backward", spy)
     run = rig.prepare(
         tiny(),
         algorithm=rl(name, temperature=0.7, stop=["e"], beta=0.0),
@@ -133,15 +136,13 @@ def test_only_the_spec_sets_sampling_and_the_first_ratio_is_one(rig, tiny, name,
     config = GenerationConfig.from_pretrained(opinionated)
     config.update(do_sample=True, top_k=1, temperature=0.1, repetition_penalty=9.0)
     config.save_pretrained(opinionated)
-    batches = batches_of(TRAINERS[name], monkeypatch)
+    batches = batches_of(name, monkeypatch)
     spec = {"algorithm": rl(name, temperature=0.7, update_epochs=2), "training": ONE_STEP}
     runs = [rig.prepare(model, **spec).train() for model in (opinionated, tiny("gpt2"))]
     assert runs[0].samples == runs[1].samples
     first, second = batches[:2]
-    torch.testing.assert_close(first["log_probs"], first["sampled"][:, 1:], rtol=0, atol=1e-4)
-    as_old = (
-        (lambda t: t.sum(1)) if name == "rloo" else (lambda t: torch.nn.functional.pad(t, (1, 0)))
-    )
+    torch.testing.assert_close(first["log_probs"], first["sampled"], rtol=0, atol=1e-4)
+    as_old = (lambda t: t.sum(1)) if name == "rloo" else (lambda t: t)
     assert torch.equal(as_old(first["log_probs"]), first["old"])
     assert not torch.allclose(as_old(second["log_probs"]), second["old"], atol=1e-3)
 
@@ -150,7 +151,7 @@ def script(monkeypatch, tokenizer, replies):
     """Make the sampler draw these replies, row by row, with their true probabilities."""
     from core.engine import sampler
 
-    def sample(model, prompts, seeds, *rest):
+    def sample(model, prompts, seeds, *rest, **options):
         completions = []
         for row, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
             pieces = replies[row % len(replies)]
@@ -158,10 +159,10 @@ def script(monkeypatch, tokenizer, replies):
                 i for piece in pieces for i in tokenizer.encode(piece, add_special_tokens=False)
             )
             monkeypatch.setattr(sampler, "draw", lambda *_, ids=ids: torch.tensor([next(ids)]))
-            completions += sampler.sample(model, [prompt], [seed], *rest)
+            completions += sampler.sample(model, [prompt], [seed], *rest, **options)
         return completions
 
-    monkeypatch.setattr(online, "sample", sample)
+    monkeypatch.setattr("core.learner.learner.sample", sample)
 
 
 def test_graders_see_the_answer_alone_and_every_sampled_id_is_trained(rig, tiny, monkeypatch):
@@ -173,7 +174,7 @@ def test_graders_see_the_answer_alone_and_every_sampled_id_is_trained(rig, tiny,
         ["<|end|>"],
     ]
     script(monkeypatch, tokenizer, replies)
-    batches = batches_of(TRAINERS["ppo"], monkeypatch)
+    batches = batches_of("ppo", monkeypatch)
     graders = [{"type": "contains", "reference": "blue"}]
     algorithm = rl("ppo", graders, max_new_tokens=30, update_epochs=1, whiten_advantages=False)
     training = {"max_steps": 1, "batch_size": 1}
@@ -195,7 +196,7 @@ def test_graders_see_the_answer_alone_and_every_sampled_id_is_trained(rig, tiny,
 
 def test_a_stop_text_ends_an_answer_with_no_penalty(rig, tiny, monkeypatch):
     script(monkeypatch, AutoTokenizer.from_pretrained(tiny()), [["red", " bird"], ["cat"] * 9])
-    batches = batches_of(TRAINERS["ppo"], monkeypatch)
+    batches = batches_of("ppo", monkeypatch)
     run = rig.prepare(tiny(), algorithm=rl("ppo", stop=["d bi"]), training=ONE_STEP).train()
     assert run.metrics[0]["finished_share"] == 0.5
     assert {sample.completion for sample in run.samples} == {"red bi", "catcatcatcat"}
@@ -206,7 +207,7 @@ def test_a_stop_text_ends_an_answer_with_no_penalty(rig, tiny, monkeypatch):
 def test_a_run_in_which_no_group_ever_varies_is_no_success(rig, tiny, name, monkeypatch):
     algorithm = rl(name, [{"type": "length", "min": 1, "weight": 0.1}], beta=0.1)
     algorithm["stop"] = ["e"]  # some answers finish, and PPO's penalty is no grader's doing
-    batches = batches_of(TRAINERS[name], monkeypatch)
+    batches = batches_of(name, monkeypatch)
     run = rig.prepare(tiny(), algorithm=algorithm, training={"max_steps": 2, "weight_decay": 0.5})
     with pytest.raises(TuneryError, match="In 2 steps the graders never told") as failure:
         run.train()

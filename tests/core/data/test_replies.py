@@ -7,9 +7,9 @@ import pytest
 from core.data.inference import Conversations, read_prompt
 from core.data.replies.probing import read_reply_format
 from core.engine.sampler import Completion, Sampling
-from core.evaluation.answering import as_answer
 from core.serving.writing import CompletionStream
 from core.spec.chat import ChatRequest
+from core.workspace.completions import as_answer
 from tests.core.data.test_masks import Tokens, call, chat
 from tests.core.data.test_real_templates import TOOLS, tokens_for
 from tests.support.tiny import TEMPLATE

@@ -8,10 +8,10 @@ from core.data.token_file import read_tokens
 from core.engine import attention, choice
 from core.engine.support import why_not_served
 from core.errors import TuneryError
+from core.learner import ReferencePolicy
 from core.protocol.tasks import Note
 from core.sizing.fitting import HEADROOM
 from core.spec.hardware import Device
-from core.training.trainer import ManagedTrainer
 from tests.support.rig import assert_same_weights, further
 from tests.support.tiny import FAMILIES, SIZES, echo_rows, make_model, pair_rows
 
@@ -88,13 +88,13 @@ def test_answers_with_no_advantage_do_not_run(rig, tiny, passes):
 def test_the_reference_runs_in_the_first_epoch_only_even_across_a_resume(
     rig, tiny, algorithm, monkeypatch
 ):
-    rows, reference = [], ManagedTrainer.reference_log_probs
+    rows, reference = [], ReferencePolicy.log_probs
 
-    def counting(trainer, batch):
+    def counting(policy, batch):
         rows.append(len(batch["input_ids"]))
-        return reference(trainer, batch)
+        return reference(policy, batch)
 
-    monkeypatch.setattr(ManagedTrainer, "reference_log_probs", counting)
+    monkeypatch.setattr(ReferencePolicy, "log_probs", counting)
     spec = {"algorithm": algorithm, "data": ALL_ROWS, "training": {"max_steps": 7}}
     rig.prepare(tiny(), pair_rows(6), **spec).train(stop_after=4).resumed().train()
     assert sum(rows) == 12

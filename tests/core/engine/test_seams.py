@@ -7,28 +7,9 @@ import sys
 
 import kernels
 import pytest
-import transformers
-import trl
 from trl.trainer import utils
 
-from core.engine.fused_head import OwnBatches, OwnReference
 from core.models.hub_kernels import UNUSED_KERNEL
-from core.training.saving import SavingTrainer
-
-
-@pytest.mark.parametrize(
-    "ours, theirs",
-    [
-        (SavingTrainer, [transformers.Trainer]),
-        (OwnBatches, [trl.KTOTrainer]),
-        (OwnReference, [trl.KTOTrainer]),
-    ],
-)
-def test_each_private_method_that_is_replaced_is_still_called(ours, theirs):
-    sources = "".join(map(inspect.getsource, [*theirs, transformers.Trainer]))
-    methods = [name for name, value in vars(ours).items() if inspect.isfunction(value)]
-    private = [name for name in methods if name.startswith("_") and not name.startswith("__")]
-    assert private and all(f"self.{name}" in sources for name in private)
 
 
 def test_the_output_head_scores_trained_positions_only_in_small_tiles(rig, tiny, monkeypatch):

@@ -184,7 +184,7 @@ def test_a_model_that_is_its_own_base_model_is_scored_as_by_plain_transformers()
     ids = torch.randint(50, (2, 100))  # more positions than get their logits at once
     batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
     with torch.no_grad():
-        found = scoring._log_probs(model, batch).tolist()
+        found = scoring._log_probs_and_hits(model, batch)[0].tolist()
     assert found == pytest.approx([-summed_loss(model, row) for row in ids.tolist()], rel=1e-4)
 
 
@@ -318,10 +318,10 @@ def test_no_held_out_pass_is_made_twice_and_a_failing_grader_leaves_the_rest(rig
 def test_batches_shrink_when_memory_runs_out(rig, trained, monkeypatch):
     generate = measuring.generate
 
-    def in_little_memory(model, prompts, job, at_once, budget):
+    def in_little_memory(model, prompts, job, at_once, *rest):
         if at_once > 3:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return generate(model, prompts, job, at_once, budget)
+        return generate(model, prompts, job, at_once, *rest)
 
     monkeypatch.setattr(measuring, "generate", in_little_memory)
     evaluation = GRADED | {"general_text": False}

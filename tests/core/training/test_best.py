@@ -54,11 +54,10 @@ def test_the_best_is_followed_until_patience_runs_out(metric, rule, values, best
 def test_the_best_score_of_a_penalty_is_its_lowest(rig, tiny, monkeypatch):
     scores = iter([0.5, 0.5, 0.1, 0.9])
 
-    def measured(step, _measures):
+    def curve_point(step, *_):
         return HeldOutMeasured(step=step, loss=None, metrics={"eval_reward/regex": next(scores)})
 
-    for module in ("run", "monitor"):
-        monkeypatch.setattr(f"core.training.{module}.measured", measured)
+    monkeypatch.setattr("core.training.loop.curve_point", curve_point)
     graders = ["similarity", {"type": "regex", "pattern": "z", "weight": -1}]
     algorithm = {"name": "grpo", "graders": graders, "group_size": 4, "max_new_tokens": 4}
     training = {"max_steps": 3, "eval_every": 1, "keep_best": {"metric": "reward/regex"}}

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from core.engine.batches import collate, deal
-from core.engine.sharding import _precision
 from core.errors import TuneryError
 from core.protocol.tasks import Note
 from core.spec.hardware import Device
+from core.training.setup import gathered_dtype
 from core.workspace.job import Job
 from tests.support.ranks import train_on_ranks
 from tests.support.rig import assert_same_weights, further, tensors
@@ -80,7 +80,7 @@ def test_sharded_weights_are_gathered_in_16_bits_and_kept_in_32(rig, tiny):
     alone = rig.prepare(tiny(), ROWS, **spec).train()
     run = rig.prepare(tiny(), ROWS, resources={"devices": 2, "strategy": "sharded"}, **spec)
     train_on_ranks(run).export().check()
-    assert _precision(Job(run.task)).param_dtype == torch.bfloat16
+    assert gathered_dtype(Job(run.task)) == torch.bfloat16
     assert {tensor.dtype for tensor in tensors(run.weights).values()} == {torch.float32}
     losses = [[step["loss"] for step in each.metrics] for each in (run, alone)]
     assert losses[0] == pytest.approx(losses[1], rel=0.02)

@@ -5,9 +5,10 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from core.algorithms.sft import SftTrainer
+from core.algorithms.sft import SftAlgorithm, sft_loss
 from core.engine.batches import collate, split
 from core.errors import TuneryError
+from core.learner import Loss
 from core.protocol.tasks import HeldOutMeasured, Note
 from tests.support.rig import assert_same_weights, batches_of, tensors
 from tests.support.tiny import echo_rows, make_model
@@ -43,7 +44,7 @@ def test_losses_equal_a_cross_entropy_computed_independently(rig, tiny, family):
 
 
 def test_the_first_batch_holds_the_tokens_of_the_preview(rig, tiny, monkeypatch):
-    batches = batches_of(SftTrainer, monkeypatch)
+    batches = batches_of("sft", monkeypatch)
     run = rig.prepare(tiny(), echo_rows(4), training={"max_steps": 1}).train()
     decode = AutoTokenizer.from_pretrained(tiny()).decode
     [batch] = batches
@@ -190,13 +191,12 @@ def test_lasting_nan_fails_the_job_and_names_the_step(rig):
 
 
 def test_one_bad_step_is_skipped_and_said(rig, tiny, monkeypatch):
-    compute_loss = SftTrainer.compute_loss
+    factors = iter([1, math.nan, 1, 1])  # each step is one micro-batch
 
-    def poisoned(trainer, *arguments, **options):
-        loss = compute_loss(trainer, *arguments, **options)
-        return loss * math.nan if trainer.state.global_step == 1 else loss
+    def poisoned(*given):
+        return Loss(sft_loss(*given).value * next(factors))
 
-    monkeypatch.setattr(SftTrainer, "compute_loss", poisoned)
+    monkeypatch.setattr(SftAlgorithm, "loss", staticmethod(poisoned))
     run = rig.run(tiny())
     assert [u.message[:6] for u in run.updates if isinstance(u, Note) and u.level == "warn"] == [
         "Step 2"

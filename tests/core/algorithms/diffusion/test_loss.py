@@ -6,13 +6,12 @@ import pytest
 import torch
 from transformers import AutoModelForMaskedLM
 
-from core.algorithms.diffusion import DiffusionTrainer
+from core.algorithms.diffusion import SCHEDULES, fixed_noise, training_noise
 from core.data.token_file import read_tokens
 from core.engine.batches import collate
 from core.errors import TuneryError
 from core.models import sources
 from core.models.loading import load_base
-from core.training.noise import SCHEDULES, fixed_noise, training_noise
 from tests.support.ranks import train_on_ranks
 from tests.support.rig import assert_same_weights, batches_of, further
 from tests.support.tiny import echo_rows
@@ -37,7 +36,7 @@ def masked_losses(model, ids, masked, mask_id, shift):
 
 @pytest.mark.parametrize("family, schedule", [("modernbert", "linear"), ("dream", "cosine")])
 def test_the_losses_equal_an_independent_computation(rig, base, monkeypatch, family, schedule):
-    batches = batches_of(DiffusionTrainer, monkeypatch)
+    batches = batches_of("diffusion", monkeypatch)
     algorithm = {"name": "diffusion", "schedule": schedule, "eval_draws": 2}
     training = {"max_steps": 1, "batch_size": 8, "micro_batch_tokens": 100}
     run = rig.run(base(family), algorithm=algorithm, training=training)
