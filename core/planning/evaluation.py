@@ -198,9 +198,7 @@ def _fit_answering(plan: Plan, longest: int, device: Device, shape: Shape, load:
         room = max(room, int(0.9 * device.memory_bytes))
 
     def peak_with(answers: int) -> int:
-        # A cache that grows by a token at a time leaves as much again in gaps in the heap.
-        copies = 2 if lone.kind == "cpu" else 1
-        return peak_memory(shape, replace(lone, sampled_at_once=copies * answers))
+        return peak_memory(shape, replace(lone, sampled_at_once=answers))
 
     while at_once > 1 and peak_with(at_once) > room:
         at_once //= 2
