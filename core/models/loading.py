@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from core.errors import TuneryError
 from core.models.config import load_config, mapped_layout, skeleton
+from core.models.delta_kernels import settle_delta_kernels
 from core.models.families import read_both_ways
 from core.models.heads import has_score_head, model_class, score_modules
 from core.models.parts import is_inside, layer_names, name_of
@@ -82,6 +83,8 @@ def load_base(
     keep_trainable_layout(model)
     if device == SPREAD and any(p.device.type != "cuda" for p in model.parameters()):
         raise torch.OutOfMemoryError("out of memory: the layers do not all fit on the job's cards")
+    if model.device.type == "cuda":
+        settle_delta_kernels(model, dtype)
     return model
 
 

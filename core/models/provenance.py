@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
+from core.spec.algorithms import JOB_KINDS
 from core.spec.plan import Ancestor, ModelSource
 from core.spec.weights import LoraSpec, Quantization
 
@@ -29,7 +30,10 @@ class Provenance(BaseModel):
     @property
     def lineage(self) -> list[Ancestor]:
         own = Ancestor(job_id=self.job_id, algorithm=self.algorithm, step=self.step)
-        return [*self.ancestors, own] if self.step or self.algorithm == "merge" else self.ancestors
+        kind = JOB_KINDS.get(self.algorithm)  # Another release may have written the file.
+        # At step 0 of a job that trains, the weights are still those of its parent.
+        is_own = self.step or (kind and not kind.trains)
+        return [*self.ancestors, own] if is_own else self.ancestors
 
     def write(self, folder: Path) -> None:
         (folder / _FILE).write_text(self.model_dump_json(indent=1))

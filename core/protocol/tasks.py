@@ -51,7 +51,9 @@ class PlanTask(BaseModel):
     peaks: list[MeasuredPeak] = []  # the newest of each kind of device first
     free_disk_bytes: int
     home: Path | None = None  # the folder whose disk has that much room
-    output: Path | None = None  # where tokens and tokenizer go; None keeps nothing
+    output: Path | None = None  # where tokens and tokenizer go; None for a plan with no job
+    plan_id: str = ""
+    kept_plans: Path | None = None  # the folder of the owner's plans that a job may reuse
 
 
 class TrialOrders(BaseModel):

@@ -11,6 +11,7 @@ from core.evaluation.comparison import evaluate
 from core.planning.correction import make_corrected_plan
 from core.planning.downloads import check_room_to_download, download_weights
 from core.planning.modules import list_modules
+from core.planning.reuse import plan_with_reuse
 from core.protocol.tasks import Failed, Finished, JobTask, Outcome, PlanTask, Reporter, Stopped
 from core.sizing.peak import process_peak_bytes, report_if_out_of_memory
 from core.spec.plan import Plan
@@ -25,7 +26,7 @@ from core.workspace.job import Job
 def run_stage(
     stage: str, task: dict[str, Any], report: Reporter, stop: Callable[[], bool]
 ) -> Outcome:
-    """Never raises: a fault becomes a `Failed` that names its cause."""
+    """Runs one stage. It never raises: an error becomes a `Failed` that names its cause."""
     try:
         result = _run(stage, task, report, stop)
     except Exception as error:
@@ -43,7 +44,8 @@ def _run(
 ) -> dict[str, Any] | None:
     match stage:
         case "plan":
-            plan = make_corrected_plan(request := PlanTask.model_validate(task))
+            request = PlanTask.model_validate(task)
+            plan = plan_with_reuse(request, make_corrected_plan, report)
             check_room_to_download(plan, request)
             return plan.model_dump(mode="json")
         case "modules":

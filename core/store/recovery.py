@@ -128,6 +128,7 @@ def forget_old(tx: Transaction, storage: Storage) -> None:
     tx.execute(
         delete(PlanRequest).where(PlanRequest.job_id.is_(None), PlanRequest.created_at < old)
     )
+    tx.after_commit(storage.forget_kept_plans)
     for worker in tx.scalars(select(Worker).where(Worker.alive_until < old)):
         tx.delete(worker)
         storage.worker_lock(worker.id).unlink(missing_ok=True)

@@ -5,6 +5,7 @@ backup-links/                    hard links that a running backup copies from
 chats/<request id>/              a question and its answer, until the request ends
 devices/<device>                 locked by the worker that offers it
 files/<file id>                  uploads
+plans/<user id>/<digest>/        a recent plan and its tokens, for the job that follows it
 reserve                          space that the database gets when the disk is full
 workers/<worker id>              locked while that worker lives
 jobs/<job id>/job.log
@@ -16,6 +17,7 @@ jobs/<job id>/<tracker>/         what a tracker keeps on this box
 
 import os
 import shutil
+import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -24,6 +26,7 @@ from core.folders import remove
 from core.store.database import Transaction
 
 RESERVE_BYTES = 2 * 2**20
+KEPT_PLAN_SECONDS = 3600
 
 
 class Storage:
@@ -33,6 +36,8 @@ class Storage:
         home.mkdir(parents=True, exist_ok=True)
         self.files.mkdir(mode=0o700, exist_ok=True)
         self.chats.mkdir(mode=0o700, exist_ok=True)
+        self.plans = home / "plans"
+        self.plans.mkdir(mode=0o700, exist_ok=True)
         # Others on the box can open an artifact whose path they were given, and list none.
         self.jobs.mkdir(mode=0o711, exist_ok=True)
 
@@ -50,6 +55,16 @@ class Storage:
 
     def prepared(self, job_id: str, plan_attempt: int) -> Path:
         return self.job(job_id) / f"plan-{plan_attempt}"
+
+    def kept_plans(self, user_id: str) -> Path:
+        return self.plans / user_id
+
+    def forget_kept_plans(self) -> None:
+        """Removes the plans that no job has taken in time, and what killed ones left."""
+        for folder in self.plans.glob("*/*"):
+            with suppress(FileNotFoundError):  # A job has just taken it.
+                if time.time() - folder.stat().st_mtime > KEPT_PLAN_SECONDS:
+                    remove(folder)
 
     def attempt(self, job_id: str, number: int) -> Path:
         return self.job(job_id) / f"attempt-{number}"

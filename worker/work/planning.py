@@ -1,4 +1,4 @@
-"""Answering one plan request; for a job, also fetching the weights, so that it queues ready."""
+"""Answers one plan request. For a job it also downloads the weights, before the job queues."""
 
 from collections.abc import Callable
 from functools import partial
@@ -66,7 +66,7 @@ class Planning(Supervisor[PlanRequest]):
             remove(self._output)
 
     def _record(self, tx: Transaction, plan: PlanRequest, result: Json, size: int) -> bool:
-        """Whether there are weights to fetch before the plan is done."""
+        """Stores the result, and returns whether weights must be downloaded before it is done."""
         if self._is_outdated(tx, plan):
             plans.release(plan)
             tx.after_commit(self.tidy)
@@ -97,8 +97,10 @@ class Planning(Supervisor[PlanRequest]):
         return plan.status == "pending"
 
     def _is_outdated(self, tx: Transaction, plan: PlanRequest) -> bool:
-        """A job that it waits for has finished or been planned anew, and so has lost the folder
-        that this attempt was reading."""
+        """Returns whether a job that the plan waits for has finished or been planned again.
+
+        The folder that this attempt was reading is then gone.
+        """
         return bool(self._basis) and self._basis != dependencies.unfinished(tx, plan)
 
     def _remove_outputs(self, tx: Transaction, before: int) -> None:
@@ -122,4 +124,6 @@ class Planning(Supervisor[PlanRequest]):
             free_disk_bytes=self.storage.free_bytes(),
             home=self.storage.home,
             output=self._output,
+            plan_id=plan.id,
+            kept_plans=self.storage.kept_plans(owner.id),
         )
