@@ -15,11 +15,11 @@ from pathlib import Path
 
 from sqlalchemy import func, select
 
-from benchmarks.query_work import USERS, fill, operations
 from core.settings import Settings
 from core.store.database import Database
 from core.store.tables import Job, Metric
 from tests.support import servers
+from tests.support.query_work import USERS, fill, operations
 from tests.support.stack import Stack
 from tests.support.tiny import echo_rows, jsonl, make_model
 

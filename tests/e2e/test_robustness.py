@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from benchmarks.crash_drill import drill
-from benchmarks.crowd import crowd
+from tests.support.crash_drill import drill
+from tests.support.crowd import crowd
 from tests.support.stack import Stack
 
 pytestmark = pytest.mark.slow

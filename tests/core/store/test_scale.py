@@ -1,4 +1,4 @@
-from benchmarks.query_work import count_instructions
+from tests.support.query_work import count_instructions
 
 
 def test_polling_listing_and_claiming_do_no_more_work_for_a_longer_history(tmp_path):
