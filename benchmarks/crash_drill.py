@@ -8,9 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support.crash_drill import (
-    drill,
-)
+from tests.support.crash_drill import drill
 
 
 def main() -> None:

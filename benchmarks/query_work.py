@@ -9,9 +9,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from tests.support.query_work import (
-    count_instructions,
-)
+from tests.support.query_work import count_instructions
 
 
 def main() -> None:

@@ -16,27 +16,10 @@ from core.store.database import Database
 from core.store.tables import OpenChat, StoredChatReservation, Worker
 from tests.api.test_requests import error_in
 from tests.core.serving.test_answers import ASKED, by_transformers
+from tests.support.chat_api import GREEDY, chat, client_of, said
 from tests.support.servers import wait_for
 from tests.support.stack import Stack
 from tests.support.tiny import TEMPLATE, jsonl, make_model, make_tokenizer, pair_rows
-
-GREEDY = {"messages": ASKED, "temperature": 0, "max_completion_tokens": 8, "logprobs": True}
-
-
-def client_of(stack):
-    key = stack.http.headers["authorization"].removeprefix("Bearer ")
-    return openai.OpenAI(
-        base_url=f"{stack.url}/v1", api_key=key, max_retries=0, _strict_response_validation=True
-    )
-
-
-def chat(stack, model, **fields):
-    return client_of(stack).chat.completions.create(model=str(model), **GREEDY | fields)
-
-
-def said(answer):
-    [choice] = answer.choices
-    return choice.message.content, [token.logprob for token in choice.logprobs.content]
 
 
 @contextmanager

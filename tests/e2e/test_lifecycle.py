@@ -1,26 +1,17 @@
 import signal
 import socket
 import subprocess
-from contextlib import suppress
 
 import httpx
 import psutil
 import pytest
 
+from tests.support.processes import all_gone
 from tests.support.rig import assert_same_weights
 from tests.support.servers import wait_for
 from tests.support.stack import TUNERY, Stack
 
 LONG = {"training": {"max_steps": 200, "checkpoint_every": 20}, "lora": {"dropout": 0.1}}
-
-
-def all_gone(processes):
-    def is_gone(process):
-        with suppress(psutil.NoSuchProcess):
-            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-        return True
-
-    return wait_for(lambda: all(map(is_gone, processes)), "every process to end", 30)
 
 
 @pytest.mark.further

@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from tests.e2e.test_lifecycle import all_gone
+from tests.support.processes import all_gone
 from tests.support.rig import assert_same_weights
 from tests.support.stack import Stack
 from tests.support.tiny import echo_rows, jsonl

@@ -3,8 +3,8 @@
 import pynvml
 import pytest
 
-from tests.api.test_chat import chat, said
 from tests.core.serving.test_answers import by_transformers
+from tests.support.chat_api import chat, said
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
 

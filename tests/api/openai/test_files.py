@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from tests.api.test_chat import client_of
+from tests.support.chat_api import client_of
 
 pytestmark = pytest.mark.xdist_group("requests")
 

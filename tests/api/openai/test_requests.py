@@ -7,9 +7,10 @@ from openai.types.fine_tuning import DpoHyperparameters, ReinforcementHyperparam
 from api.openai.requests import ReinforcementMethod
 from core.graders import Answer
 from core.spec.formula import work_out
-from tests.api.test_chat import client_of
 from tests.api.test_requests import SAMPLE
+from tests.support.chat_api import client_of
 from tests.support.graders import panel
+from tests.support.openai_requests import CHECK, MULTI, NEAR, reinforcement
 from tests.support.tiny import jsonl
 
 pytestmark = [
@@ -17,26 +18,6 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning"),  # all of fine_tuning.jobs
 ]
 ROW = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]}
-CHECK = {
-    "type": "string_check",
-    "name": "city",
-    "input": "{{sample.output_json.city}}",
-    "reference": "{{ item.truth.city }}",
-    "operation": "eq",
-}
-NEAR = {
-    "type": "text_similarity",
-    "name": "near",
-    "input": "{{ sample.output_json.why }}",
-    "reference": "{{item.why[0]}}",
-    "evaluation_metric": "rouge_1",
-    "pass_threshold": 0.9,
-}
-MULTI = {"type": "multi", "graders": {"name": CHECK, "b": NEAR}, "calculate_output": "name + b / 2"}
-
-
-def reinforcement(grader=CHECK, **fields):
-    return {"method": {"type": "reinforcement", "reinforcement": {"grader": grader, **fields}}}
 
 
 @pytest.fixture(scope="module")

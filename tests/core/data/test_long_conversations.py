@@ -5,8 +5,8 @@ import random
 import pytest
 
 from core.data import dialect, segments
-from tests.core.data.test_masks import Tokens, call, chat
-from tests.core.data.test_real_templates import tokens_for
+from tests.support.conversations import Tokens, call, chat
+from tests.support.template_tokens import tokens_for
 from tests.support.tiny import TEMPLATE, WORDS
 
 # It numbers the turns, which a window of a few messages gets wrong.

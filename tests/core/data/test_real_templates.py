@@ -15,21 +15,14 @@ from core.data.example import BadRow
 from core.data.replies.probing import read_reply_format
 from core.data.template import ThinkingIsOff
 from core.errors import TuneryError
-from tests.core.data.test_masks import Tokens, call, chat
+from tests.support.conversations import Tokens, call, chat
 from tests.support.real_templates import NAMES, tokenizer_and_stops
+from tests.support.template_tokens import TOOLS, tokens_for
 
 QUICK = [
     *("deepseek_r1_distill", "gemma4_v10", "glm4_7", "gptoss", "llama3_1", "mistral_medium_3_5"),
     *("nemotron_3_nano", "olmo3_think", "qwen3_5_think", "smolvlm"),
 ]
-PROPERTIES = {
-    "city": {"type": "string", "description": "Where."},
-    "code": {"type": "string", "description": "The postcode."},
-    "days": {"type": "integer", "description": "How long."},
-}
-PARAMETERS = {"type": "object", "properties": PROPERTIES, "required": ["city"]}
-FUNCTION = {"name": "forecast", "description": "Tells the weather.", "parameters": PARAMETERS}
-TOOLS = [{"type": "function", "function": FUNCTION}]
 CALL = call("forecast", {"city": "São Paulo", "code": "75001", "days": 3}) | {"id": "call00001"}
 OTHER_CALL = call("forecast", {"city": "Oslo"}) | {"id": "call00002"}
 RESULT = {"role": "tool", "content": "sleet", "tool_call_id": "call00001", "name": "forecast"}
@@ -77,11 +70,6 @@ def parser_of_trl(name):
         return add_response_schema(tokenizer_and_stops(name)[0]).response_template
     except ValueError:
         return None
-
-
-def tokens_for(name, **spec):
-    tokenizer, stops = tokenizer_and_stops(name)
-    return Tokens(tokenizer, stops=stops, **{"max_length": 20_000} | spec)
 
 
 def check_replies(tokens, row, parser):

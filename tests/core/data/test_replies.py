@@ -10,8 +10,8 @@ from core.engine.sampler import Completion, Sampling
 from core.serving.writing import CompletionStream
 from core.spec.chat import ChatRequest
 from core.workspace.completions import as_answer
-from tests.core.data.test_masks import Tokens, call, chat
-from tests.core.data.test_real_templates import TOOLS, tokens_for
+from tests.support.conversations import Tokens, call, chat
+from tests.support.template_tokens import TOOLS, tokens_for
 from tests.support.tiny import TEMPLATE
 
 ASKED = [{"role": "user", "content": "Use <think> tags."}]

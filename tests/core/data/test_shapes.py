@@ -3,44 +3,27 @@
 import json
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
-from core.data.example import BadRow, Example, Row
-from core.data.shapes import SAMPLE_ROWS, to_examples
+from core.data.example import BadRow, Example
+from core.data.shapes import SAMPLE_ROWS
 from core.errors import TuneryError
-from core.spec.data import DataSpec
-
-seeded = settings(
-    derandomize=True,
-    database=None,
-    max_examples=100,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
+from tests.support.rows import (
+    BAD,
+    CHAT,
+    GOOD,
+    WEATHER,
+    assistant,
+    convert,
+    one,
+    seeded,
+    system,
+    tool,
+    user,
 )
 
-
-def turn(role):
-    return lambda content, **more: {"role": role, "content": content, **more}
-
-
-system, user, assistant, tool = map(turn, ["system", "user", "assistant", "tool"])
-
-CHAT = [user("Hi"), assistant("Hello")]
-WEATHER = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {}}}}
 CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
-
-
-def convert(*rows, notes=None, **options):
-    numbered = [Row(line, fields) for line, fields in enumerate(rows, 1)]
-    note = print if notes is None else notes.append
-    return list(to_examples(numbered, DataSpec(train="file", **options), note))
-
-
-def one(row, **options):
-    [example] = convert(row, **options)
-    assert isinstance(example, Example), example
-    return example
 
 
 @pytest.mark.parametrize(
@@ -242,7 +225,6 @@ def test_options_that_cannot_be_honoured_are_refused(options, message, param):
     assert error.value.param == param
 
 
-GOOD, BAD = assistant("Hello"), assistant("Help yourself")
 OPEN = "\n\nHuman: Hi\n\nAssistant:"
 
 

@@ -10,16 +10,9 @@ from hypothesis import strategies as st
 
 from core.data.usage_report import MOST_PATHS
 from core.errors import TuneryError
-from tests.core.data.test_masks import REAL_TEMPLATES
-from tests.core.data.test_shapes import CHAT, WEATHER, assistant, one, seeded, system, tool, user
-from tests.core.data.test_vendor_rows import (
-    ANTHROPIC,
-    BEDROCK,
-    GEMINI,
-    LLAMA_FACTORY,
-    RESPONSES,
-    call,
-)
+from tests.support.conversations import REAL_TEMPLATES
+from tests.support.rows import CHAT, WEATHER, assistant, one, seeded, system, tool, user
+from tests.support.vendor_rows import ANTHROPIC, BEDROCK, GEMINI, LLAMA_FACTORY, RESPONSES, call
 
 GRPO = {"name": "grpo", "graders": ["numeric"], "max_new_tokens": 8}
 RETRY = [user("Capital of Peru?"), assistant("Cusco."), user("Again."), assistant("Lima.")]

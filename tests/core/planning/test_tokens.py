@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from core.data.token_file import read_tokens
 from core.errors import TuneryError
-from tests.core.data.test_masks import call, chat
 from tests.core.serving.test_answers import Desk, exported
+from tests.support.conversations import call, chat
 from tests.support.real_templates import template_text, tokenizer_and_stops
 from tests.support.tiny import MARKERS, TEMPLATE, echo_rows, make_model, make_tokenizer
 

@@ -13,7 +13,7 @@ from core.store.leases import LeaseLost
 from core.store.migrate import alembic_config, migrate
 from core.store.storage import Storage
 from core.store.tables import Delivery, Event, Feed, Job, Webhook
-from tests.core.store.test_upgrade import dump, first_release_rows
+from tests.support.first_release import dump, first_release_rows
 from tests.support.store_steps import ERROR, finish, plan_all, run, step, submit, user
 
 pytestmark = pytest.mark.xdist_group("store")

@@ -10,7 +10,7 @@ from core.spec.hardware import Device, MeasuredPeak
 from core.store import peaks
 from core.store.migrate import alembic_config, migrate
 from core.store.tables import Job, MemoryPeak
-from tests.core.store.test_upgrade import dump, fill_as_first_release
+from tests.support.first_release import dump, fill_as_first_release
 from tests.support.store_steps import CPU
 
 pytestmark = pytest.mark.xdist_group("store")
