@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.memory import MOST_OVER, MOST_UNDER, Case, measure
+from tests.support.memory_cases import MOST_OVER, MOST_UNDER, Case, measure
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
 
