@@ -1,127 +1,153 @@
 """Tunery's core against TRL on the same rows, model and batch size: time, peak memory and loss.
 
-    python -m benchmarks.speed [--model ID | --shape llama-8b] [--data ROWS.jsonl] [--only sft]
+    python -m benchmarks.speed [--model ID | --shape llama-8b] [--data ROWS.jsonl] [--only sft dpo]
 
-Each trainer has its own process, and they take their steps in turns, so that a slow spell of the
-machine falls on all alike. The first step warms up. TRL runs at its defaults, and without
-activation checkpointing at each of `--micro-batches`; the fastest of those is its best.
+TRL runs without activation checkpointing, at the micro-batch size that is fastest in short trials.
+Each trainer has its own process and the same allocator settings, and they take their steps in
+turns, so that a slow spell of the machine falls on all alike. Where more than one step is timed,
+another warms up first. Each row is printed and saved as soon as it is ready.
 """
 
 import argparse
-import json
-import os
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
-from multiprocessing import get_context
+import time
+from dataclasses import replace
 from pathlib import Path
-from statistics import mean, median
 
 import torch
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from benchmarks.speed.arithmetic import matmul_rate
-from benchmarks.speed.workload import ALGORITHMS, Workload, make_rows, read_rows
+from benchmarks.speed import tables
+from benchmarks.speed.arithmetic import matmul_rates
+from benchmarks.speed.cases import CASES, HYBRID_SHAPE, Case
+from benchmarks.speed.race import Race, run_race
+from benchmarks.speed.turns import ContenderError, run_apart, share_imports
+from benchmarks.speed.workload import make_rows, plan_job, read_rows
+from core.engine.kernel_choice import choice_of_box, processor_name
 from core.planning.downloads import download_weights
-from core.protocol.tasks import JobTask
 from tests.support.shapes import SHAPES, write_model
-from worker.process.environment import stage_environment
 
-BEST_ON_A_CPU = {"sft": [1, 2], "dpo": [1, 2], "grpo": [2]}
-Steps = list[dict[str, float]]
+SAMPLING = "sampling"
 
 
-def race(task: JobTask, names: list[str]) -> tuple[dict[str, Steps], list[float]]:
-    """Each contender's steps, and the matmul rate beside each of Tunery's."""
-    file = task.job_folder / "task.json"
-    file.write_text(task.model_dump_json())
-    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[:1]
-    ours = stage_environment(card if task.plan.device.kind == "cuda" else [])
-    theirs = os.environ | {n: v for n, v in ours.items() if n.startswith(("HF_", "CUDA_"))}
-    steps: dict[str, Steps] = {name: [] for name in names}
-    rates = []
-    with ExitStack() as stack:
-        children = {}
-        for name in names:
-            log = stack.enter_context((task.job_folder / f"{name}.log").open("w"))
-            command = [sys.executable, "-m", "benchmarks.speed.contenders", str(file), name]
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-            child = subprocess.Popen(command, env=ours if name == "tunery" else theirs, **pipes)
-            children[name] = stack.enter_context(child)
-        for _ in range(task.plan.steps):
-            before = matmul_rate(task.plan)
-            for name, child in children.items():
-                child.stdin.write(b"\n")
-                child.stdin.flush()
-                if not (line := child.stdout.readline()):
-                    sys.exit(f"{name} failed:\n{file.with_name(f'{name}.log').read_text()[-3000:]}")
-                steps[name].append(json.loads(line))
-                if name == "tunery":
-                    rates.append((before + matmul_rate(task.plan)) / 2)
-    return steps, rates
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add, names = parser.add_argument, [*CASES, SAMPLING]
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--shape", choices=SHAPES, help="a random model in place of --model")
+    add("--hybrid-model", help=f"for the hybrid rows, in place of a random {HYBRID_SHAPE}")
+    add("--data", type=Path, help="JSON lines of a prompt and its completion")
+    add("--only", nargs="+", choices=names, default=names, help="the rows to run")
+    add("--steps", type=int, help="that are timed, in place of each row's own number")
+    add("--scale", type=int, default=1, help="times the usual rows a step")
+    add("--micro-batches", type=int, nargs="*", help="race TRL at each of these, with no trials")
+    add("--defaults", action=argparse.BooleanOptionalAction, help="race TRL at its defaults too")
+    add("--llama-cpp", help="for the sampling row: the folder that holds llama-server")
+    add("--gguf", help="for the sampling row: the model, converted for llama.cpp")
+    add("--output", type=Path, default=Path("build/speed.md"), help="where the tables are saved")
+    return parser.parse_args()
 
 
-def describe(task: JobTask, steps: dict[str, Steps], rates: list[float]) -> None:
-    ours, training = steps["tunery"], task.plan.spec.training
-    shares = [s["operations"] / s["seconds"] / rate for s, rate in zip(ours, rates, strict=True)]
-    print(
-        f"\n{task.plan.spec.algorithm.name}, {training.batch_size} a step, {task.plan.dtype}, "
-        f"{training.micro_batch_tokens} tokens a pass: {median(shares[1:]):.0%} of a matmul rate "
-        f"of {median(rates) / 1e9:.0f} GFLOP/s; memory estimate / peak "
-        f"{task.plan.memory_bytes / ours[-1]['peak']:.2f}\n"
+def describe_machine() -> str:
+    if torch.cuda.is_available():
+        return f"# {torch.cuda.get_device_name()}, torch {torch.__version__}"
+    rates = matmul_rates("cpu", "bfloat16")
+    listed = ", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in rates.items())
+    return (
+        f"# {processor_name()}, {torch.get_num_threads()} threads, torch {torch.__version__}\n\n"
+        f"Matrix products in GFLOP/s: {listed}.\nTunery's kernels: {choice_of_box()}."
     )
-    print("| | s a step | Time / Tunery's (range) | Peak GiB | Peak / Tunery's | Mean loss |")
-    print("|---|---|---|---|---|---|")
-    for name, own in steps.items():
-        ratios = [a["seconds"] / b["seconds"] for a, b in zip(own[1:], ours[1:], strict=True)]
-        labels = {"tunery": "Tunery", "defaults": "TRL at its defaults"}
-        print(
-            f"| {labels.get(name, f'TRL, micro-batches of {name}')} "
-            f"| {median(step['seconds'] for step in own[1:]):.2f} "
-            f"| {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) "
-            f"| {own[-1]['peak'] / 2**30:.2f} | {own[-1]['peak'] / ours[-1]['peak']:.2f} "
-            f"| {mean(step['loss'] for step in own):.4f} |",
-            flush=True,
-        )
+
+
+def adjusted(case: Case, arguments: argparse.Namespace) -> Case:
+    is_emulated = not torch.cuda.is_available() and choice_of_box().bfloat16.many_rows == "widened"
+    if case.dtype == "bfloat16" and is_emulated:  # a whole step would take TRL several minutes
+        title = f"{case.title}, which this processor emulates: one row"
+        return replace(case, title=title, batch_size=1, timed_steps=1)
+    steps = arguments.steps or case.timed_steps
+    return replace(case, batch_size=case.batch_size * arguments.scale, timed_steps=steps)
+
+
+def model_for(arguments: argparse.Namespace, folder: Path, *, is_hybrid: bool) -> str:
+    """Returns a model's name or folder. A random one is written when it is first asked for."""
+    name = arguments.hybrid_model if is_hybrid else None if arguments.shape else arguments.model
+    if name:
+        return str(Path(name).resolve()) if Path(name).is_dir() else name
+    shape = HYBRID_SHAPE if is_hybrid else arguments.shape
+    if not (folder / shape).exists():
+        run_apart(write_model, shape, folder / shape)
+        if not arguments.shape:
+            borrow_tokenizer(arguments.model, folder / shape)
+    return str(folder / shape)
+
+
+def borrow_tokenizer(model: str, folder: Path) -> None:
+    """Gives a random model another's tokenizer if that fits, so that its rows are as long."""
+    tokenizer, config = AutoTokenizer.from_pretrained(model), AutoConfig.from_pretrained(folder)
+    if len(tokenizer) <= config.vocab_size:
+        for settings in (config, GenerationConfig.from_pretrained(folder)):
+            settings.bos_token_id = tokenizer.bos_token_id
+            settings.eos_token_id = tokenizer.eos_token_id
+            settings.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+
+
+def race_case(name: str, arguments: argparse.Namespace, folder: Path) -> Race:
+    case = adjusted(CASES[name], arguments)
+    steps = case.timed_steps + (case.timed_steps > 1)
+    count = steps * case.batch_size + 1
+    rows = read_rows(arguments.data, count) if arguments.data else make_rows(count)
+    model = model_for(arguments, folder, is_hybrid=case.is_hybrid)
+    task = plan_job(case, model, rows, steps, folder / name)
+    download_weights(task.plan)
+    return run_race(case, task, arguments.micro_batches, bool(arguments.defaults))
+
+
+def sampling_table(arguments: argparse.Namespace, folder: Path) -> str:
+    options = {
+        "--model": model_for(arguments, folder, is_hybrid=False),
+        "--rounds": arguments.steps or 1,
+        "--data": arguments.data,
+        "--llama-cpp": arguments.llama_cpp,
+        "--gguf": arguments.gguf,
+    }
+    command = [sys.executable, "-m", "benchmarks.sampling"]
+    command += [f"{option}={value}" for option, value in options.items() if value]
+    run = subprocess.run(command, capture_output=True, text=True, check=False)
+    if run.returncode:
+        raise ContenderError(run.stderr[-3000:])
+    return f"## Sampling alone\n\n{run.stdout.strip()}"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--shape", choices=SHAPES, help="a random model in place of --model")
-    parser.add_argument("--data", type=Path, help="JSON lines of a prompt and its reply")
-    parser.add_argument("--only", nargs="+", choices=ALGORITHMS, default=list(ALGORITHMS))
-    parser.add_argument("--steps", type=int, default=3, help="that are timed")
-    parser.add_argument("--scale", type=int, default=1, help="times the usual rows a step")
-    parser.add_argument("--micro-batches", type=int, nargs="*")
-    parser.add_argument("--no-defaults", action="store_true", help="leave out TRL at its defaults")
-    arguments = parser.parse_args()
-    count = 8 * arguments.scale * (arguments.steps + 1) + 1
-    rows = read_rows(arguments.data, count) if arguments.data else make_rows(count)
-    model = (
-        str(Path(arguments.model).resolve()) if Path(arguments.model).is_dir() else arguments.model
-    )
-    is_gpu = torch.cuda.is_available()
-    print(torch.cuda.get_device_name() if is_gpu else f"CPU, {torch.get_num_threads()} threads")
-    with tempfile.TemporaryDirectory() as folder:
-        if arguments.shape:
-            model = f"{folder}/{arguments.shape}"
-            with ProcessPoolExecutor(1, get_context("spawn")) as pool:  # leaves nothing on a GPU
-                pool.submit(write_model, arguments.shape, Path(model)).result()
-        for name in arguments.only:
-            workload = Workload(model, name, rows, arguments.steps + 1, arguments.scale)
-            task = workload.plan(Path(folder) / name)
-            download_weights(task.plan)
-            sizes = arguments.micro_batches
-            if sizes is None:
-                sizes = (
-                    [(4 if name == "dpo" else 8) * arguments.scale]
-                    if is_gpu
-                    else BEST_ON_A_CPU[name]
-                )
-            names = ["tunery", *map(str, sizes), *["defaults"] * (not arguments.no_defaults)]
-            describe(task, *race(task, names))
+    arguments, races, failed = parse_arguments(), [], []
+    share_imports()
+    arguments.output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder, arguments.output.open("w") as saved:
+
+        def publish(text: str) -> None:
+            for file in (sys.stdout, saved):
+                print(text, end="\n\n", file=file, flush=True)
+
+        publish(describe_machine())
+        for name in dict.fromkeys(arguments.only):
+            began = time.monotonic()
+            try:
+                if name == SAMPLING:
+                    publish(sampling_table(arguments, Path(folder)))
+                else:
+                    races.append(race_case(name, arguments, Path(folder)))
+                    publish(tables.details(races[-1]))
+            except ContenderError as error:  # the other rows are still worth having
+                failed.append(name)
+                publish(f"## {name} failed\n\n```\n{error}\n```")
+            publish(f"This row took {time.monotonic() - began:.0f} s.")
+        if races:
+            publish(tables.summary(races))
+    if failed:
+        sys.exit(f"These rows failed: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

@@ -1,119 +1,162 @@
-"""One trainer in a process of its own. It takes a step each time that it is sent a line.
+"""The trainers that race. Tunery's is a job's training stage, and TRL's gets the same tokens."""
 
-python -m benchmarks.speed.contenders TASK.json {tunery,defaults,ROWS_IN_A_MICRO_BATCH}
-"""
-
+import gc
 import json
-import os
-import sys
-import time
-from pathlib import Path
+from functools import partial
+from itertools import cycle, islice
 from typing import Any
-from unittest.mock import patch
 
 import torch
-import trl
 from datasets import Dataset
 from peft import LoraConfig
 from rapidfuzz import fuzz
-from transformers import AutoTokenizer, TrainerCallback, set_seed
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback, set_seed
 from transformers.utils import is_flash_attn_2_available
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
-from benchmarks.speed.arithmetic import needed_operations
+from benchmarks.speed.turns import Clock
 from core.data.token_file import read_tokens
-from core.learner import Learner
-from core.models.config import load_config, skeleton
+from core.engine.kernel_choice import JOB_FILE, KernelChoice
+from core.models.parts import layer_names
 from core.protocol.tasks import JobTask, StepDone
-from core.sizing.peak import peak_memory_bytes
-from core.sizing.shape import Shape
 from core.training.run import train
 from core.workspace.job import Job
 
-
-class Turns(TrainerCallback):
-    def __init__(self) -> None:
-        self._answers = os.fdopen(os.dup(1), "w", buffering=1)
-        os.dup2(2, 1)  # libraries print
-
-    def wait(self) -> None:
-        if not sys.stdin.readline():
-            os._exit(0)
-        self._began = time.perf_counter()
-
-    def stop_clock(self) -> float:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        return time.perf_counter() - self._began
-
-    def answer(self, seconds: float, loss: float | None, **more: float) -> None:
-        step = {"seconds": seconds, "loss": loss, "peak": peak_memory_bytes()} | more
-        print(json.dumps(step), file=self._answers)
-        self.wait()
-
-    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
-        self.answer(self.stop_clock(), logs["loss"])
+_TRL = {
+    "sft": (SFTTrainer, SFTConfig),
+    "dpo": (DPOTrainer, DPOConfig),
+    "grpo": (GRPOTrainer, GRPOConfig),
+}
 
 
-def run_tunery(task: JobTask, turns: Turns) -> None:
-    base = task.plan.start.base
-    shape = Shape.of(skeleton(base, load_config(base, {}), "tokens"))
+def run_tunery(clock: Clock, task: JobTask, kernels: KernelChoice | None) -> None:
+    """With no `kernels`, the job chooses its own."""
+    if kernels:
+        folder = task.job_folder / "given-kernels"
+        (folder / "attempt").mkdir(parents=True)
+        (folder / JOB_FILE).write_text(kernels.model_dump_json())
+        task = task.model_copy(update={"job_folder": folder, "attempt_folder": folder / "attempt"})
+    has_begun = False
+
+    def stop() -> bool:
+        """A job first asks this just before its first step."""
+        nonlocal has_begun
+        if not has_begun:
+            has_begun = True
+            clock.begin()
+        return False
 
     def report(update: Any) -> None:
         if isinstance(update, StepDone):
-            seconds, batch = turns.stop_clock(), updates.call_args.args[1]
-            operations = needed_operations(batch, shape, task.plan)
-            turns.answer(seconds, update.metrics["loss"], operations=operations)
+            clock.end_step(update.metrics)
 
-    spy = {"autospec": True, "side_effect": Learner.forward_backward}
-    with patch.object(Learner, "forward_backward", **spy) as updates:
-        train(Job(task), report, lambda: False)
+    train(Job(task), report, stop)
 
 
-def run_trl(task: JobTask, turns: Turns, micro_batch: int | None) -> None:
+class _Timer(TrainerCallback):
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._clock.begin()
+
+    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+        if "loss" in logs:
+            length = logs.get("completions/mean_length")
+            self._clock.end_step({"loss": logs["loss"], "completion_tokens": length})
+
+
+def run_trl(clock: Clock, task: JobTask, micro_batch: int | None) -> None:
     """With no `micro_batch`, all that the job leaves open is at TRL's default."""
-    plan, training, algorithm = task.plan, task.plan.spec.training, task.plan.spec.algorithm
-    name, rows = algorithm.name, training.batch_size * getattr(algorithm, "group_size", 1)
+    settings = _settings(task, task.plan.spec.training.batch_size, micro_batch)
+    if micro_batch:
+        settings["model_init_kwargs"] = _loading_options(task)
+    _trainer(clock, task, task.plan.start.base.name, settings).train()
+
+
+def try_trl(clock: Clock, task: JobTask, batch_size: int, micro_batches: list[int]) -> None:
+    """Takes the same short step at each micro-batch size in turn, to find TRL's fastest.
+
+    On a CPU only the first quarter of the layers run. GRPO is given its completions, since TRL
+    samples a step's completions together whatever the size.
+    """
+    plan = task.plan
+    for micro_batch in micro_batches:
+        model = AutoModelForCausalLM.from_pretrained(plan.start.base.name, **_loading_options(task))
+        if plan.device.kind == "cpu":
+            layers = model.get_submodule(layer_names(model)[0].rpartition(".")[0])
+            del layers[-(-len(layers) // 4) :]
+        settings = _settings(task, batch_size, micro_batch) | {"max_steps": 1}
+        more = {}
+        if plan.spec.algorithm.name == "grpo":
+            more["rollout_func"] = partial(_given_completions, plan.spec.algorithm.max_new_tokens)
+        _trainer(clock, task, model, settings, **more).train()
+        del model
+        gc.collect()
+
+
+def _given_completions(longest: int, prompts: list[str], trainer: Any) -> dict[str, Any]:
+    """Repeats each prompt as its completion, to between half of the limit and all of it."""
+    prompt_ids = trainer.processing_class(prompts)["input_ids"]
+    lengths = torch.linspace(longest // 2, longest, len(prompts)).int().tolist()
+    completions = [list(islice(cycle(p), n)) for p, n in zip(prompt_ids, lengths, strict=True)]
+    return {"prompt_ids": prompt_ids, "completion_ids": completions, "logprobs": None}
+
+
+def _loading_options(task: JobTask) -> dict[str, Any]:
+    flash = {"attn_implementation": "flash_attention_2"} if is_flash_attn_2_available() else {}
+    return {"dtype": task.plan.dtype} | flash
+
+
+def _settings(task: JobTask, batch_size: int, micro_batch: int | None) -> dict[str, Any]:
+    plan, algorithm = task.plan, task.plan.spec.algorithm
+    sequences = batch_size * getattr(algorithm, "group_size", 1)
     settings: dict[str, Any] = {
         "output_dir": str(task.attempt_folder / f"trl-{micro_batch}"),
         "use_cpu": plan.device.kind == "cpu",
         "bf16": plan.dtype == "bfloat16",
+        "seed": plan.spec.training.seed,
         "max_steps": plan.steps,
-        "learning_rate": training.learning_rate,
-        "per_device_train_batch_size": micro_batch or rows,
-        "gradient_accumulation_steps": rows // (micro_batch or rows),
+        "learning_rate": plan.spec.training.learning_rate,
+        "per_device_train_batch_size": micro_batch or sequences,
+        "gradient_accumulation_steps": sequences // (micro_batch or sequences),
         "logging_steps": 1,
         "save_strategy": "no",
         "disable_tqdm": True,
     }
     if micro_batch:
-        settings |= {"activation_checkpointing": False, "model_init_kwargs": {"dtype": plan.dtype}}
-        has_flash = is_flash_attn_2_available()
-        if has_flash:
-            settings["model_init_kwargs"]["attn_implementation"] = "flash_attention_2"
-        if name == "sft":  # on a GPU, SDPA's mask for packed rows costs more than their padding
-            settings["padding_free"] = micro_batch > 1 and (has_flash or settings["use_cpu"])
-    more = {}
-    if name == "sft":
+        settings["activation_checkpointing"] = False
+    if algorithm.name == "sft":
         settings["completion_only_loss"] = True
-    if name == "grpo":
-        more = {"reward_funcs": _similarity}
+        # On a GPU, SDPA's mask for packed rows costs more than their padding.
+        can_pack = settings["use_cpu"] or is_flash_attn_2_available()
+        settings["padding_free"] = can_pack and (micro_batch or 0) > 1
+    if algorithm.name == "grpo":
         settings |= {"num_generations": algorithm.group_size, "beta": algorithm.beta}
         settings |= {"max_completion_length": algorithm.max_new_tokens}
+    return settings
+
+
+def _trainer(clock: Clock, task: JobTask, model: Any, settings: dict[str, Any], **more: Any) -> Any:
+    spec = task.plan.spec
+    trainer_class, config_class = _TRL[spec.algorithm.name]
+    if spec.algorithm.name == "grpo":
+        more["reward_funcs"] = _similarity
     tokenizer = AutoTokenizer.from_pretrained(task.prepared / "tokenizer")
-    set_seed(training.seed)
-    getattr(trl, f"{name.upper()}Trainer")(
-        plan.start.base.name,
-        args=getattr(trl, f"{name.upper()}Config")(**settings),
+    set_seed(spec.training.seed)
+    return trainer_class(
+        model,
+        args=config_class(**settings),
         train_dataset=_same_rows(task, tokenizer),
         processing_class=tokenizer,
         peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
-        callbacks=[turns],
+        callbacks=[_Timer(clock)],
         **more,
-    ).train()
+    )
 
 
 def _same_rows(task: JobTask, tokenizer: Any) -> Dataset:
-    """The plan's own tokens; as text, for the trainers that take nothing else."""
+    """Returns the plan's own tokens, as text for the trainers that take nothing else."""
     rows, name = [], task.plan.spec.algorithm.name
     added = len(tokenizer("")["input_ids"])  # TRL will add its BOS again
     for example in read_tokens(task.prepared)["train"]:
@@ -126,19 +169,10 @@ def _same_rows(task: JobTask, tokenizer: Any) -> Dataset:
             chosen, rejected = (tokenizer.decode(side[start:]) for side in (ids, *others))
             rows.append(prompt | {"chosen": chosen, "rejected": rejected})
         else:
-            rows.append(prompt | {"reply": json.loads(example["about"])["reference"]})
+            rows.append(prompt | {"reference": json.loads(example["about"])["reference"]})
     return Dataset.from_list(rows)
 
 
-def _similarity(completions: list[str], reply: list[str], **_: Any) -> list[float]:
-    return [fuzz.ratio(a.lower(), b.lower()) / 100 for a, b in zip(completions, reply, strict=True)]
-
-
-if __name__ == "__main__":
-    job_task, who = JobTask.model_validate_json(Path(sys.argv[1]).read_bytes()), sys.argv[2]
-    clock = Turns()
-    clock.wait()
-    if who == "tunery":
-        run_tunery(job_task, clock)
-    else:
-        run_trl(job_task, clock, None if who == "defaults" else int(who))
+def _similarity(completions: list[str], reference: list[str], **_: Any) -> list[float]:
+    pairs = zip(completions, reference, strict=True)
+    return [fuzz.ratio(a.lower(), b.lower()) / 100 for a, b in pairs]

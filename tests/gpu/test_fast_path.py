@@ -48,6 +48,7 @@ def test_the_variable_length_kernel_rounds_no_worse_than_the_stock_path(tiny, fa
 
 def test_the_benchmark_runs():
     command = [sys.executable, "-m", "benchmarks.speed", "--shape", "llama-1b", "--steps", "2"]
+    command += ["--only", "sft", "dpo", "grpo", "--defaults"]
     printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     print(printed)
     assert printed.count("| TRL at its defaults |") == 3
