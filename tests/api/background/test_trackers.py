@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from api.background.trackers.child import Child, TrackerFailed
+from api.background.trackers.child import TrackerFailed, TrackerProcess
 from core.errors import TuneryError
 from core.protocol.trackers import Close, Log, Open, Point, Position
 from core.spec.job import JobSpec
@@ -201,7 +201,7 @@ def test_a_wandb_run_on_a_server_goes_on_from_what_the_server_has(tmp_path, monk
         for name, value in settings.items():
             monkeypatch.setenv(name, value)
         for stored, found, status in ((0, 0, "paused"), (9, 2, "succeeded")):
-            with Child(lambda: None) as child:
+            with TrackerProcess(lambda: None) as child:
                 run = child.ask(opening("wandb", tmp_path / "wandb", Position(training=stored)))
                 assert run.url == f"{server.url}/team/tunery/runs/job-1"
                 assert run.position.training == found
@@ -217,7 +217,7 @@ def test_a_wandb_run_on_a_server_goes_on_from_what_the_server_has(tmp_path, monk
 def test_a_trackers_process_that_hangs_or_dies_is_a_failure_and_is_ended(
     tmp_path, fault, seconds, said
 ):
-    with pytest.raises(TrackerFailed, match=said), Child(lambda: None, seconds) as child:
+    with pytest.raises(TrackerFailed, match=said), TrackerProcess(lambda: None, seconds) as child:
         getattr(child._process, fault)()
         child.ask(opening("tensorboard", tmp_path, spec={"a": "x" * 10**6}))
     assert not child._process.is_running()
