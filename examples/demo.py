@@ -54,7 +54,6 @@ def fine_tune(client: Client) -> Job:
         "model": MODEL,
         "name": "demo",
         "data": {"train": train, "eval": held_out},
-        "training": {"batch_size": 4, "learning_rate": 1e-3},
     }
     with Progress() as bar:
         task = bar.add_task("starting", total=None)

@@ -118,6 +118,10 @@ class Plan(Result):
     device: DeviceNeeds
     memory_bytes: int
     disk_bytes: int
+    default_learning_rate: float | None = None
+    estimated_seconds: int | None = None
+    estimated_step_seconds: float | None = None
+    estimate_basis: str | None = None
     warnings: list[str]
     fixes: list[Fix] = []
 

@@ -104,6 +104,8 @@ def _defaults(asked: FineTuningRequest, rows: int) -> Json:
         "whole_context": True,
         "keep_epochs": 3,
     }
+    if asked.settings.get("learning_rate_multiplier"):  # a number scales the fixed rate
+        training["adapt_learning_rate"] = False
     return {
         "data": {"eval_fraction": 0},
         "training": training,

@@ -72,12 +72,12 @@ def _hyperparameters(spec: JobSpec, plan: Json | None) -> Json:
     training, algorithm = spec.training, spec.trained_objective
     multiplier, epochs = training.learning_rate_multiplier, training.epochs
     if training.learning_rate and algorithm:
-        own = algorithm.lora_learning_rate if spec.lora else algorithm.full_learning_rate
-        multiplier = float(f"{multiplier * training.learning_rate / own:.12g}")
+        fixed = algorithm.fixed_learning_rate(is_lora=spec.lora is not None)
+        multiplier = float(f"{multiplier * training.learning_rate / fixed:.12g}")
     if training.max_steps:
         epochs = training.max_steps / training.epoch_steps(plan["rows"]["train"]) if plan else 0
     return {
-        "n_epochs": math.ceil(epochs) or "auto",
+        "n_epochs": "auto" if isinstance(epochs, str) or not epochs else math.ceil(epochs),
         "batch_size": training.batch_size,
         "learning_rate_multiplier": multiplier,
     }

@@ -88,10 +88,3 @@ def _on_training(plan: Plan) -> Iterator[str]:
             "the learning rate never reaches its peak. "
             f'For a shorter one, set "warmup_steps": {plan.steps // 10}.'
         )
-    if (training.learning_rate or 0) > (
-        5e-3 if plan.lora else 5e-4
-    ) and training.optimizer != "sgd":
-        yield (
-            f"A learning rate of {training.learning_rate:g} is high enough to wreck most models. "
-            'For the default, set "training.learning_rate": null.'
-        )

@@ -1,6 +1,5 @@
 """Makes a plan: everything about a job that can be known without loading its weights."""
 
-from core.data.prepare import PreparedData
 from core.engine.sampler import check_can_sample
 from core.models.config import not_for_text
 from core.models.loading import embedding_rows
@@ -17,12 +16,12 @@ from core.planning.learnable import settle_trained_tokens
 from core.planning.load import describe_load, fit_to_device
 from core.planning.reading import read_data
 from core.planning.thinking import with_thinking_if_needed
+from core.planning.timing import estimate_time
 from core.planning.tokens import plan_vocabulary
 from core.protocol.tasks import PlanTask
-from core.sizing.memory import Load, peak_memory
+from core.sizing.memory import peak_memory
 from core.sizing.precision import device_needs
 from core.sizing.shape import Shape
-from core.spec.job import JobSpec
 from core.spec.plan import Plan
 
 MAX_WARNINGS = 100
@@ -50,7 +49,7 @@ def make_plan(task: PlanTask) -> Plan:
 
     # Fit the job into the device's memory and onto the disk.
     load = fit_to_device(draft, shape, describe_load(draft, adapter, data, frozen), strategies)
-    steps = _resolve_steps(spec, data, load)
+    steps = schedule.count_steps(spec.training, data.summary.rows) if spec.trains else 0
     memory, side_files = peak_memory(shape, load), side_bytes(start, model, tokenizer)
     plan = Plan(
         **dict(data.summary) | as_plan_fields(frozen),
@@ -72,8 +71,10 @@ def make_plan(task: PlanTask) -> Plan:
         warnings=[],
     )
 
-    # Plan the report, and gather the warnings.
+    # Settle the learning rate, plan the report, estimate the time, and gather the warnings.
+    schedule.resolve_training(plan, shape.hidden, load, draft.note)
     plan_evaluation(plan, draft, data.held_out, shape, load)
+    estimate_time(plan, model, shape, load, draft.device)
     plan.warnings = [*list(warnings)[:MAX_WARNINGS], *advise(plan)]
     plan.warnings += compare_with_training(plan, task)
     add_baseline(plan, task, make_plan)
@@ -96,14 +97,3 @@ def _shape_of_text_model(draft: Draft) -> Shape:
         reason = f"it raises {shape.activations.trace_error}"
         raise not_for_text(draft.start.base, draft.model, reason)
     return shape
-
-
-def _resolve_steps(spec: JobSpec, data: PreparedData, load: Load) -> int:
-    """Fills in the settings of a step that the spec leaves open. Returns the number of steps."""
-    if algorithm := spec.trained_objective:
-        rows = data.summary.rows
-        spec.training = schedule.resolve_training(spec.training, algorithm, rows, load)
-        return schedule.count_steps(spec.training, rows)
-    if not spec.makes_model:
-        spec.training.micro_batch_tokens = spec.training.micro_batch_tokens or load.tokens
-    return 0

@@ -1,25 +1,30 @@
-"""The `training` section, resolved: length limit, steps, warm-up and how often to evaluate."""
+"""Resolving a spec's `training`: length limit, steps, learning rate and held-out measures."""
 
 import math
+from collections.abc import Callable
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from core.data.template import RowError, render
 from core.errors import TuneryError, unsupported
 from core.models.config import context_length
+from core.planning.learning_rate import default_learning_rate, peak_learning_rate
 from core.sizing.memory import Load
 from core.spec.data_summary import RowCounts
-from core.spec.diffusion import Diffusion
 from core.spec.job import JobSpec, TrainingSpec
 from core.spec.objective import Objective
-from core.spec.reinforcement import Online
+from core.spec.plan import Plan
 
 LONG_PREAMBLE = 256
+ENOUGH_STEPS = 60  # what `"epochs": "auto"` aims for
+FEWEST_STEPS = 20  # the plan warns of a shorter run
+MOST_AUTO_EPOCHS = FEWEST_STEPS  # so that `auto` ends that warning even at one step an epoch
 
 
 def max_length(spec: JobSpec, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int:
+    """Returns the most tokens that one sequence may have."""
     is_given = "max_length" in spec.training.model_fields_set
-    new_tokens = spec.objective.max_new_tokens if isinstance(spec.objective, Online) else 0
+    new_tokens = spec.sampling.max_new_tokens if spec.sampling else 0
     asked = spec.training.max_length + (0 if is_given else new_tokens + _preamble(spec, tokenizer))
     context = context_length(config) or asked
     if spec.training.whole_context and not is_given:
@@ -52,30 +57,60 @@ def _preamble(spec: JobSpec, tokenizer: PreTrainedTokenizerBase) -> int:
 
 
 def count_steps(training: TrainingSpec, rows: RowCounts) -> int:
-    per_epoch = training.epoch_steps(rows.train)
-    return training.max_steps or math.ceil(round(training.epochs * per_epoch, 9)) or 1
+    """Returns how many optimizer steps the job takes."""
+    steps = _epochs(training, rows) * training.epoch_steps(rows.train)
+    return training.max_steps or math.ceil(round(steps, 9)) or 1
 
 
-def resolve_training(
-    training: TrainingSpec, algorithm: Objective, rows: RowCounts, load: Load
-) -> TrainingSpec:
-    steps = count_steps(training, rows)
-    is_lora = load.adapter is not None
-    default_rate = algorithm.lora_learning_rate if is_lora else algorithm.full_learning_rate
-    # A forward pass costs about a third of a step, so this keeps evaluation near a tenth.
-    answers = algorithm.group_size if isinstance(algorithm, Online) else 1
-    passes = max(rows.eval, 1) * (algorithm.eval_draws if isinstance(algorithm, Diffusion) else 1)
-    affordable = 3 * steps * training.batch_size * answers // (10 * passes)
-    evaluations = 10 if training.keep_best else min(max(affordable, 1), 10)
+def _epochs(training: TrainingSpec, rows: RowCounts) -> float:
+    """Returns the number of epochs. `auto` takes whole ones, so that every row counts equally."""
+    if training.epochs != "auto":
+        return training.epochs
+    if training.max_steps:
+        return 1
+    return min(math.ceil(ENOUGH_STEPS / training.epoch_steps(rows.train)), MOST_AUTO_EPOCHS)
+
+
+def resolve_training(plan: Plan, width: int, load: Load, note: Callable[[str], None]) -> None:
+    """Fills in what the spec leaves open about training. `width` is the model's hidden size."""
+    spec, rows, steps = plan.spec, plan.rows, plan.steps
+    training, algorithm = spec.training, spec.trained_objective
+    if algorithm is None:
+        if not spec.makes_model:
+            training.micro_batch_tokens = training.micro_batch_tokens or load.tokens
+        return
+    plan.default_learning_rate = default_learning_rate(spec, width=width, steps=steps)
+    _warn_of_short_run(training, steps, note)
     resolved = {
-        "learning_rate": (training.learning_rate or default_rate)
-        * training.learning_rate_multiplier,
+        "epochs": float(_epochs(training, rows)),
+        "learning_rate": peak_learning_rate(spec, plan.default_learning_rate, note),
         "learning_rate_multiplier": 1.0,
         "warmup_steps": training.warmup_steps or math.ceil(training.warmup_ratio * steps),
         "warmup_ratio": 0.0,
-        "eval_every": training.eval_every or math.ceil(steps / evaluations),
+        "eval_every": training.eval_every or _eval_every(training, algorithm, rows, steps),
         "activation_checkpointing": load.checkpointing,
         "activation_offloading": load.offloading,
         "micro_batch_tokens": training.micro_batch_tokens or load.tokens,
     }
-    return training.model_copy(update=resolved)
+    spec.training = training.model_copy(update=resolved)
+
+
+def _eval_every(training: TrainingSpec, algorithm: Objective, rows: RowCounts, steps: int) -> int:
+    """Returns the steps between held-out measures: up to ten, for a tenth of training's cost."""
+    trained = steps * training.batch_size * algorithm.sequences_per_example
+    # A forward pass costs about a third of training on the same sequence.
+    affordable = 3 * trained // (10 * max(rows.eval, 1) * algorithm.held_out_passes)
+    measures = 10 if training.keep_best else min(max(affordable, 1), 10)
+    return math.ceil(steps / measures)
+
+
+def _warn_of_short_run(training: TrainingSpec, steps: int, note: Callable[[str], None]) -> None:
+    if steps >= FEWEST_STEPS:
+        return
+    fix = '"training.epochs": "auto"'
+    if training.max_steps:
+        fix = f'"training.max_steps": {ENOUGH_STEPS}'
+    note(
+        f"This run has only {steps} {'step' if steps == 1 else 'steps'}, which is often too short "
+        f"to learn a task. For a longer one, set {fix}."
+    )

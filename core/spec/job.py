@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import Discriminator, Field, Tag, model_validator
 
 from core.spec.algorithms import AlgorithmSpec, Sft
 from core.spec.base import SpecSection, invalid
@@ -18,6 +18,15 @@ from core.spec.weights import Attention, Dtype, LoraSpec, Name, Quantization
 
 Export = Literal["adapter", "merged"]
 Optimizer = Literal["adamw", "adamw_8bit", "paged_adamw_8bit", "adafactor", "sgd"]
+Epochs = Annotated[
+    Annotated[float, Field(gt=0, le=100_000), Tag("<number>")]
+    | Annotated[Literal["auto"], Tag("<auto>")],
+    Discriminator(
+        lambda given: given == "auto" and "<auto>" if isinstance(given, str) else "<number>",
+        custom_error_type="invalid_epochs",
+        custom_error_message='Give a number, or "auto".',
+    ),
+]
 Metadata = dict[
     Annotated[str, Field(min_length=1, max_length=64)], Annotated[str, Field(max_length=512)]
 ]
@@ -31,8 +40,9 @@ def _is_axolotls_base_model(given: Any) -> bool:
 class TrainingSpec(SpecSection):
     """The length of training, the optimizer and its schedule."""
 
-    epochs: float = Field(1, gt=0, le=100_000)
-    """Passes over the training rows."""
+    epochs: Epochs = 1
+    """Passes over the training rows. `auto` gives a small file enough of them: the fewest that
+    make 60 steps, but at most 20."""
     max_steps: int | None = Field(None, ge=1, le=10**9)
     """Train for exactly this many optimizer steps. It overrides `epochs`."""
     batch_size: int = Field(8, ge=1, le=65_536)
@@ -49,7 +59,11 @@ class TrainingSpec(SpecSection):
     """The seed for the held-out split, the order of rows, the adapter's initial weights, dropout
     and sampling."""
     learning_rate: float | None = Field(None, gt=0)
-    """The peak learning rate. Null is chosen by the algorithm, and by LoRA or full weights."""
+    """The peak learning rate. Null is chosen from the algorithm, the model's width, LoRA's
+    alpha, the batch size and the number of steps. The plan shows it."""
+    adapt_learning_rate: bool = True
+    """Whether that choice adapts to the job. False takes the algorithm's fixed rate for a long run
+    of an 8B model, such as 2e-4 for SFT with LoRA."""
     learning_rate_multiplier: float = Field(1.0, gt=0, le=1e6)
     """Multiplies the learning rate. The plan shows the product as `learning_rate`."""
     optimizer: Optimizer = "adamw"

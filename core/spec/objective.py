@@ -33,9 +33,15 @@ class Objective(JobKind):
     metrics: ClassVar[tuple[str, ...]]
     """The held-out metrics that can choose the best checkpoint. The first decides the verdict."""
     lora_learning_rate: ClassVar[float]
+    """The rate for a long LoRA run of an 8B model. `core.planning.learning_rate` scales it."""
     full_learning_rate: ClassVar[float]
+    """The same, for training all weights."""
     allows_dropout: ClassVar[bool] = False
     """Dropout is off unless this is set, because most losses compare two forward passes."""
+
+    def fixed_learning_rate(self, *, is_lora: bool) -> float:
+        """Returns the declared rate for LoRA, or for all weights."""
+        return self.lora_learning_rate if is_lora else self.full_learning_rate
 
     @property
     def measured_as(self) -> Self:

@@ -168,6 +168,16 @@ class Plan(DataSummary):
     """The estimated peak memory on that device."""
     disk_bytes: int
     """The estimated peak size of checkpoints and exports."""
+    default_learning_rate: float | None = None
+    """The rate for a spec that gives none. Null if nothing trains, and in older plans."""
+    estimated_seconds: int | None = None
+    """How long the job will take once it has its devices, from loading to the last check. Null in
+    older plans."""
+    estimated_step_seconds: float | None = None
+    """How long one of its steps will take."""
+    estimate_basis: Literal["hardware", "earlier_jobs"] | None = None
+    """`hardware` is a rough guess from the job's arithmetic and the device's usual speed.
+    `earlier_jobs` is that guess, corrected by how long the most similar recent job took here."""
     warnings: list[str]
     """Things that are allowed, but may not be what was meant."""
 

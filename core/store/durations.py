@@ -1,4 +1,4 @@
-"""How long jobs will hold their devices, judged by the pace of the jobs before them."""
+"""How long jobs will hold their devices: each plan's estimate, corrected by earlier jobs."""
 
 import math
 from collections.abc import Iterable
@@ -10,26 +10,52 @@ from core.store.database import Transaction
 from core.store.tables import Job, Json
 
 PEERS = 50
-# Until a job has run here: loading, export and check; and parameters x tokens in a second.
+# For a plan that was stored without an estimate, until a job has run here: the time outside of the
+# steps, and parameters x tokens in a second.
 _FIRST_OVERHEAD_SECONDS = 30
 _FIRST_WORK_PER_SECOND = {"cpu": 1e10, "cuda": 1e13}
 
 
 def pace_of(plan: Json) -> Json:
-    """What makes two jobs alike. `step_seconds` joins it once the job has done a step."""
+    """Returns what makes jobs alike in speed. `step_seconds` is added once a job has done a step.
+
+    The `expected` figures are the plan's, from the hardware alone. The overhead is all the time
+    outside of the steps.
+    """
     spec, device = plan["spec"], plan["device"]
     tokens = (
         spec["training"]["batch_size"] * plan["tokens"]["total"] / max(plan["rows"]["train"], 1)
     )
-    return {
+    pace = {
         "kind": device["kind"],
         "algorithm": spec["algorithm"]["name"],
         "parameters": plan["parameters"],
         "step_work": max(plan["parameters"] * tokens / device["count"], 1),
     }
+    if (seconds := plan.get("estimated_seconds")) is not None:
+        pace["expected_step"] = plan["estimated_step_seconds"]
+        pace["expected_overhead"] = seconds - plan["steps"] * pace["expected_step"]
+    return pace
+
+
+def with_corrected_estimate(tx: Transaction, plan: Json) -> Json:
+    """Returns a new plan, with its time corrected by the jobs that have run on such a device."""
+    if plan.get("estimated_seconds") is None:
+        return plan
+    durations, pace = Durations(tx, []), pace_of(plan)
+    if not durations.nearest_peer(pace):
+        return plan
+    step_seconds, overhead = durations.step_and_overhead(pace)
+    return plan | {
+        "estimated_seconds": math.ceil(plan["steps"] * step_seconds + overhead),
+        "estimated_step_seconds": float(f"{step_seconds:.3g}"),
+        "estimate_basis": "earlier_jobs",
+    }
 
 
 class Durations:
+    """Estimates jobs' times from their peers: recent jobs whose steps were timed."""
+
     def __init__(self, tx: Transaction, unfinished: Iterable[Any]) -> None:
         """`unfinished` are rows with a job's `pace` and `progress`."""
         columns = select(Job.pace, Job.progress, Job.seconds_used, Job.attempt)
@@ -38,21 +64,30 @@ class Durations:
             row.pace | {"overhead": _overhead(row)} for row in tx.execute(latest) if _is_timed(row)
         ]
         self._peers += [row.pace for row in unfinished if _is_timed(row)][:PEERS]
-        self._nearest: dict[object, Json] = {}
+        self._nearest: dict[object, Json | None] = {}
 
     def seconds_left(self, job: Any) -> float:
-        progress, pace = job.progress, job.pace or {"kind": job.needs["kind"]}
-        peer = self._peer_of(pace)
-        step_seconds = pace.get("step_seconds")
-        if step_seconds is None:
-            work = pace.get("step_work", peer["step_work"])
-            step_seconds = peer["step_seconds"] * work / peer["step_work"]
-        overhead = peer.get("overhead", _FIRST_OVERHEAD_SECONDS)
+        progress = job.progress
+        step_seconds, overhead = self.step_and_overhead(job.pace or {"kind": job.needs["kind"]})
         if progress["stage"] in ("training", "exporting", "evaluating", "checking"):
             overhead /= 2  # it has loaded
         return max(progress["total_steps"] - progress["step"], 0) * step_seconds + overhead
 
-    def _peer_of(self, pace: Json) -> Json:
+    def step_and_overhead(self, pace: Json) -> tuple[float, float]:
+        """Returns the seconds of one of a job's steps, and of all that it does besides."""
+        peer = self.nearest_peer(pace) or {}
+        if "expected_step" in pace and (not peer or peer.get("expected_step")):
+            step_seconds = pace["expected_step"] * _ratio(peer, "step_seconds", "expected_step")
+            overhead = pace["expected_overhead"] * _ratio(peer, "overhead", "expected_overhead")
+        else:
+            peer = peer or {"step_seconds": 1, "step_work": _FIRST_WORK_PER_SECOND[pace["kind"]]}
+            work = pace.get("step_work", peer["step_work"])
+            step_seconds = peer["step_seconds"] * work / peer["step_work"]
+            overhead = peer.get("overhead", _FIRST_OVERHEAD_SECONDS)
+        return pace.get("step_seconds", step_seconds), overhead
+
+    def nearest_peer(self, pace: Json) -> Json | None:
+        """Returns the pace of the most similar job on the same kind of device, if there is one."""
         size = math.log2(pace.get("step_work", 1))
         key = pace["kind"], pace.get("algorithm"), round(size)
         if key not in self._nearest:
@@ -62,9 +97,14 @@ class Durations:
                     peer["algorithm"] != pace.get("algorithm"),
                     round(abs(math.log2(peer["step_work"]) - size)),
                 ),
-                default={"step_seconds": 1, "step_work": _FIRST_WORK_PER_SECOND[pace["kind"]]},
+                default=None,
             )
         return self._nearest[key]
+
+
+def _ratio(peer: Json, measured: str, expected: str) -> float:
+    """Returns how many times longer than expected a peer took, or 1 if that is not known."""
+    return peer[measured] / peer[expected] if measured in peer else 1
 
 
 def _is_timed(job: Any) -> bool:

@@ -7,7 +7,7 @@ from core.errors import TuneryError
 from core.spec.plan import Plan
 from core.store import references, states, usage
 from core.store.database import Transaction
-from core.store.durations import pace_of
+from core.store.durations import pace_of, with_corrected_estimate
 from core.store.plan_turns import OPEN, check_can_ask, holds_a_slot, next_pending
 from core.store.policy import current_policy
 from core.store.states import job_of
@@ -76,7 +76,8 @@ def record(
     tx: Transaction, plan: PlanRequest, result: Json, prepared_bytes: int, *, is_provisional: bool
 ) -> None:
     """Shows the plan while the weights still download."""
-    plan.result, job = result, job_of(tx, plan)
+    job = job_of(tx, plan)
+    plan.result = with_corrected_estimate(tx, result) if plan.stage == "plan" else result
     if job:
         job.disk_bytes = job.stored_bytes = 0  # an earlier plan's give way to this one's
     if plan.stage == "plan":

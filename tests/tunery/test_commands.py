@@ -283,6 +283,7 @@ def test_train_plans_follows_and_leads_on_to_the_weights(tunery, service, tiny, 
     assert f"⟦{trained}⟧" in shown and r"Say \x1b[2J." in shown and "\x1b" not in shown
     assert job["status"] == "succeeded" and "Step 3 of 3" in shown and "Verdict: " in shown
     assert f"tunery download {job_id}" in shown
+    assert re.search(r"Time +about \d", shown) and "--max-steps 60" in shown
     assert "Not adapted: lm_head (it is the output head)" in shown
     merge = tunery("plan", "-", stdin=f"model: {job_id}\nalgorithm: merge").out
     assert re.search("Algorithm +merge", merge) and "Steps" not in merge

@@ -84,7 +84,16 @@ def _summary(plan: "Plan") -> dict[str, Any]:
         f"{figure(training['learning_rate'])}",
         "Needs": f"{size(plan.memory_bytes)} on {plan.device.count} × {plan.device.kind} "
         f"({plan.dtype}{quantized}), and {size(plan.disk_bytes)} of disk",
+        "Time": _time(plan),
     }
+
+
+def _time(plan: "Plan") -> str | None:
+    if plan.estimated_seconds is None:
+        return None
+    is_corrected = plan.estimate_basis == "earlier_jobs"
+    basis = "from earlier jobs here" if is_corrected else "a rough guess until a job has run here"
+    return f"about {output.duration(plan.estimated_seconds)} ({basis})"
 
 
 def _by_reason(reasons: dict[str, str]) -> str:

@@ -1,6 +1,6 @@
 // What a job will train on, and what that takes.
 import { getAll } from "../lib/api.js";
-import { bytes, compact, count, figure, percent, plural } from "../lib/format.js";
+import { bytes, compact, count, duration, figure, percent, plural } from "../lib/format.js";
 import { useResource } from "../lib/resource.js";
 import { html, useState } from "../lib/ui.js";
 import { fixesOf } from "../lib/wording.js";
@@ -72,6 +72,10 @@ function Figures({ plan }) {
     ],
     ["Disk", bytes(plan.disk_bytes), "at most"],
   ];
+  if (plan.estimated_seconds != null) {
+    const basis = plan.estimate_basis === "earlier_jobs" ? "from earlier jobs" : "a rough guess";
+    items.push(["Time", `about ${duration(plan.estimated_seconds)}`, basis]);
+  }
   return html`
     <${Facts} items=${items} />
   `;

@@ -82,7 +82,10 @@ def test_no_setting_changes_unseen(api, visit):
     held[0].continue_()
     press(page, "Train on it", "link")
     [stored] = [file for file in user.get("/files")["data"] if file["filename"] == "late.jsonl"]
-    assert json.loads(sent_by_curl(page, api)) == {"data": {"train": stored["id"]}}
+    assert json.loads(sent_by_curl(page, api)) == {
+        "data": {"train": stored["id"]},
+        "training": {"epochs": "auto"},
+    }
 
 
 @on_the_api

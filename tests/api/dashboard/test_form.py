@@ -74,7 +74,7 @@ def test_the_form_sends_what_was_set_and_shows_a_refusal_at_its_field(api, visit
 
     grader = {"type": "regex", "pattern": r"\d+'"}
     spec = {"model": "some/model", "name": MARKUP, "lora": None}
-    spec |= {"data": {"train": {"sample": "tickets"}}}
+    spec |= {"data": {"train": {"sample": "tickets"}}, "training": {"epochs": "auto"}}
     spec |= {"algorithm": {"name": "grpo", "graders": [grader]}}
     assert json.loads(sent_by_curl(page, api)) == spec
 

@@ -25,7 +25,9 @@ def test_each_epoch_is_saved_and_measured_once_with_its_token_accuracy(rig, tiny
 
 def test_a_planned_spec_gives_the_same_rate_and_length_again(rig, tiny):
     asked = {"learning_rate_multiplier": 3, "whole_context": True}
-    first = rig.plan(tiny(), lora=None, training=asked).spec.training
+    plan = rig.plan(tiny(), lora=None, training=asked)
+    first = plan.spec.training
     again = rig.plan(tiny(), lora=None, training=first.model_dump()).spec.training
-    assert (first.learning_rate, first.max_length) == (pytest.approx(6e-5), 2048) and again == first
+    assert first.learning_rate == pytest.approx(3 * plan.default_learning_rate)
+    assert first.max_length == 2048 and again == first
     assert rig.plan(tiny(), training=asked | {"max_length": 99}).spec.training.max_length == 99

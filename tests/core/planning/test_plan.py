@@ -68,7 +68,7 @@ def test_every_row_is_accounted_for(rig, tiny):
     assert [(r.source, r.lines) for r in plan.rejections] == [("train", [22]), ("train", [24])]
     assert "max_length" in plan.rejections[0].reason
     assert plan.truncation.rows == 2 and plan.lengths.p50 < 40 < plan.lengths.max
-    assert plan.steps == 5 and len(plan.warnings) == 4
+    assert plan.steps == 5 and len(plan.warnings) == 5
     assert [(span.text, span.trained) for span in plan.preview[0].spans] == [
         (f"<s><|user|>\n{good[0]['prompt']}<|end|>\n<|assistant|>\n", False),
         ("blue bird<|end|>", True),
@@ -258,9 +258,8 @@ def test_auto_follows_the_hardware(rig, tiny, capability, dtype):
 def test_defaults_bend_to_the_model(rig, tiny):
     assert rig.plan(tiny("gemma")).attention == "eager"
     assert rig.plan(tiny("gpt2")).spec.training.max_length == 256
-    assert [
-        rig.plan(tiny(), **spec).spec.training.learning_rate for spec in ({}, {"lora": None})
-    ] == [2e-4, 2e-5]
+    lora, whole = (rig.plan(tiny(), **spec).spec.training for spec in ({}, {"lora": None}))
+    assert lora.learning_rate == pytest.approx(10 * whole.learning_rate)
 
 
 def test_memory_decides_the_micro_batch_and_checkpointing(rig):

@@ -1,22 +1,36 @@
 // The spec that the form starts with, and changes that a fix makes to it.
 import { getExactly } from "../../lib/api.js";
+import { isTraining } from "../../lib/jobs.js";
 import { isObject, parseExactly } from "../../lib/json.js";
 import { storageName } from "../../lib/session.js";
 
 export const DRAFT = storageName("draft");
 const TAGS = { algorithm: "name", quantization: "method" };
+const EPOCHS = ["training", "epochs"];
+/** What an empty form holds. The API's own default is one epoch, which suits only large files. */
+export const BLANK = { training: { epochs: "auto" } };
 
 /** A clone, a start from a model or a file, or else what was last typed in this tab. */
 export async function firstSpec(query, signal) {
   const { clone, model, file, fix } = Object.fromEntries(query);
-  if (model) return { first: { model } };
-  if (file) return { first: { data: { train: file } } };
+  if (model) return { first: { model, ...BLANK } };
+  if (file) return { first: { data: { train: file }, ...BLANK } };
   if (clone) {
     const job = await getExactly(`jobs/${encodeURIComponent(clone)}`, { signal });
     return { first: fix ? withFix(cloneOf(job), parseExactly(fix)) : cloneOf(job) };
   }
-  const first = parseExactly(sessionStorage.getItem(DRAFT)) ?? {};
-  return { first, isDraft: Object.keys(first).length > 0 };
+  const first = parseExactly(sessionStorage.getItem(DRAFT)) ?? BLANK;
+  return { first, isDraft: JSON.stringify(first) !== JSON.stringify(BLANK) };
+}
+
+const trains = ({ algorithm = "sft" }) => isTraining(algorithm?.name ?? algorithm);
+
+/** Removes automatic epochs when a job stops training, and restores them when it starts again. */
+export function withSuitableEpochs(before, spec) {
+  if (trains(before) === trains(spec)) return spec;
+  const epochs = spec.training?.epochs;
+  if (trains(spec)) return epochs === undefined ? withValue(spec, EPOCHS, "auto") : spec;
+  return epochs === "auto" ? withValue(spec, EPOCHS, undefined) : spec;
 }
 
 /** The spec as it was submitted, with what Settings has changed since. */

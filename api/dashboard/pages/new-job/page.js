@@ -6,7 +6,7 @@ import { useFreshSignal, useResource } from "../../lib/resource.js";
 import { go, setQuery } from "../../lib/router.js";
 import { html, useEffect, useMemo, useRef, useState } from "../../lib/ui.js";
 import { copyAsCurl } from "./curl.js";
-import { DRAFT, firstSpec, withFix } from "./draft.js";
+import { BLANK, DRAFT, firstSpec, withFix, withSuitableEpochs } from "./draft.js";
 import { Fault, Offers } from "./fields.js";
 import { SpecForm } from "./form.js";
 import { JsonView } from "./json-view.js";
@@ -131,7 +131,7 @@ function Editor({ shape, exampleModel, first, isDraft }) {
   function clear() {
     freshSignal();
     forgetSetAside();
-    update({});
+    update(BLANK);
     setOutcome({});
   }
 
@@ -156,7 +156,7 @@ function Editor({ shape, exampleModel, first, isDraft }) {
     path: [],
     shape,
     value: spec,
-    update: (change) => update((spec) => change(spec) ?? {}),
+    update: (change) => update((spec) => withSuitableEpochs(spec, change(spec) ?? {})),
   };
   return html`
     <${PageHeader}
