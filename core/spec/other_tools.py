@@ -70,6 +70,7 @@ EQUIVALENTS = [
         note="For `orpo` or `simpo`, give that as the `algorithm`.",
     ),
     Equivalent("algorithm.label_smoothing", both="dpo_label_smoothing"),
+    Equivalent("algorithm.gamma", both="simpo_gamma"),
     Equivalent("algorithm.desirable_weight", "kto_desirable_weight", "kto_chosen_weight"),
     Equivalent("algorithm.undesirable_weight", "kto_undesirable_weight", "kto_rejected_weight"),
     Equivalent("algorithm.group_size", "num_generations"),
