@@ -98,6 +98,31 @@ class Kto(Anchored):
             )
 
 
+class Orpo(Objective):
+    """Odds ratio preference optimisation: SFT on the better completion of each pair, with a penalty
+    on the odds of the worse one. No reference model runs."""
+
+    name: Literal["orpo"]
+    """The algorithm."""
+    beta: float = Field(0.1, gt=0)
+    """The weight of the odds-ratio loss, beside the SFT loss. The paper calls it lambda."""
+    train_on_prompt: bool = False
+    """Take the SFT loss on the prompt's tokens too, as TRL's trainer does."""
+
+    head = "tokens"
+    data_kind = "pairs"
+    metrics = ("loss", "accuracy")
+    lora_learning_rate = 1e-4
+    full_learning_rate = 8e-6
+
+    def warnings(self, rows: "RowCounts") -> Iterator[str]:
+        if self.train_on_prompt:
+            yield (
+                "algorithm.train_on_prompt also trains the prompt of each chosen completion. The "
+                "preview and the count of trained tokens show only the completions."
+            )
+
+
 class Reward(Objective):
     """Trains a reward model, which gives a conversation one score. It learns to score the better
     completion of a pair higher."""
@@ -116,4 +141,4 @@ class Reward(Objective):
 
 
 # A spec can name the algorithms in this union.
-PreferenceAlgorithm = Dpo | Kto | Reward
+PreferenceAlgorithm = Dpo | Kto | Orpo | Reward

@@ -54,6 +54,7 @@ ALGORITHMS = {
     "sft": (echo_rows, {}),
     "dpo": (pair_rows, {"beta": 0.1}),
     "kto": (pair_rows, {"beta": 0.1}),
+    "orpo": (pair_rows, {"beta": 0.1}),
     "reward": (pair_rows, {"center_coefficient": 0.01}),
     "grpo": (echo_rows, RL),
     "rloo": (echo_rows, RL),
