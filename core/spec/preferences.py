@@ -123,6 +123,30 @@ class Orpo(Objective):
             )
 
 
+class Simpo(Objective):
+    """Simple preference optimisation, on pairs. A completion's reward is its mean log-probability
+    per token, so no reference model runs."""
+
+    name: Literal["simpo"]
+    """The algorithm."""
+    beta: float = Field(2.0, gt=0)
+    """Scales the rewards. It is usually 2 to 10, far above DPO's."""
+    gamma: float = Field(1.0, ge=0)
+    """The margin by which the better completion's reward should exceed the worse one's. TRL calls
+    it `simpo_gamma`."""
+    label_smoothing: float = Field(0.0, ge=0, lt=0.5)
+    """The share of pairs that are assumed to be labelled the wrong way round."""
+    sft_weight: float = Field(0.0, ge=0)
+    """The weight of an SFT loss on the better completions. TRL calls it `cpo_alpha`."""
+
+    title = "SimPO"
+    head = "tokens"
+    data_kind = "pairs"
+    metrics = ("loss", "accuracy")
+    lora_learning_rate = 2e-5
+    full_learning_rate = 1e-6
+
+
 class Reward(Objective):
     """Trains a reward model, which gives a conversation one score. It learns to score the better
     completion of a pair higher."""
@@ -141,4 +165,4 @@ class Reward(Objective):
 
 
 # A spec can name the algorithms in this union.
-PreferenceAlgorithm = Dpo | Kto | Orpo | Reward
+PreferenceAlgorithm = Dpo | Kto | Orpo | Simpo | Reward

@@ -55,6 +55,7 @@ ALGORITHMS = {
     "dpo": (pair_rows, {"beta": 0.1}),
     "kto": (pair_rows, {"beta": 0.1}),
     "orpo": (pair_rows, {"beta": 0.1}),
+    "simpo": (pair_rows, {"beta": 2.0, "gamma": 1.0}),
     "reward": (pair_rows, {"center_coefficient": 0.01}),
     "grpo": (echo_rows, RL),
     "rloo": (echo_rows, RL),
