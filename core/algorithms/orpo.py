@@ -1,9 +1,9 @@
 """Odds ratio preference optimisation (Hong et al., 2024).
 
-    p    = exp(the mean log-probability of a completion's tokens)
-    odds = p / (1 - p)
-    loss = the SFT loss on the chosen completions
-           + beta * mean over pairs of -log sigmoid(log odds of the chosen - those of the rejected)
+p    = exp(the mean log-probability of a completion's tokens)
+odds = p / (1 - p)
+loss = the SFT loss on the chosen completions
+       + beta * mean over pairs of -log sigmoid(log odds of the chosen - those of the rejected)
 """
 
 from collections.abc import Iterator

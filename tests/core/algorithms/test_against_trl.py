@@ -118,7 +118,10 @@ SETTINGS_TESTED_ELSEWHERE = {
     "top_k": "tests/core/engine",
     "top_p": "tests/core/engine",
 }
-ALGORITHMS_TESTED_ELSEWHERE = {"diffusion": "tests/core/algorithms/diffusion/test_loss.py"}
+ALGORITHMS_TESTED_ELSEWHERE = {
+    "diffusion": "tests/core/algorithms/diffusion/test_loss.py",
+    **dict.fromkeys(["orpo", "simpo"], "tests/core/algorithms/test_reference_free.py"),
+}
 
 
 @pytest.fixture(scope="module")
