@@ -14,6 +14,7 @@ import torch
 
 from core.algorithms.base import Algorithm
 from core.algorithms.measures import Measures
+from core.data.measured import Measured
 from core.engine.batches import Examples
 from core.models.probe import Probe
 from core.protocol.tasks import HeldOutMeasured, Note, Reporter, StepDone
@@ -22,6 +23,7 @@ from core.spec.job import JobSpec
 from core.training.best import BestCheckpoint
 from core.training.checkpoints import save_checkpoint
 from core.training.checks import diverged
+from core.training.trial import trial_measure
 
 MAX_BAD_STEPS = 3
 # float16 overflows by design until its loss scale has halved far enough.
@@ -32,7 +34,7 @@ MAX_BAD_STEPS_FLOAT16 = 25
 class TrainingLoop:
     algorithm: Algorithm[Any]  # which has begun, and so has its learner
     examples: Any
-    held_out: Any
+    held_out: Measured
     probe: Probe
     best: BestCheckpoint
     report: Reporter
@@ -48,21 +50,29 @@ class TrainingLoop:
     def is_finished(self) -> bool:
         return self.step >= self._job.plan.steps or self.best.is_final
 
+    @property
+    def waits_for_sweep(self) -> bool:
+        """Whether the job is a trial at the end of a round, which its sweep must judge first."""
+        trial = self._job.task.trial
+        return trial is not None and (self.step >= trial.pause_at or self.is_finished)
+
     def run(self, stop: Callable[[], bool]) -> None:
         """Trains until the job is finished or `stop` returns true, and ends with a checkpoint."""
         job, training = self._job, self._job.spec.training
         batches = shuffled_batches(self.examples, training.batch_size, training.seed, self.step)
-        saved_at, is_stopped = time.monotonic(), job.ranks.any(stop())
+        saved_at, is_stopped = time.monotonic(), job.ranks.any(stop()) or self.waits_for_sweep
         while not (self.is_finished or is_stopped):
             examples, epoch = next(batches)
             began = time.monotonic()
             optimized, tokens = self._take_step(examples)
             is_overdue = job.ranks.any(time.monotonic() - saved_at > job.task.checkpoint_seconds)
-            is_stopped = job.ranks.any(stop())
+            is_stopped = job.ranks.any(stop()) or self.waits_for_sweep
             self._report_step(optimized | {"epoch": epoch}, tokens, time.monotonic() - began)
             self.algorithm.check_progress(self.step, is_last=False)
             if len(self.held_out) and job.plan.measures_at(self.step):
                 self._follow_best(self.measure())
+            elif len(self.held_out) and self.waits_for_sweep:
+                self.measure()  # `keep_best` ignores it, as an uninterrupted run would not have it
             if is_stopped or is_overdue or self.is_finished or self._is_checkpoint_due():
                 folder = save_checkpoint(
                     self.algorithm, self.step, self.best, self.probe, self.report
@@ -72,8 +82,11 @@ class TrainingLoop:
 
     def measure(self) -> HeldOutMeasured:
         """Measures the model on the held-out examples, and reports the result."""
-        measures = self.algorithm.measure(self.algorithm.observe_held_out(self.held_out))
+        measures = self.algorithm.measure(self.algorithm.observe_held_out(self.held_out.examples))
         point = curve_point(self.step, measures, self._job.spec)
+        if trial := self._job.task.trial:
+            rows = self.held_out.rows
+            point.for_sweep = trial_measure(measures, trial.metric, rows, self._job.plan)
         self.report(point)
         return point
 

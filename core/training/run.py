@@ -33,7 +33,7 @@ from core.workspace.model_refs import named_by
 
 
 def train(job: Job, report: Reporter, stop: Callable[[], bool]) -> Path | None:
-    """Trains, and returns the checkpoint to export, or None if `stop` ended the run early."""
+    """Trains, and returns the checkpoint to export, or None if the job is to pause."""
     # cuDNN's attention would compile again for each batch shape.
     torch.backends.cuda.enable_cudnn_sdp(False)
     checkpoint, step = resume_point(job, report)
@@ -55,7 +55,7 @@ def train(job: Job, report: Reporter, stop: Callable[[], bool]) -> Path | None:
     examples = read_tokens(job.task.prepared)["train"]
     probe = Probe.from_examples(examples).masked(job.plan.diffusion)
     setup.choose_kernels(job, learner, probe.sequences[0][0], report)
-    held_out, best = read_measured(job.task.prepared).examples, BestCheckpoint.read(checkpoint)
+    held_out, best = read_measured(job.task.prepared), BestCheckpoint.read(checkpoint)
     loop = TrainingLoop(algorithm, examples, held_out, probe, best, report, step)
 
     report(TrainingStarted(step=step))
@@ -64,7 +64,7 @@ def train(job: Job, report: Reporter, stop: Callable[[], bool]) -> Path | None:
     else:
         _record_start(loop, reference_weights)
     loop.run(stop)
-    return _result(loop, checkpoint) if loop.is_finished else None
+    return _result(loop, checkpoint) if loop.is_finished and not loop.waits_for_sweep else None
 
 
 def _record_start(loop: TrainingLoop, reference_weights: Weights) -> None:
