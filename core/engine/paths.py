@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.nn.functional import pad
-from transformers import PreTrainedConfig
 
 from core.engine import attention
 from core.engine.batches import Batch, deal, trained_mask
@@ -20,11 +19,11 @@ from core.engine.cutting import deal_trees
 from core.engine.fused_head import FusedCausalLMOutput, own_output_head
 from core.engine.gather import gather_rows
 from core.engine.layers import faster_forward
+from core.engine.patching import Patch, applied, attention_patches
 from core.engine.recurrent.stand_ins import TREE_ARGUMENT, TreeIndices, stand_ins
 from core.engine.tree import PrefixTree, unpadded
 from core.models.heads import unwrapped
 
-_Patch = tuple[dict[str, Any], str, Any]  # an object's attributes, a name, and its value for now
 ValueHead = Callable[[torch.Tensor], torch.Tensor]
 _OF_EACH_TOKEN = ("log_probs", "entropy", "mean_logits", "is_top1", "label_mask", "state_values")
 
@@ -32,9 +31,9 @@ _OF_EACH_TOKEN = ("log_probs", "entropy", "mean_logits", "is_top1", "label_mask"
 class _Patches(NamedTuple):
     """What the fast path replaces in a model while it runs."""
 
-    layers: list[_Patch]  # the `forward` of linear layers and MLPs
-    attention: list[_Patch]  # the name of the attention function, in each config
-    recurrent: list[_Patch]  # the functions that recurrent and convolutional layers call
+    layers: list[Patch]  # the `forward` of linear layers and MLPs
+    attention: list[Patch]  # the name of the attention function, in each config
+    recurrent: list[Patch]  # the functions that recurrent and convolutional layers call
 
 
 @dataclass
@@ -89,11 +88,11 @@ class FastPath(StockPath):
             self._patched.add(model)
             stack.callback(self._patched.remove, model)
             for patches in self._patches_of(model):
-                stack.enter_context(_applied(patches))
+                stack.enter_context(applied(patches))
             yield
 
     def sampling(self, model: Any) -> AbstractContextManager[Any]:
-        return _applied(self._patches_of(model).layers)
+        return applied(self._patches_of(model).layers)
 
     def predict(
         self, model: Any, batch: Batch, *, routed: bool = False, value_head: ValueHead | None = None
@@ -150,11 +149,7 @@ class FastPath(StockPath):
             layers = [
                 (vars(m), "forward", faster) for m in modules if (faster := faster_forward(m))
             ]
-            held = (vars(module).get("config") for module in model.modules())
-            configs = {id(c): c for c in held if isinstance(c, PreTrainedConfig)}.values()
-            names = [
-                (vars(c), "_attn_implementation_internal", self.implementation) for c in configs
-            ]
+            names = attention_patches(model, self.implementation)
             self._patches[model] = _Patches(layers, names, stand_ins(model))
         return self._patches[model]
 
@@ -203,17 +198,3 @@ def _predict(
 def _at(values: torch.Tensor, index: np.ndarray) -> torch.Tensor:
     flat = torch.from_numpy(index.ravel()).to(values.device)
     return gather_rows(values, flat).view(*index.shape, *values.shape[1:])
-
-
-@contextmanager
-def _applied(patches: list[_Patch]) -> Iterator[None]:
-    before = [holder.get(name) for holder, name, _ in patches]
-    for holder, name, value in patches:
-        holder[name] = value
-    try:
-        yield
-    finally:
-        for (holder, name, _), value in zip(patches, before, strict=True):
-            holder[name] = value
-            if value is None:
-                del holder[name]

@@ -38,7 +38,7 @@ def why_not_served(model: Any, max_length: int) -> str | None:
     counts_from_pad = type(config) in MODEL_FOR_MASKED_LM_MAPPING  # as RoBERTa does
     if not takes_positions or counts_from_pad or getattr(config, "attn_temperature_tuning", False):
         return "it goes by a token's place in the row, and not by the position that it is given"
-    if max_length > (context := _steady_context(config)):
+    if max_length > (context := steady_context(config)):
         return (
             f"past {context} tokens its rotary embedding depends on the longest row of a pass, and "
             "training.max_length is more"
@@ -63,7 +63,7 @@ def _is_convolution(module: torch.nn.Module) -> bool:
     return isinstance(inner, torch.nn.Conv1d)
 
 
-def _steady_context(config: Any) -> float:
+def steady_context(config: Any) -> float:
     """Returns the length up to which the rotary embedding does not depend on a pass's length."""
     given = getattr(config, "rope_parameters", None) or {}
     ropes = [rope for rope in (given, *given.values()) if isinstance(rope, dict)]

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from transformers import PreTrainedModel
 
+from core.engine.support import recurrent_layers, why_not_served
 from core.models import parts
 from core.models.heads import is_multimodal
 from core.models.modules import weighted_modules
@@ -21,9 +22,21 @@ class Activations:
 
     frozen: list[Layer]
     trained: list[Layer]  # when all weights train
+    frozen_on_tree: list[Layer]  # on the fast path, where recurrent layers keep less
+    trained_on_tree: list[Layer]
     state_bytes: int  # of recurrent layers, for each sequence that is being sampled
     trace_error: str | None = None  # if set, the figures come from the layers' widths alone
     refuses_text: bool = False  # whether that error is a multimodal model's demand for an image
+
+    def layers(self, *, trains_weights: bool, is_fast: bool) -> list[Layer]:
+        if is_fast:
+            return self.trained_on_tree if trains_weights else self.frozen_on_tree
+        return self.trained if trains_weights else self.frozen
+
+    def recomputed_bytes(self, size: int) -> float:
+        """Returns the most that a recurrent layer computes again for a token on the fast path."""
+        pairs = zip(self.frozen, self.frozen_on_tree, strict=True)
+        return max((a.kept.bytes(size) - b.kept.bytes(size) for a, b in pairs), default=0)
 
 
 @dataclass(frozen=True)
@@ -113,14 +126,16 @@ def _activations(model: PreTrainedModel) -> Activations:
 
 def _trace(model: PreTrainedModel) -> Activations:
     try:
-        frozen, trained = (trace_layers(model, trains_weights=way) for way in (False, True))
-        return Activations(frozen, trained, state_bytes(model))
+        stock = fast = [trace_layers(model, trains_weights=way) for way in (False, True)]
+        if recurrent_layers(model) and why_not_served(model, max_length=1) is None:
+            fast = [trace_layers(model, trains_weights=way, on_tree=True) for way in (False, True)]
+        return Activations(stock[0], stock[1], fast[0], fast[1], state_bytes(model))
     except Exception as error:  # any architecture may come here, and the plan will warn of it
         layers = [_by_widths(model, layer) for layer in layers_of(model)]
         # These are how a model refuses its arguments. The meta device raises others.
         refuses = is_multimodal(model.config) and isinstance(error, TypeError | ValueError)
         cause = f"{type(error).__name__}: {str(error)[:150]}"
-        return Activations(layers, layers, 0, cause, refuses_text=refuses)
+        return Activations(layers, layers, layers, layers, 0, cause, refuses_text=refuses)
 
 
 def _by_widths(model: PreTrainedModel, layer: Any) -> Layer:

@@ -1,4 +1,4 @@
-"""What a model's layers keep for the backward pass, found by running them on the meta device.
+"""Finds what a model's layers keep for the backward pass, by running them on the meta device.
 
 Nothing is computed there and no memory is used, but autograd still says what it would save.
 Attention itself is left out, since what it keeps depends on the kernel and on the row's length.
@@ -11,11 +11,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel, logging
 
+from core.engine.patching import applied
+from core.engine.recurrent.stand_ins import TREE_ARGUMENT, TreeIndices, stand_ins
+from core.engine.support import recurrent_layers
+from core.engine.tree import PrefixTree
 from core.models.modules import weighted_modules
 from core.models.parts import layer_names
 
@@ -26,7 +31,7 @@ _ATTENTION = "tunery_trace"
 
 @dataclass
 class Kept:
-    """What one token leaves in one layer."""
+    """The memory that one layer keeps for one token."""
 
     numbers: float = 0  # in the precision of the weights
     other_bytes: float = 0  # in float32 whatever the precision, or as integers
@@ -44,14 +49,20 @@ class Layer:
     keys: int = 0
 
 
-def trace_layers(skeleton: PreTrainedModel, *, trains_weights: bool) -> list[Layer]:
-    """Returns an entry for each of the language model's layers. It raises whatever they raise."""
+def trace_layers(
+    skeleton: PreTrainedModel, *, trains_weights: bool, on_tree: bool = False
+) -> list[Layer]:
+    """Returns an entry for each of the language model's layers. It raises whatever they raise.
+
+    With `on_tree`, recurrent layers run as they do on the fast path.
+    """
     model, recorder = _recorded_copy(skeleton)
     model.requires_grad_(trains_weights)
     model.get_input_embeddings().register_forward_hook(_with_gradient)
     hooks = torch.autograd.graph.saved_tensors_hooks(recorder.save, lambda tensor: tensor)
-    with torch.enable_grad(), hooks:
-        _run(model, use_cache=False)
+    tree = {TREE_ARGUMENT: TreeIndices(PrefixTree.of([np.arange(TOKENS)]))} if on_tree else {}
+    with torch.enable_grad(), hooks, applied(stand_ins(model) if on_tree else []):
+        _run(model, use_cache=False, **tree)
     return recorder.layers
 
 
@@ -62,7 +73,7 @@ def _with_gradient(_: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
 @torch.no_grad()
 def state_bytes(skeleton: PreTrainedModel) -> int:
     """Returns what the recurrent layers hold for one sequence while it is sampled."""
-    if not any(isinstance(m, torch.nn.Conv1d) for m in skeleton.get_decoder().modules()):
+    if not recurrent_layers(skeleton):
         return 0
     model, recorder = _recorded_copy(skeleton)
     outputs = _run(model, use_cache=True)
@@ -98,13 +109,13 @@ def _has_interface(model: PreTrainedModel) -> bool:
     return bool(owner._can_set_attn_implementation())
 
 
-def _run(model: PreTrainedModel, *, use_cache: bool) -> Any:
+def _run(model: PreTrainedModel, **options: Any) -> Any:
     ids = torch.zeros(1, TOKENS, dtype=torch.long, device="meta")
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # it would say that no fast kernel serves the meta device
     try:
         with warnings.catch_warnings(action="ignore"), _AnyValue():
-            return model.base_model(input_ids=ids, use_cache=use_cache)
+            return model.base_model(input_ids=ids, **options)
     finally:
         logging.set_verbosity(verbosity)
 

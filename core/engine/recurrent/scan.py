@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -32,15 +33,20 @@ def scan(
     for level in plan.levels:
         finals = []
         for call in level:
-            run = partial(_run, kernel, call)
-            if call.is_sparse and torch.is_grad_enabled():
-                run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
-            output, final = run(states, *next(parts))
+            run = partial(recomputed, _run) if call.is_recomputed else _run
+            output, final = run(kernel, call, states, *next(parts))
             outputs.append(output)
             if final is not None:
                 finals.append(final)
         states = _joined(finals) if finals else None
     return gather_rows(_joined(outputs), plan.slots)[None]
+
+
+def recomputed(function: Callable, *arguments: Any) -> Any:
+    """Calls a function that draws no random numbers, and keeps only its inputs for the gradient."""
+    if not torch.is_grad_enabled():
+        return function(*arguments)
+    return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
 
 
 def _run(kernel: Kernel, call: Call, states: torch.Tensor | None, *inputs: torch.Tensor) -> Scanned:

@@ -35,7 +35,7 @@ class Call:
     starts: torch.Tensor | None  # where each packed segment starts, followed by the row's length
     parents: torch.Tensor | None  # each segment's index among the states of the level before
     continued: torch.Tensor | None  # the segments whose final states the next level needs
-    is_sparse: bool  # whether padding and states would take much memory for few tokens
+    is_recomputed: bool  # whether it runs again in the backward pass, to keep only its inputs
 
 
 @dataclass(frozen=True)
@@ -140,5 +140,6 @@ def _call(
         starts=index(np.cumsum([0, *lengths]).tolist()) if packed else None,
         parents=index([states[segment.parent] for segment in group if segment.parent]),
         continued=index([at for at, segment in enumerate(group) if segment.has_children]),
-        is_sparse=own < 0.75 * max(shape[0] * shape[1], len(group) * CHUNK),
+        # The kernel for packed rows keeps little but its inputs and a state for each segment.
+        is_recomputed=not packed or own < len(group) * CHUNK,
     )

@@ -14,9 +14,11 @@ from typing import Any
 import torch
 from torch.nn.functional import softplus
 
+from core.engine.patching import Patch
 from core.engine.recurrent.convolution import Row, convolve
 from core.engine.recurrent.delta_rule import delta_rule_chunk
-from core.engine.recurrent.scan import Scanned, scan
+from core.engine.recurrent.gated_norm import faster_gated_norm
+from core.engine.recurrent.scan import Scanned, recomputed, scan
 from core.engine.recurrent.segments import CHUNK, Call, schedule
 from core.engine.tree import PrefixTree
 from core.models.delta_kernels import model_files, uses_fla
@@ -42,7 +44,7 @@ def _convolution(
     **_: Any,
 ) -> torch.Tensor:
     row = tree.row(weight.shape[-1] - 1, states.device)
-    return convolve(stock, row, states, weight, bias, activation)
+    return recomputed(convolve, stock, row, states, weight, bias, activation)
 
 
 def _delta_rule(
@@ -132,14 +134,18 @@ class _StandIn:
         return self.stock(*arguments, **options)
 
 
-def stand_ins(model: torch.nn.Module) -> list[tuple[dict[str, Any], str, Callable]]:
-    """Returns each function to replace: its file's global names, its name, and its stand-in."""
-    found: list[tuple[dict[str, Any], str, Callable]] = []
+def stand_ins(model: torch.nn.Module) -> list[Patch]:
+    """Returns the patches that let a model's recurrent layers take a tree, if it has any."""
+    found: list[Patch] = []
     for names in model_files(model):
         for name in sorted(_STAND_INS.keys() & names.keys()):
             # A second model of the same family may already have its stand-ins in place.
             stock = names[name].stock if isinstance(names[name], _StandIn) else names[name]
             found.append((names, name, _StandIn(stock, _STAND_INS[name])))
+    for module in model.modules() if found else ():
+        # accelerate has its own `forward` on a layer that it moves tensors for.
+        if "forward" not in vars(module) and (faster := faster_gated_norm(module)):
+            found.append((vars(module), "forward", faster))
     return found
 
 
