@@ -3,7 +3,7 @@ import { Swatch } from "../../charts/chart.js";
 import { Action } from "../../components/buttons.js";
 import { confirmDanger } from "../../components/dialog.js";
 import { Notice } from "../../components/feedback.js";
-import { JobLink, PROGRESS_COLUMNS } from "../../components/job-parts.js";
+import { JobLink, Status, Steps } from "../../components/job-parts.js";
 import { Card } from "../../components/layout.js";
 import { Table } from "../../components/table.js";
 import { get, post } from "../../lib/api.js";
@@ -22,16 +22,10 @@ export function Ranking({ sweep, jobs, labels }) {
   const rows = sweep.trials
     .map((trial) => ({ ...jobs.find(({ id }) => id === trial.id), trial }))
     .filter(({ id }) => id);
-  const name = ({ id, trial }, index = jobs.findIndex((job) => job.id === id)) => html`
+  const name = ({ id }, index = jobs.findIndex((job) => job.id === id)) => html`
     <div class="lead">
       <${Swatch} colour=${index} />
       <${JobLink} job=${{ id, name: labels[index] }} />
-      ${
-        trial.outcome === "won" &&
-        html`
-          <span class="badge good dotted">Best</span>
-        `
-      }
     </div>
   `;
   const round = ({ share }, index) => ({
@@ -41,14 +35,19 @@ export function Ranking({ sweep, jobs, labels }) {
   });
   const columns = [
     { title: "Trial", kind: "main", cell: (row) => name(row) },
-    ...PROGRESS_COLUMNS,
+    { title: "Outcome", cell: outcome },
     {
+      title: "Steps",
+      cell: (job) => html`
+        <${Steps} job=${job} />
+      `,
+    },
+    !("training.learning_rate" in sweep.grid) && {
       title: "Learning rate",
       kind: "number",
       cell: ({ trial }) => trial.learning_rate?.toExponential(1) ?? NONE,
     },
     ...sweep.rounds.map(round),
-    { title: "Outcome", cell: ({ trial }) => words(trial.outcome) },
   ];
   return html`
     ${[sweep.error, ...sweep.findings].filter(Boolean).map(
@@ -64,6 +63,17 @@ export function Ranking({ sweep, jobs, labels }) {
       </small>
     <//>
   `;
+}
+
+function outcome(job) {
+  if (job.trial.outcome === "stopped") return "Stopped";
+  return job.trial.outcome === "won"
+    ? html`
+        <span class="badge good dotted">Best</span>
+      `
+    : html`
+        <${Status} job=${job} />
+      `;
 }
 
 function cancelButton(sweep) {
