@@ -10,21 +10,18 @@ takes any number of requests lazily. All three batch continuously; the parts are
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 
-from core.engine.patching import Patch, applied
+from core.engine.patching import applied
+from core.engine.sampling.abilities import Agree, Notify, SamplerAbilities
 from core.engine.sampling.batching import continuously, in_fixed_batches
 from core.engine.sampling.cache import StepShape
 from core.engine.sampling.decoder import SlotDecoder
-from core.engine.sampling.graphs import can_replay
 from core.engine.sampling.plain import check_can_sample
-from core.engine.sampling.probe import why_slots_cannot_serve
 from core.engine.sampling.requests import (
     ActiveRow,
     Completion,
@@ -52,24 +49,9 @@ __all__ = [
 
 # Parts of a seed. RL's held-out curve and the report share their draws.
 TRAINING_DRAWS, HELD_OUT_DRAWS, ORDER_DRAWS = range(3)
-# Gives every rank of a sharded model the first rank's tensor, so that they all draw alike.
-Agree = Callable[[torch.Tensor], torch.Tensor]
-# Is told, once for each model, why it samples more slowly than it might.
-Notify = Callable[[str], None]
 # On a CPU, top-p first tries this many of the likeliest tokens, as sorting them all is slow.
 LIKELIEST = 1024
 _log = logging.getLogger(__name__)
-
-
-@dataclass
-class _ModelSupport:
-    """What the probes have shown that a model can use."""
-
-    slots: bool
-    graphs: bool
-
-
-_support: WeakKeyDictionary[Any, _ModelSupport] = WeakKeyDictionary()
 
 
 def _alone(tensor: torch.Tensor) -> torch.Tensor:
@@ -155,16 +137,13 @@ def _grow(
     rows = _checked_rows(requests, sampling, limits)
     append_tokens = partial(_append_tokens, sampling, agree)
     patches = stand_ins(model, packs=packs and limits.rows >= FEWEST_ROWS_TO_PACK)
-    support = _support_of(model, patches, agree, notify)
-    if not support.slots:
-        del patches
-        yield from in_fixed_batches(model, rows, limits, append_tokens)
+    abilities = SamplerAbilities(model, agree, notify)
+    abilities.check_length(limits.longest_prompt + sampling.max_new_tokens)
+    if not abilities.has_slots(patches):
+        del patches  # to free the packed weights
+        yield from in_fixed_batches(model, rows, abilities.plain_limits(limits), append_tokens)
         return
-
-    def refuse_graph(reason: str) -> None:
-        support.graphs = False
-        notify(f"The sampler cannot use a CUDA graph for this model: {reason}. It takes more time.")
-
+    limits = abilities.prefill_limits(limits)
     capacity = StepShape(
         rows=limits.rows,
         prompts=limits.prompts or limits.rows,
@@ -172,7 +151,9 @@ def _grow(
         prompt_tokens=limits.longest_prompt,
         own_tokens=sampling.max_new_tokens,
     )
-    decoder = SlotDecoder(model, capacity, refuse_graph if support.graphs else None)
+    decoder = SlotDecoder(
+        model, capacity, abilities.refuse_graphs if abilities.may_replay() else None
+    )
     passes = continuously(model, decoder, rows, limits, append_tokens)
     while True:
         with applied(patches):  # Between passes the caller has the model as it was.
@@ -192,20 +173,6 @@ def _checked_rows(
                 f"was set up for 1 to {limits.longest_prompt}."
             )
         yield ActiveRow(index, request, sampling)
-
-
-def _support_of(model: Any, patches: list[Patch], agree: Agree, notify: Notify) -> _ModelSupport:
-    if model not in _support:
-        reason = why_slots_cannot_serve(model, patches)
-        is_served = bool(agree(torch.tensor([int(reason is None)], device=model.device)))
-        if not is_served:
-            notify(
-                "Continuous batching cannot serve this model: "
-                f"{reason or 'it failed the probe on another device'}. The sampler takes its plain "
-                "path, which takes more time."
-            )
-        _support[model] = _ModelSupport(slots=is_served, graphs=can_replay(model))
-    return _support[model]
 
 
 def _append_tokens(

@@ -52,13 +52,15 @@ class PlainDecoder:
             pad_sequence(each, batch_first=True, padding_side="left").to(model.device)
             for each in (rows, [torch.ones_like(row) for row in rows])
         )
-        self._mask = mask[:, :0]
+        self._mask, self._is_padded = mask[:, :0], len(set(map(len, prompts))) > 1
         width = max(1, prefill_tokens // len(prompts))
         for some_ids, some_mask in zip(ids.split(width, 1), mask.split(width, 1), strict=True):
             self._run(some_ids, some_mask)
 
     def keep(self, rows: list[int]) -> None:
         """Keeps only these rows, in this order. A row may be named several times."""
+        if rows == list(range(len(self._mask))):
+            return
         index = torch.tensor(rows, device=self._mask.device)
         self.cache.reorder_cache(index)
         self._mask, self.logits = self._mask[index], self.logits[rows]
@@ -71,7 +73,8 @@ class PlainDecoder:
     def _run(self, ids: torch.Tensor, mask: torch.Tensor) -> None:
         self._mask = torch.cat([self._mask, mask], dim=1)
         positions = (self._mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        self.logits, self.cache = next_logits(self._model, ids, positions, self._mask, self.cache)
+        padding = self._mask if self._is_padded else None
+        self.logits, self.cache = next_logits(self._model, ids, positions, padding, self.cache)
 
 
 @cache

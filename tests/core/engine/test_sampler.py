@@ -5,7 +5,14 @@ from unittest.mock import Mock
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, BloomConfig, Llama4TextConfig, Qwen2Config
+from transformers import (
+    AutoModelForCausalLM,
+    BloomConfig,
+    FalconMambaConfig,
+    Llama4TextConfig,
+    MiniMaxConfig,
+    Qwen2Config,
+)
 
 from core.engine import sampler
 from core.engine.kernel_choice import KernelChoice, Kernels
@@ -50,7 +57,7 @@ def inputs_of(model):
 @pytest.fixture
 def probed(tiny):
     model = load(tiny())
-    sample(model, [[9]], [(0,)], Sampling(1, [], str), 8)
+    sample(model, [[9, 10]], [(0,)], Sampling(1, [], str), 1)
     return model
 
 
@@ -126,6 +133,29 @@ def test_a_model_with_attention_of_its_own_takes_the_plain_path_and_says_so_once
     model = AutoModelForCausalLM.from_config(BloomConfig(vocab_size=340, n_head=4)).eval()
     [notice] = check_against_the_model(model)
     assert "attention interface" in notice and "plain path" in notice
+
+
+def test_a_model_that_forgets_its_state_between_pieces_has_its_prompts_read_whole():
+    torch.manual_seed(0)
+    config = FalconMambaConfig(vocab_size=340, hidden_size=32, num_hidden_layers=2)
+    [notice] = check_against_the_model(AutoModelForCausalLM.from_config(config).eval())
+    assert "reads this model's prompts whole" in notice
+
+
+def test_a_rotary_embedding_that_depends_on_the_longest_row_is_named_once(tiny):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model, notices = load(tiny(), rope_parameters=rope, max_position_embeddings=16), []
+    for tokens, expected in ((15, 0), (16, 1), (17, 1)):
+        sample(model, [[9]], [(0,)], Sampling(tokens, [], str), 8, notify=notices.append)
+        assert len(notices) == expected
+    assert "Past 16 tokens" in notices[0]
+
+
+def test_a_model_whose_cache_cannot_be_reordered_writes_one_completion_at_a_time():
+    torch.manual_seed(0)
+    config = MiniMaxConfig(**SIZES, vocab_size=340, head_dim=16, num_local_experts=2)
+    plain, alone = check_against_the_model(AutoModelForCausalLM.from_config(config).eval())
+    assert "MiniMaxCache" in plain and "one at a time" in alone
 
 
 def test_a_model_that_caches_compressed_keys_takes_the_plain_path(published):
