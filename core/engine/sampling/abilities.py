@@ -11,7 +11,7 @@ from core.engine.patching import Patch
 from core.engine.sampling.graphs import can_replay
 from core.engine.sampling.probe import DecodingProbe
 from core.engine.sampling.requests import SamplerLimits
-from core.engine.support import _steady_context
+from core.engine.support import steady_context
 from core.models.heads import unwrapped
 
 # Gives every rank of a sharded model the first rank's tensor, so that they all act alike.
@@ -70,7 +70,7 @@ class SamplerAbilities:
 
     def check_length(self, tokens: int) -> None:
         """Gives notice if rows of this length would change the positions' encoding for all rows."""
-        if tokens > (context := _steady_context(unwrapped(self._model).config.get_text_config())):
+        if tokens > (context := steady_context(unwrapped(self._model).config.get_text_config())):
             self._say(
                 f"Past {context} tokens this model's rotary embedding depends on the longest row "
                 "of a pass, so a completion can then depend on the rows beside it. To avoid that, "
