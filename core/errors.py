@@ -4,41 +4,47 @@ import difflib
 import traceback
 from collections.abc import Iterable
 
+from core.fixes import Fix, fixes_of, propose
+
 
 class TuneryError(Exception):
-    """A fault whose message names the cause and the mend.
+    """An error whose message names the cause and the fix.
 
-    `code` is a stable word for programs; `param` is the field at fault, such as `lora.targets`.
+    `code` is a stable word for programs, and `param` is the field at fault, such as `lora.targets`.
+    `fixes` are the settings that the message proposes: see `core.fixes`.
     """
 
-    def __init__(self, message: str, *, code: str, param: str | None = None) -> None:
+    def __init__(
+        self, message: str, *, code: str, param: str | None = None, fixes: Iterable[Fix] = ()
+    ) -> None:
         super().__init__(message)
         self.message = message
         self.code = code
         self.param = param
+        self.fixes = [*fixes_of([message]), *fixes]
 
     def __str__(self) -> str:
         return self.message  # callers add context to it on the way up
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence, after a space, that offers the nearest known name; empty if none is near."""
+    """Returns a space and a sentence that offers the nearest known name, or "" if none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.6)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
 def unsupported(param: str, message: str) -> TuneryError:
-    """A setting that cannot be honoured, and so is refused."""
+    """Returns the error that refuses a setting which cannot be honoured."""
     return TuneryError(message, code="unsupported_setting", param=param)
 
 
-# By words: safetensors gives no error number, and torch.save has words of its own.
+# These libraries give no error number or type, so their messages are all that there is to go by.
 _DISK_FULL = ("No space left on device", "Disk quota exceeded", "disk is full", "unexpected pos")
 _NO_MEMORY = ("MemoryError", "can't allocate memory", "out of memory")
 
 
 def explain(error: BaseException) -> TuneryError:
-    """Any exception, as the best message that can be given for it."""
+    """Turns any exception into the most helpful error that can be given for it."""
     if isinstance(error, TuneryError):
         return error
     causes = "".join(traceback.format_exception_only(error))
@@ -50,8 +56,12 @@ def explain(error: BaseException) -> TuneryError:
         )
     if any(words in causes for words in _NO_MEMORY):
         return TuneryError(
-            "The job ran out of memory. Lower training.micro_batch_tokens or max_length, set "
-            'training.activation_checkpointing, or set "quantization": "nf4".',
+            (
+                "The job ran out of memory. Lower training.micro_batch_tokens or max_length, "
+                "set training.activation_checkpointing, or set "
+                + propose("quantization", "nf4")
+                + "."
+            ),
             code="out_of_memory",
         )
     return TuneryError(

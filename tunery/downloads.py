@@ -107,6 +107,7 @@ def _check_names_are_free(files: list[Wanted], folder: Path, overwrite: bool) ->
             raise TuneryError(
                 f"{path} exists, with other content. Choose another place, or allow overwriting.",
                 code="file_exists",
+                param="overwrite",
             )
 
 

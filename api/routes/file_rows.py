@@ -14,6 +14,7 @@ from starlette.concurrency import run_in_threadpool
 from api.http.dependencies import Caller, TheService
 from api.routes.files import FileId
 from core.errors import TuneryError
+from core.protocol.tasks import Failed
 from core.spec.base import Record
 from core.store.accounts import find
 from core.store.tables import File
@@ -73,7 +74,7 @@ async def show_rows(
     async with _readers:
         answer = await run_in_threadpool(_read, path, wanted)
     if error := answer.get("error"):
-        raise TuneryError(error["message"], code=error["code"])
+        raise Failed(**error | {"param": None}).as_error()
     return FileRows(**answer)
 
 

@@ -17,6 +17,7 @@ from api.schemas.jobs import Page, PendingPlan, PlanView
 from api.schemas.plans import PlanEntry
 from api.views.jobs import error_view
 from core.errors import TuneryError
+from core.protocol.tasks import Failed
 from core.service import Service
 from core.spec.grader_trial import GraderTrialResult
 from core.spec.plan import ModelModules
@@ -166,9 +167,7 @@ async def _wait(request: Request, service: Service, user: User, plan_id: str) ->
 
 def _answer(plan: PlanRequest) -> Any:
     if plan.error:
-        error = TuneryError(
-            plan.error["message"], code=plan.error["code"], param=plan.error["param"]
-        )
+        error = Failed(**plan.error).as_error()
         is_ours = error_type(error.code) == "server_error" and error.code != "disk_full"
         return error_response(error, 500 if is_ours else 422)
     if plan.status == "succeeded" and plan.result:

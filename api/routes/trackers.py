@@ -6,6 +6,7 @@ from fastapi.responses import StreamingResponse
 from api.http import downloads
 from api.http.dependencies import Caller, JobId, TheService
 from core.errors import TuneryError
+from core.fixes import propose
 from core.protocol.trackers import EVENT_FILE, Position
 from core.store.accounts import find
 from core.store.tables import Feed, Job
@@ -28,8 +29,11 @@ def download_tensorboard(
     size = Position.model_validate(feed.position).file_bytes if feed else 0
     if not (size and (folder / EVENT_FILE).is_file()):
         raise TuneryError(
-            'A job has TensorBoard events once it runs with "trackers": ["tensorboard"]. This one '
-            "has none.",
+            (
+                "A job has TensorBoard events once it runs with "
+                + propose("trackers", ["tensorboard"])
+                + ". This one has none."
+            ),
             code="not_found",
         )
     size = min(size, (folder / EVENT_FILE).stat().st_size)

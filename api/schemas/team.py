@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, ConfigDict, Field
 
 from api.schemas.jobs import WaitReason
+from core.fixes import propose
 from core.spec.base import Record, Section, invalid
 from core.spec.hardware import Device
 from core.spec.resources import Priority
@@ -23,7 +24,9 @@ def _check_name(name: str) -> str:
         "`._@-`. It starts with a letter or a digit."
     )
     nearest = re.sub(r"[^A-Za-z0-9._@-]+", "-", name).strip("._@-")[:64]
-    raise invalid(None, problem + (f' You could use "name": "{nearest}".' if nearest else ""))
+    if nearest:
+        problem += " You could use " + propose("name", nearest) + "."
+    raise invalid(None, problem)
 
 
 class Limits(Section):

@@ -37,6 +37,7 @@ from core.data.template import (
     leading_bos,
     thinking_switches,
 )
+from core.fixes import propose
 from core.spec.vocabulary import Vocabulary
 
 
@@ -122,9 +123,10 @@ class ChatFormat:
         header = stem if whole.startswith(stem) else self._header_in_history
         if not whole.startswith(header):
             raise RowError(
-                f"At inference the chat template opens a reply with {prompt[-40:]!r}, and where "
-                'this reply starts in the conversation cannot be found. Set "chat_template": '
-                '"chatml".'
+                f"At inference the chat template opens a reply with {prompt[-40:]!r}, and "
+                "where this reply starts in the conversation cannot be found. Set "
+                + propose("chat_template", "chatml")
+                + "."
             )
         return self._after_thought(whole[len(header) :], reasoning, thought)
 
@@ -159,11 +161,13 @@ class ChatFormat:
                 other.turn(messages, tools)
             except RowError:
                 continue
-            message = f'{problem} Set "chat_template_args": {json.dumps({name: value})}.'
+            message = f"{problem} Set " + propose("chat_template_args", {name: value}) + "."
             if has_default(self._tokenizer, name):
                 raise RowError(message)
             raise ThinkingIsOff(message, {name: value})
-        raise RowError(f'{problem} Set "chat_template": "chatml", which keeps all text.')
+        raise RowError(
+            f"{problem} Set " + propose("chat_template", "chatml") + ", which keeps all text."
+        )
 
     @cached_property
     def _header_in_history(self) -> str:
@@ -242,7 +246,8 @@ def _check_holds(rendered: str, texts: list[str], what: str) -> None:
         elif not _holds(rendered, text):
             raise RowError(
                 f"The chat template leaves part of the {what} out. Set "
-                '"chat_template": "chatml", which keeps all text.'
+                + propose("chat_template", "chatml")
+                + ", which keeps all text."
             )
 
 

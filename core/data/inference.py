@@ -1,6 +1,5 @@
 """A request's conversation as the ids that training made of such a row, and back from ids."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -19,6 +18,7 @@ from core.data.shapes.turns import parse_turns
 from core.data.template import RowError
 from core.data.tokens import tokenize
 from core.errors import TuneryError, unsupported
+from core.fixes import fixes_of
 from core.spec.vocabulary import Vocabulary
 
 _PROMPT_ENDING = 200  # tokens, which hold any marker that opens a thought
@@ -111,5 +111,9 @@ def blaming(param: str) -> Iterator[None]:
 
 
 def _cause(message: str) -> str:
-    fix = " Change the request, or train with another `chat_template`."
-    return re.sub(r' (Fix|Set) [^.]*"chat_template": "chatml".*', fix, message)
+    """Replaces a message's last sentence if it proposes a template, which a request cannot set."""
+    for fix in fixes_of([message]):
+        if fix.field == "chat_template":
+            cause = message.rpartition(fix.quote)[0].rpartition(". ")[0]
+            return f"{cause}. Change the request, or train with another `chat_template`."
+    return message

@@ -11,7 +11,7 @@ from typing import Any
 
 from core.data.example import BadRow, Row
 from core.data.readers import read_file
-from core.errors import explain
+from core.protocol.tasks import Failed
 from core.spec.data import DataSpec
 
 CELL_CHARACTERS = 500
@@ -47,8 +47,7 @@ def main() -> None:
         data = DataSpec(**asked["data"])
         answer = peek(Path(asked["path"]), data, set(asked["lines"]), asked["limit"])
     except Exception as error:
-        known = explain(error)
-        answer = {"error": {"message": _text(known.message), "code": known.code}}
+        answer = {"error": Failed.of(error).model_dump()}
     json.dump(answer, sys.stdout)
 
 

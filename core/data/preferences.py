@@ -17,6 +17,7 @@ from core.data.tokens import (
     tokenize,
 )
 from core.errors import TuneryError
+from core.fixes import propose
 from core.spec.data_summary import Side
 
 MAX_RANKED = 32
@@ -80,8 +81,12 @@ class _SidesEncoder:
         if any(len(side.examples[0]) > 1 for side in sides):
             return LeftOut(
                 example.line,
-                "A side has several replies, and the chat template rewrites earlier ones, so it "
-                'is not one sequence. Keep one reply a side, or set "chat_template": "chatml".',
+                (
+                    "A side has several replies, and the chat template rewrites earlier ones, so "
+                    "it is not one sequence. Keep one reply a side, or set "
+                    + propose("chat_template", "chatml")
+                    + "."
+                ),
             )
         examples = self.examples_of(example, [side.examples[0][0] for side in sides])
         equal = "Its sides are equal, so it shows no preference."

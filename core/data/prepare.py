@@ -18,11 +18,17 @@ from core.data.token_file import TokenWriter
 from core.data.tokens import Encoded, LeftOut, RowEncoder
 from core.data.usage import JUDGED_KINDS, Usage
 from core.errors import TuneryError
+from core.fixes import fixes_of, propose
 from core.protocol.tasks import PlanTask
 from core.spec.data import DataSource, DataSpec
 from core.spec.data_summary import DataSummary, Source
 from core.spec.job import TrainingSpec
 
+TO_SKIP_BAD_ROWS = (
+    " To leave such rows out, set "
+    + propose("data.on_bad_row", "skip", '"on_bad_row": "skip" under "data"')
+    + "."
+)
 _BATCH_ROWS = 512
 _BATCH_CHARACTERS = 2**20
 
@@ -121,8 +127,7 @@ class DataPass:
         for given, row in zip(batch, self._encoder.encode(batch), strict=True):
             if isinstance(row, BadRow) and self._data.on_bad_row == "fail":
                 raise TuneryError(
-                    f"Row at line {row.line}: {row.reason} To leave such rows out, set "
-                    '"on_bad_row": "skip" under "data".',
+                    f"Row at line {row.line}: " + row.reason + TO_SKIP_BAD_ROWS,
                     code="invalid_row",
                 )
             if isinstance(row, Encoded):
@@ -149,6 +154,7 @@ class DataPass:
         return TuneryError(
             f"No row of data.{name} can be used. {why or 'It has no rows.'}",
             code="no_usable_rows",
+            fixes=fixes_of(r.reason for r in rejections[:3]),
             param=f"data.{name}",
         )
 

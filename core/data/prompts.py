@@ -1,6 +1,5 @@
 """Prompts for RL as tokens, each with what its graders will read."""
 
-import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +9,7 @@ from core.data.example import BadRow, Example, Message
 from core.data.preferences import wrong_shape
 from core.data.template import RowError
 from core.data.tokens import Encoded, Encoder, LeftOut, Sequence, tokenize
+from core.fixes import propose
 
 _TOO_LONG = (
     "Its prompt leaves less than algorithm.max_new_tokens within training.max_length. Raise that, "
@@ -92,12 +92,13 @@ class WithoutPrefills:
             return example
         if example.messages[-1]["role"] != "assistant":
             return example
-        mapping = json.dumps({"messages": example.origins[-1].path[0]}, ensure_ascii=False)
+        mapping = {"messages": example.origins[-1].path[0]}
         return BadRow(
             example.line,
             "Its prompt ends with an assistant's turn, and sampling cannot continue such a "
             "prefill. Remove that turn or, if it is the reference for the graders, set "
-            f'"columns": {mapping}.',
+            + propose("data.columns", mapping)
+            + ".",
         )
 
 

@@ -64,6 +64,7 @@ class Tally:
         rejection = self._rejections.setdefault(
             (source, reason), Rejection(source=source, reason=reason, rows=0, lines=[])
         )
+        rejection.reason = reason  # Validation has dropped the fixes that the text carries.
         rejection.rows += 1
         if len(rejection.lines) < LISTED or self.summary.rows.rejected <= LISTED_LINES:
             rejection.lines.append(line)

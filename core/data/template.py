@@ -11,6 +11,7 @@ import jinja2
 from transformers import PreTrainedTokenizerBase
 
 from core.errors import TuneryError, did_you_mean
+from core.fixes import propose
 
 SHIPPED = {
     path.stem: path for path in sorted((Path(__file__).parent / "templates").glob("*.jinja"))
@@ -142,7 +143,9 @@ def render(
         raise bad_template(f"ran for over {RENDER_SECONDS:g} s on one row") from error
     except Exception as error:
         raise RowError(
-            f'The chat template refuses it: {error}. Fix the row, or set "chat_template": "chatml".'
+            f"The chat template refuses it: {error}. Fix the row, or set "
+            + propose("chat_template", "chatml")
+            + "."
         ) from error
     if len(text) > MAX_RENDERED_CHARACTERS:
         raise bad_template(f"wrote over {MAX_RENDERED_CHARACTERS:,} characters for one row")
@@ -151,7 +154,11 @@ def render(
 
 def bad_template(problem: str) -> TuneryError:
     return TuneryError(
-        f'The chat template {problem}. Fix it, or set "chat_template": "chatml".',
+        (
+            f"The chat template {problem}. Fix it, or set "
+            + propose("chat_template", "chatml")
+            + "."
+        ),
         code="invalid_template",
         param="chat_template",
     )

@@ -15,6 +15,7 @@ from core.data.shapes.tools import has_undeclared_null
 from core.data.shapes.values import is_blank
 from core.data.template_drops import INLINE_REASONING, TemplateDrops
 from core.data.usage_report import BOOKKEEPING, UsageReport
+from core.fixes import propose
 from core.spec.data_summary import Source
 from core.spec.grader_inputs import GraderInputs, grader_inputs, template_names
 from core.spec.grader_texts import split_path
@@ -23,7 +24,7 @@ from core.spec.objective import DataKind
 
 JUDGED_KINDS = ("pairs", "conversation_pairs", "labelled")
 
-_USE_CHATML = 'To keep it, set "chat_template": "chatml".'
+_USE_CHATML = "To keep it, set " + propose("chat_template", "chatml") + "."
 _DROPPED = "The chat template leaves this out of some turns, as many do with text beside a call."
 _EARLIER_REASONING = (
     "The chat template leaves out the reasoning of earlier turns that are not trained, as it does "
@@ -38,8 +39,11 @@ _DROPPED_BY_TEMPLATE = {
     ),
     "tools": (
         "The chat template does not read tools from a system turn.",
-        "Move them to a `tools` column, and use a template that writes tools, such as "
-        '"chat_template": "chatml".',
+        (
+            "Move them to a `tools` column, and use a template that writes tools, such as "
+            + propose("chat_template", "chatml")
+            + "."
+        ),
     ),
     "reasoning_content": _EARLIER_REASONING,
     INLINE_REASONING: _EARLIER_REASONING,
@@ -58,7 +62,7 @@ _NOT_TAKEN = {
     "replies": ("This algorithm trains on the best reply alone.", USE_PAIRS),
     "labelled": (
         "This algorithm takes only the best and the worst reply of a ranking.",
-        'To learn from all of them, set "algorithm": "dpo".',
+        ("To learn from all of them, set " + propose("algorithm", "dpo") + "."),
     ),
     "prompts": (
         "The model writes its own answers here, and graders get only the text of the best reply.",
@@ -72,8 +76,10 @@ _UNGRADED_REPLY = (
 _READ_IN_PART = "Graders read other keys of the same column, and the model sees none of it."
 _FOR_PLUGINS = "The model never sees such columns. Only a plug-in grader may read them."
 _REPLIES_IN_PROMPT = (
-    "the prompt holds turns of the assistant, and they are trained like the completion. If they "
-    'are only examples or context, set "train_on": "last_turn" under "data".'
+    "the prompt holds turns of the assistant, and they are trained like the "
+    "completion. If they are only examples or context, set "
+    + propose("data.train_on", "last_turn", '"train_on": "last_turn" under "data"')
+    + "."
 )
 _NULL_ARGUMENTS = (
     "a tool call is trained with null arguments. Arrow and `datasets` add such nulls when they pad "
@@ -128,7 +134,7 @@ class Usage:
         if graded.plugins:
             return piece._replace(reason=_FOR_PLUGINS)
         if self.kind == "prompts":
-            return piece._replace(fix=f"{piece.fix} {_how_to_grade(piece.path)}")
+            return piece._replace(fix=piece.fix + " " + _how_to_grade(piece.path))
         return piece
 
     def _sides_taken(self, example: Example) -> list[list[Message]]:

@@ -52,9 +52,9 @@ class UsageReport:
             if not piece.is_bookkeeping:
                 by_reason.setdefault(piece.reason, []).append(piece)
         for reason, alike in by_reason.items():
-            yield f"Not used: {_named(alike)}. {reason} {alike[0].fix}"
+            yield f"Not used: {_named(alike)}. {reason} " + alike[0].fix
         for caution, rows in self._cautions.items():
-            yield f"In {_rows(rows)} (first at {self._first_seen[caution]}), {caution}"
+            yield f"In {_rows(rows)} (first at {self._first_seen[caution]}), " + caution
         if bookkeeping := [piece for piece in pieces if piece.is_bookkeeping]:
             yield f"Ids, timestamps and the like are not used: {_named(bookkeeping)}."
 
@@ -73,6 +73,8 @@ class UsageReport:
                 fix=piece.fix[:2000],
                 is_bookkeeping=piece.reason == BOOKKEEPING[0] or is_bookkeeping(piece.path[-1]),
             )
+            if len(piece.fix) <= 2000:  # Validation has dropped the fixes that the text carries.
+                self._pieces[key].fix = piece.fix
             is_column = len(piece.path) == 1
             self._sizes[key] = len(str(example.columns.get(piece.path[0]))) if is_column else 0
         return key

@@ -18,6 +18,7 @@ from core.data.template import (
     leading_bos,
 )
 from core.errors import TuneryError, unsupported
+from core.fixes import propose
 from core.models.families import FAMILIES, Family
 from core.spec.job import JobSpec
 from core.spec.plan import Head
@@ -123,7 +124,11 @@ def _set_special_tokens(
         tokenizer.add_special_tokens({"eos_token": own_eos} if own_eos else {})
     if tokenizer.eos_token is None:
         raise TuneryError(
-            'The model has no end-of-sequence token. Name one: "special_tokens": {"eos": "</s>"}.',
+            (
+                "The model has no end-of-sequence token. Name one: "
+                + propose("special_tokens", {"eos": "</s>"})
+                + "."
+            ),
             code="missing_token",
             param="special_tokens.eos",
         )

@@ -16,6 +16,7 @@ from transformers import (
 )
 
 from core.errors import TuneryError, did_you_mean
+from core.fixes import propose
 from core.models.families import is_encoder, read_both_ways, reads_both_ways
 from core.models.heads import has_score_head, is_multimodal, model_class
 from core.models.layouts import CheckpointLayout, published_in
@@ -26,8 +27,8 @@ from core.spec.plan import Head, ModelSource
 _FIXED = {"architectures", "auto_map", "dtype", "model_type", "quantization_config", "vocab_size"}
 _FIXED |= {"diffusion_family", "is_causal", "mask_token_id"}
 IS_DIFFUSION = (
-    "is a diffusion model: it reads in both directions, so a causal algorithm would show it the "
-    'tokens that it is asked for. Set "algorithm": "diffusion"'
+    "is a diffusion model: it reads in both directions, so a causal algorithm "
+    "would show it the tokens that it is asked for. Set " + propose("algorithm", "diffusion")
 )
 _ITS_OWN_CODE = "The operator can allow that by adding it to TUNERY_REMOTE_CODE on the workers."
 
@@ -144,7 +145,7 @@ def skeleton(source: ModelSource, config: PreTrainedConfig, head: Head) -> PreTr
     if problem := _unfit_for(head, source, config):
         built_for = "".join(config.architectures or []) or config.model_type
         raise TuneryError(
-            f"'{source.name}' ({built_for}) {problem}", code="unsupported_model", param="model"
+            f"'{source.name}' ({built_for}) " + problem, code="unsupported_model", param="model"
         )
     config = copy.deepcopy(config)
     if head == "score":
@@ -174,7 +175,7 @@ def not_for_text(source: ModelSource, model: PreTrainedModel, why: str) -> Tuner
 
 def _unfit_for(head: Head, source: ModelSource, config: PreTrainedConfig) -> str | None:
     if head != "masks" and reads_both_ways(config) and not has_score_head(config):
-        return f"{IS_DIFFUSION}."
+        return IS_DIFFUSION + "."
     if head == "score":
         can_score = source.remote_code or type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
         if can_score and not config.is_encoder_decoder:
@@ -186,7 +187,11 @@ def _unfit_for(head: Head, source: ModelSource, config: PreTrainedConfig) -> str
     if is_encoder(config):
         built_for = "".join(config.architectures or ["ForMaskedLM"])
         if head == "tokens":
-            return f'is not a causal language model. {decoder}, or set "algorithm": "diffusion".'
+            return (
+                f"is not a causal language model. {decoder}, or set "
+                + propose("algorithm", "diffusion")
+                + "."
+            )
         if "ForMaskedLM" not in built_for and built_for != "BertForPreTraining":
             return (
                 "has no masked-LM head, so it cannot predict tokens. Choose the model that it was "

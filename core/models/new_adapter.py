@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from core.errors import TuneryError, unsupported
+from core.fixes import propose
 from core.models.families import is_encoder
 from core.models.heads import PEFT_TASKS, head_of, is_multimodal, score_modules
 from core.models.loading import is_tied
@@ -42,8 +43,12 @@ def _check_ends_spared(model: PreTrainedModel, lora: LoraSpec) -> None:
         if named := [name for name in names if any(is_named(full, name) for full in holders)]:
             raise unsupported(
                 f"lora.{field}",
-                f"An adapter cannot train '{named[0]}', since an encoder's embedding is also its "
-                'output head. Leave it out, or train all weights with "lora": null.',
+                (
+                    f"An adapter cannot train '{named[0]}', since an encoder's embedding is also "
+                    "its output head. Leave it out, or train all weights with "
+                    + propose("lora", None)
+                    + "."
+                ),
             )
 
 

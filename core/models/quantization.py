@@ -9,6 +9,7 @@ from transformers.quantizers.base import get_keys_to_not_convert
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from core.errors import TuneryError
+from core.fixes import propose
 from core.models import hub_kernels  # noqa: F401
 from core.models.heads import head_of, unquantized_modules
 from core.models.parts import fused_experts, towers
@@ -45,9 +46,11 @@ def stored_quantization(config: PreTrainedConfig) -> FourBit | EightBit | None:
         threshold = stored.get("llm_int8_threshold", 6.0)
         return EightBit(method="int8", outlier_threshold=threshold, skip_modules=skipped)
     raise TuneryError(
-        f"The model is quantised with {stored.get('quant_method')}; of quantised checkpoints, only "
-        "those in MXFP4, in FP8 and of bitsandbytes can be trained and merged. Name the original, "
-        'with "quantization": "nf4".',
+        (
+            f"The model is quantised with {stored.get('quant_method')}; of quantised "
+            "checkpoints, only those in MXFP4, in FP8 and of bitsandbytes can be trained "
+            "and merged. Name the original, with " + propose("quantization", "nf4") + "."
+        ),
         code="unsupported_model",
         param="model",
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from transformers import PreTrainedModel
 
 from core.errors import TuneryError, unsupported
+from core.fixes import propose
 from core.models import parts
 from core.models.modules import check_names, names_expert, weighted_modules
 from core.models.parts import is_named, is_separate_expert
@@ -85,8 +86,11 @@ def _expert_rank(
 def _refusal_of(field: str) -> TuneryError:
     return unsupported(
         f"lora.{field}",
-        f"peft cannot apply lora.{field} to this model's experts, whose matrices are stacked in "
-        f'one tensor. Leave lora.{field} out, or adapt other layers only, with "experts": 0.',
+        (
+            f"peft cannot apply lora.{field} to this model's experts, whose matrices are "
+            f"stacked in one tensor. Leave lora.{field} out, or adapt other layers only, "
+            "with " + propose("lora.experts", 0) + "."
+        ),
     )
 
 
@@ -96,5 +100,9 @@ def _nothing_to_adapt(lora: LoraSpec, names_experts: bool) -> TuneryError:
     if names_experts:
         problem = "names only experts, which lora.experts leaves frozen. Change one of the two."
     else:
-        problem = 'finds no linear layer in this model. Train all weights with "lora": null.'
-    return unsupported("lora.targets", f"lora.targets {problem}")
+        problem = (
+            "finds no linear layer in this model. Train all weights with "
+            + propose("lora", None)
+            + "."
+        )
+    return unsupported("lora.targets", "lora.targets " + problem)

@@ -1,12 +1,14 @@
 """What passes between a worker and its child processes: a task in, messages out."""
 
+import operator
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from core.errors import explain
+from core.errors import TuneryError, explain
+from core.fixes import Fix
 from core.spec.base import Record
 from core.spec.hardware import Device, MeasuredPeak
 from core.spec.plan import Plan
@@ -219,13 +221,17 @@ class Failed(BaseModel):
     message: str
     code: str
     param: str | None = None
+    fixes: list[Fix] = Field([], exclude_if=operator.not_)
+
+    def as_error(self) -> TuneryError:
+        return TuneryError(self.message, code=self.code, param=self.param, fixes=self.fixes)
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
         known = explain(error)
         # SQL refuses NUL, and JSON half a surrogate pair; a message may quote either from a file.
         message = known.message.replace("\0", "\\0").encode(errors="backslashreplace").decode()
-        return cls(message=message, code=known.code, param=known.param)
+        return cls(message=message, code=known.code, param=known.param, fixes=known.fixes)
 
 
 Update = Note | TrainingStarted | StepDone | HeldOutMeasured | CheckpointSaved | MemoryRanOut

@@ -114,7 +114,7 @@ def find(
     if row is None:
         noun = _NOUNS[table]
         raise TuneryError(
-            f"There is no {noun} '{row_id[:100]}'. Give the `id` that POST /v1/{noun}s answered.",
+            f"There is no {noun} '{row_id[:100]}'. GET /v1/{noun}s lists them.",
             code="invalid_reference" if param else "not_found",
             param=param,
         )

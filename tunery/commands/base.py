@@ -88,6 +88,8 @@ def fail(error: TuneryError) -> NoReturn:
         emit_error(error)
     with _printing_last_words(sys.stderr):
         message = with_flags(as_commands(error.message), error.fixes)
+        if error.param == "overwrite":
+            message += " The flag for that is --overwrite."
         output.complain(message, is_fault=exit_code(error) < CANCELLED)
     sys.exit(exit_code(error))
 

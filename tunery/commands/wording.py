@@ -9,21 +9,21 @@ from typing import Any
 from tunery.commands.flags import FLAGS
 
 _KEYWORDS = ("null", "true", "false")
-_MENDS = {
-    r"Give the `id` that POST /v1/(jobs|files) answered": r"`tunery \1` lists them",
-    r"GET /v1/(users|workers) lists them": r"`tunery \1 list` lists them",
-    r"from GET /v1/keys": "from `tunery keys list`",
-    r"a file id from POST /v1/files": "a local file, an upload's id",
-    r"see GET /v1/jobs/\{id\}/checkpoints": "see `tunery show JOB`",
+# The command for each route that a message may name. Routes are public, and sentences may change.
+_COMMANDS = {
+    r"GET /v1/(jobs|files|plans)": r"`tunery \1`",
+    r"GET /v1/(users|workers|keys)": r"`tunery \1 list`",
+    r"GET /v1/jobs/\{id\}/checkpoints": "`tunery show JOB`",
+    r"POST /v1/files": "`tunery files upload` or a local file",
     r"POST /v1/jobs/\{id\}/retry": "`tunery retry JOB`",
-    r"PATCH /v1/jobs/\{id\}(, and retry it| first)": "`tunery retry JOB --time-limit SECONDS`",
-    r"or allow overwriting": "or give --overwrite",
+    r"PATCH /v1/jobs/\{id\}": "`tunery retry JOB --time-limit SECONDS`",
 }
 
 
 def as_commands(message: str, job_id: str = "JOB") -> str:
-    for route, command in _MENDS.items():
-        message = re.sub(route, command.replace("JOB", job_id), message)
+    """Returns the message with each route that it names written as the command that calls it."""
+    for route, command in _COMMANDS.items():
+        message = re.sub(rf"{route}(?![\w/])", command.replace("JOB", job_id), message)
     return message
 
 

@@ -122,7 +122,7 @@ class Supervisor(Generic[Leased]):
         if isinstance(outcome, Failed):
             if self.job_id:
                 self._log(f"{outcome.message}\n".encode())
-            raise TuneryError(outcome.message, code=outcome.code, param=outcome.param)
+            raise outcome.as_error()
         if isinstance(outcome, Stopped):
             raise Interrupted
         return outcome

@@ -16,10 +16,10 @@ const ROUTES = [
   [/Retry it: POST \S+\/retry/, "Press Retry"],
   [/POST \S+\/evaluate runs it again/, "Evaluate again, on the Report tab, repeats it"],
   [/see GET \S+\/checkpoints/, "see the job's Checkpoints tab"],
-  [/Give the `id` that POST \/v1\/(\w+) answered/, "Choose one from the list of $1"],
   [/Give an `id` from GET \/v1\/keys/, "Choose one from the list of keys"],
   [/GET \/v1\/users lists them/, "The Users page lists them"],
   [/GET \/v1\/workers lists them/, "The Queue page lists them"],
+  [/GET \/v1\/(\w+) lists them/, "Choose one from the list of $1"],
   [/ in GET \/v1\/models/, " any more"],
   [
     /Give a file id from POST \/v1\/files, .*?…\}\./,

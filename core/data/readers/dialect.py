@@ -13,6 +13,7 @@ from core.data.readers.delimited import Dialect, split_records
 from core.data.readers.table import Record
 from core.data.shapes.faults import brief, listed
 from core.errors import TuneryError
+from core.fixes import propose
 from core.spec.data import DataSpec
 
 _DELIMITERS = ",\t;|"
@@ -68,9 +69,13 @@ def find_dialect(head: str, data: DataSpec) -> Dialect | None:
     _check_unambiguous(best, tables)
     if not is_declared and not best.expected and not table.could_be_header(best.header):
         raise TuneryError(
-            f"The file looks like a table without a header: line {best.header.line} starts with "
-            f"{brief(best.header.filled[0])}. Add a first row that names the columns, such as "
-            "prompt and completion. If the file is plain text, set data.format to text.",
+            (
+                f"The file looks like a table without a header: line {best.header.line} starts "
+                f"with {brief(best.header.filled[0])}. Add a first row that names the "
+                "columns, such as prompt and completion. If the file is plain text, set "
+                + propose("data.format", "text", "data.format to text")
+                + "."
+            ),
             code="invalid_header",
         )
     return best.dialect

@@ -13,6 +13,7 @@ from core.data.readers.dialect import find_dialect
 from core.data.readers.json_rows import looks_like_json, read_json
 from core.data.readers.workbook import read_workbook
 from core.errors import TuneryError
+from core.fixes import propose
 from core.spec.data import DataSpec
 
 _HEAD_CHARACTERS = 1 << 18
@@ -80,15 +81,17 @@ def _read_text(
         return read_json(file, note)
     if data.format is None and _MARKUP.match(head):
         raise _unsupported(
-            "The file is a web page or XML, as a failed download leaves. To train on its markup, "
-            "set data.format to text."
+            "The file is a web page or XML, as a failed download leaves. To train on its "
+            "markup, set " + propose("data.format", "text", "data.format to text") + "."
         )
     if dialect := find_dialect(head, data):
         return read_delimited(file, dialect, data, note)
     if head.strip():
         note(
-            "The file is neither JSON nor a table with a header, so it is read as one plain text "
-            "document. Set data.format to lines for one document a line, or to csv for a table."
+            "The file is neither JSON nor a table with a header, so it is read as one "
+            "plain text document. Set "
+            + propose("data.format", "lines", "data.format to lines")
+            + " for one document a line, or to csv for a table."
         )
     return plain.read_sections(file)
 
@@ -103,4 +106,4 @@ def _head(file: TextFile) -> str:
 
 
 def _unsupported(cause: str) -> TuneryError:
-    return TuneryError(f"{cause} Upload {_FORMATS}.", code="unsupported_format")
+    return TuneryError(cause + f" Upload {_FORMATS}.", code="unsupported_format")

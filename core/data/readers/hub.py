@@ -15,6 +15,7 @@ from core.data.readers.arrow import BATCH_ROWS, read_batches
 from core.data.readers.files import read_records
 from core.data.shapes.faults import listed
 from core.errors import TuneryError, did_you_mean
+from core.fixes import propose
 from core.spec.data import DataSpec, HubData
 
 _HUB_ID = re.compile(r"(?!buckets/)\w[\w.-]*/\w[\w.-]*")
@@ -44,9 +45,10 @@ def read_hub(
             and not (data and data.format)
         ):
             note(
-                "Each line of the text files is read as a document of its own, and blank lines are "
-                'dropped. To keep each file whole, set "format": "text" under "data"; to confirm '
-                'lines, set "lines".'
+                "Each line of the text files is read as a document of its own, and blank "
+                "lines are dropped. To keep each file whole, set "
+                + propose("data.format", "text", '"format": "text" under "data"')
+                + '; to confirm lines, set "lines".'
             )
         if files and _is_plain(builder, files):
             rows = _read_files(builder, files, data or DataSpec(train=source), note)

@@ -16,6 +16,7 @@ from core.data.shapes.suggest import suggest_columns
 from core.data.shapes.tools import drop_padded_arguments
 from core.data.shapes.turns import is_conversation, is_turn
 from core.data.shapes.values import as_text
+from core.fixes import propose
 from core.spec.data import DataSpec
 
 # The shape is decided once. Row by row, a row that lost its reply would pass as a prompt.
@@ -119,13 +120,17 @@ def _readings(layout: RowLayout, sample: Sample, data: DataSpec) -> Iterator[str
     guessed = {role for role in columns if not getattr(data.columns, role, None)}
     if "input" in guessed and layout.shape != "alpaca" and fold(columns["prompt"]) != "instruction":
         yield (
-            f"'{columns['input']}' follows '{columns['prompt']}' in each prompt, after a blank "
-            'line. Arrange them with data.prompt_template, or set "input": "" in data.columns.'
+            f"'{columns['input']}' follows '{columns['prompt']}' in each prompt, after a "
+            "blank line. Arrange them with data.prompt_template, or set "
+            + propose("data.columns.input", "", '"input": "" in data.columns')
+            + "."
         )
     if "label" in guessed and not sample.mostly(columns["label"], lambda v: isinstance(v, bool)):
         yield (
-            f"'{columns['label']}' is read as marking good replies (true, yes, 1) and bad ones. "
-            'If it means something else, set "label": "" in data.columns.'
+            f"'{columns['label']}' is read as marking good replies (true, yes, 1) and bad "
+            "ones. If it means something else, set "
+            + propose("data.columns.label", "", '"label": "" in data.columns')
+            + "."
         )
     for role in ("completion", "chosen"):
         if role in columns and sample.mostly(columns[role], _is_data):

@@ -1,6 +1,5 @@
 """Decides, once for a source, which column plays which role."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from core.data.shapes.template import PromptTemplate
 from core.data.shapes.turns import is_conversation, is_transcript, is_turn, parse_turns
 from core.data.shapes.values import as_label
 from core.errors import TuneryError, did_you_mean
+from core.fixes import propose
 from core.spec.data import DataSpec
 
 _REPLY_ROLES = ("completion", "chosen", "rejected", "ranked")
@@ -249,12 +249,23 @@ def _undetected(roles: _Roles) -> TuneryError:
     sample = roles.sample
     mapping = dict(roles.columns)
     free = [c for c in sample.columns if c not in mapping.values() and not names.is_bookkeeping(c)]
-    for role in _missing_roles(roles, free):
+    missing = list(_missing_roles(roles, free))
+    is_complete = len(missing) <= len(free)
+    for role in missing:
         mapping[role] = free.pop(0) if free else f"<the {role} column>"
+    example = propose("data.columns", mapping)
+    if not is_complete:  # A mapping with a placeholder in it is no fix.
+        example.fixes = ()
     return TuneryError(
-        f"Cannot tell which column plays which role. Columns found: {listed(sample.columns)}. "
-        f'Add a mapping to `data`, such as "columns": {json.dumps(mapping, ensure_ascii=False)}. '
-        "If those names are data, add a header row above them, or set data.format to text.",
+        (
+            "Cannot tell which column plays which role. Columns found: "
+            f"{listed(sample.columns)}. Add a mapping to `data`, such as "
+            + example
+            + ". If those names are data, add a "
+            "header row above them, or set "
+            + propose("data.format", "text", "data.format to text")
+            + "."
+        ),
         code="unknown_shape",
         param="data.columns",
     )

@@ -1,6 +1,5 @@
 """The pieces of a row that did not become part of its example, each with the fix."""
 
-import json
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -10,10 +9,11 @@ from core.data.shapes.cells import Cells
 from core.data.shapes.detect import RowLayout
 from core.data.shapes.faults import brief
 from core.data.shapes.values import is_blank
+from core.fixes import propose
 from core.spec.data import DataSpec
 
 _NO_ROLE = "The model sees only the columns that have a role."
-USE_PAIRS = 'To learn from the worse replies too, set "algorithm": "dpo".'
+USE_PAIRS = "To learn from the worse replies too, set " + propose("algorithm", "dpo") + "."
 _UNKNOWN_KEY = (
     "Tunery does not know such keys, and no setting reads them.",
     "Move whatever the model should see into a message's content.",
@@ -61,14 +61,18 @@ class Leftovers:
         words = (*names.words(column), *names.words(column.lower()))  # `CoT` is one word
         is_reasoning = is_text and not names.REASONING_WORDS.isdisjoint(words)
         if is_reasoning and layout.shape not in ("preference", "ranking", "prompt"):
-            fix = f"To train {name} as the reply's reasoning, set {self._with(reasoning=column)}."
+            fix = (
+                f"To train {name} as the reply's reasoning, set "
+                + self._with(reasoning=column)
+                + "."
+            )
             return Unused((column,), "A column of reasoning is read only if it is named.", fix)
         if layout.template:
             fix = f"To put {name} in the prompt, add {{{column}}} to data.prompt_template."
         elif layout.has_plain_prompt:
-            fix = f"To put {name} in the prompt, set {self._template_with(column)}."
+            fix = f"To put {name} in the prompt, set " + self._template_with(column) + "."
         elif is_text and lacks_system:
-            fix = f"To make {name} the system message, set {self._with(system=column)}."
+            fix = f"To make {name} the system message, set " + self._with(system=column) + "."
         else:
             fix = f"To show {name} to the model, write it into one of the row's messages."
         return Unused((column,), _NO_ROLE, fix)
@@ -79,21 +83,17 @@ class Leftovers:
         reason = f"{brief(text)} is trained as plain text"
         if mapping == self._suggested:
             reason += ", although the table looks like prompts with their answers"
-        setting = _setting("columns", mapping)
-        fix = f"To teach the model to answer with {brief(column)}, set {setting}."
+        setting = propose("data.columns", mapping)
+        fix = f"To teach the model to answer with {brief(column)}, set " + setting + "."
         return Unused((column,), f"{reason}.", fix)
 
     def _with(self, **roles: str) -> str:
-        return _setting("columns", self._mapped | roles)
+        return propose("data.columns", self._mapped | roles)
 
     def _template_with(self, column: str) -> str:
         columns = self._layout.columns
         shown = [*(columns[role] for role in ("prompt", "input") if role in columns), column]
-        setting = _setting("prompt_template", "\n\n".join(f"{{{each}}}" for each in shown))
+        setting: str = propose("data.prompt_template", "\n\n".join(f"{{{each}}}" for each in shown))
         if self._mapped.get("input"):
             setting += ", and remove `input` from data.columns"
         return setting
-
-
-def _setting(name: str, value: object) -> str:
-    return f'"{name}": {json.dumps(value, ensure_ascii=False)}'

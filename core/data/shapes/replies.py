@@ -10,6 +10,7 @@ from core.data.shapes.ledger import CellPath
 from core.data.shapes.prompts import is_open_transcript
 from core.data.shapes.turns import is_conversation, is_transcript, is_turn, parse_turns
 from core.data.shapes.values import as_label, as_text, is_blank, written
+from core.fixes import propose
 
 Turns = list[Message]
 
@@ -121,8 +122,10 @@ def _split_shared(sides: list[Turns], prompt: Turns) -> tuple[Turns, list[Turns]
     asked = [turn["content"].strip() for turn in prompt if turn["role"] == "user"]
     if asked and not any(asked[-1] in turn["content"] for turn in sides[0]):
         raise RowError(
-            "The replies are whole conversations, but the row's prompt is not in them. To go by "
-            'the conversations alone, set "prompt": "" in data.columns.'
+            "The replies are whole conversations, but the row's prompt is not in them. To "
+            "go by the conversations alone, set "
+            + propose("data.columns.prompt", "", '"prompt": "" in data.columns')
+            + "."
         )
     return shared, [side[cut:] for side in sides]
 

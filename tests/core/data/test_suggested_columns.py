@@ -4,6 +4,7 @@ import pytest
 
 from core.data.example import Row
 from core.data.shapes import to_examples
+from core.errors import TuneryError
 from core.spec.data import DataSpec
 
 
@@ -38,3 +39,16 @@ def test_a_corpus_gets_no_suggestion_and_a_table_of_answers_does(others, complet
     rows = [Row(1, {"text": "Hi", **others})]
     list(to_examples(rows, DataSpec(train="file"), print, suggest=suggested.append))
     assert suggested == ([{"prompt": "text", "completion": completion}] if completion else [])
+
+
+@pytest.mark.parametrize(
+    ("row", "fields"),
+    [
+        ({"zig": "Say cat.", "zag": "cat"}, ["data.columns", "data.format"]),
+        ({"chosen": "cat", "rejected": "dog"}, ["data.format"]),
+    ],
+)
+def test_a_mapping_is_a_fix_only_if_it_has_no_placeholder(rig, tiny, row, fields):
+    with pytest.raises(TuneryError, match="which column plays which role") as refusal:
+        rig.plan(tiny(), [row] * 4)
+    assert [fix.field for fix in refusal.value.fixes] == fields
