@@ -1,6 +1,6 @@
 // The spec that the form starts with, and changes that a fix makes to it.
 import { getExactly } from "../../lib/api.js";
-import { isTraining } from "../../lib/jobs.js";
+import { declaredBy } from "../../lib/jobs.js";
 import { isObject, parseExactly } from "../../lib/json.js";
 import { storageName } from "../../lib/session.js";
 
@@ -23,7 +23,7 @@ export async function firstSpec(query, signal) {
   return { first, isDraft: JSON.stringify(first) !== JSON.stringify(BLANK) };
 }
 
-const trains = ({ algorithm = "sft" }) => isTraining(algorithm?.name ?? algorithm);
+const trains = ({ algorithm = "sft" }) => declaredBy(algorithm?.name ?? algorithm).trains;
 
 /** Removes automatic epochs when a job stops training, and restores them when it starts again. */
 export function withSuitableEpochs(before, spec) {
