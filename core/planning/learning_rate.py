@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from core.fixes import propose
 from core.spec.job import JobSpec
 from core.spec.weights import LoraSpec
 
@@ -56,19 +57,20 @@ def peak_learning_rate(spec: JobSpec, default: float, note: Callable[[str], None
     rate = unscaled * multiplier
     if rate <= highest or training.optimizer == "sgd":
         return rate
-    field, value = "learning_rate", "null"
+    setting = propose("training.learning_rate", None, '"training.learning_rate": null')
     if unscaled <= highest:
-        field, value = "learning_rate_multiplier", "1"
-    fix = f'The default for this job is {default:g}. For that, set "training.{field}": {value}.'
+        field = "training.learning_rate_multiplier"
+        setting = propose(field, 1, f'"{field}": 1')
+    fix = f"The default for this job is {default:g}. For that, set " + setting + "."
     # A spec from an earlier release may hold a large multiplier that was meant for the fixed rate.
     limit = max(2 * highest, multiplier * _fixed_rate(spec))
     if training.learning_rate is None and rate > limit:
         note(
             f"The multiplier would give a learning rate of {rate:g}, so the rate is held at "
-            f"{limit:g}, which is still very high. {fix}"
+            f"{limit:g}, which is still very high. " + fix
         )
         return limit
-    note(f"A learning rate of {rate:g} is high enough to wreck most models. {fix}")
+    note(f"A learning rate of {rate:g} is high enough to wreck most models. " + fix)
     return rate
 
 

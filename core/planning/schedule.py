@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from core.data.template import RowError, render
 from core.errors import TuneryError, unsupported
+from core.fixes import propose
 from core.models.config import context_length
 from core.planning.learning_rate import default_learning_rate, peak_learning_rate
 from core.sizing.memory import Load
@@ -107,10 +108,10 @@ def _eval_every(training: TrainingSpec, algorithm: Objective, rows: RowCounts, s
 def _warn_of_short_run(training: TrainingSpec, steps: int, note: Callable[[str], None]) -> None:
     if steps >= FEWEST_STEPS:
         return
-    fix = '"training.epochs": "auto"'
+    fix = propose("training.epochs", "auto", '"training.epochs": "auto"')
     if training.max_steps:
-        fix = f'"training.max_steps": {ENOUGH_STEPS}'
+        fix = propose("training.max_steps", ENOUGH_STEPS, f'"training.max_steps": {ENOUGH_STEPS}')
     note(
         f"This run has only {steps} {'step' if steps == 1 else 'steps'}, which is often too short "
-        f"to learn a task. For a longer one, set {fix}."
+        "to learn a task. For a longer one, set " + fix + "."
     )
