@@ -15,7 +15,7 @@ Examples = list[dict[str, Any]]
 
 
 def collate(examples: Examples, pad_id: int) -> Batch:
-    """All of the examples' sequences. `example` says whose each is."""
+    """Pads all the examples' sequences into a batch. `example` numbers each one's example."""
     ids = [torch.tensor(sequence) for example in examples for sequence in example["input_ids"]]
     trained = [torch.tensor(mask) for example in examples for mask in example["trained"]]
     owners = [index for index, example in enumerate(examples) for _ in example["input_ids"]]
@@ -33,11 +33,12 @@ def trained_mask(batch: Batch) -> torch.Tensor:
 
 
 def at_own_position(predicted: torch.Tensor) -> torch.Tensor:
-    """Models give a token's value at the position before it."""
+    """Moves each token's value from the position that predicts it to the token's own position."""
     return torch.nn.functional.pad(predicted.float(), (1, 0))
 
 
 def take(batch: Batch, rows: list[int] | torch.Tensor) -> Batch:
+    """Returns some rows of a batch, without the padding that they do not need."""
     width = int(batch["attention_mask"][rows].sum(dim=1).max())
     return {
         name: tensor[rows, :width] if tensor.dim() > 1 else tensor[rows]
@@ -46,14 +47,15 @@ def take(batch: Batch, rows: list[int] | torch.Tensor) -> Batch:
 
 
 def take_runs(batch: Batch, runs: list[int], together: int) -> Batch:
-    """Laid out as TRL has pairs: all the first of their runs, then all the second."""
+    """Returns some runs of `together` rows: first each run's first row, then each one's second."""
     return take(batch, [run * together + place for place in range(together) for run in runs])
 
 
 def split(batch: Batch, token_budget: int, together: int = 1) -> list[Batch]:
-    """Longest first, so that like lengths share a pass and memory runs out at once if at all.
+    """Cuts a batch into micro-batches of at most `token_budget` tokens, padding included.
 
-    Each run of `together` sequences stays in one micro-batch.
+    The longest come first, so that similar lengths share a pass, and a lack of memory shows at
+    once. Each run of `together` sequences stays in one micro-batch.
     """
     lengths = batch["attention_mask"].sum(dim=1).view(-1, together).amax(dim=1).tolist()
     order = sorted(range(len(lengths)), key=lambda run: -lengths[run])
@@ -66,14 +68,14 @@ def split(batch: Batch, token_budget: int, together: int = 1) -> list[Batch]:
 
 
 def deal(batch: Batch, ranks: int, token_budget: int, together: int) -> list[list[Batch]]:
-    """Each rank's micro-batches. The longest run that is left goes to the rank with least work."""
+    """Returns each rank's micro-batches. The longest run left goes to the rank with least work."""
     if ranks == 1:
         return [split(batch, token_budget, together)]
     lengths = batch["attention_mask"].sum(dim=1).view(-1, together).sum(dim=1).tolist()
-    hands: list[list[int]] = [[] for _ in range(ranks)]
+    shares: list[list[int]] = [[] for _ in range(ranks)]
     work = [0] * ranks
     for run in sorted(range(len(lengths)), key=lambda run: -lengths[run]):
         rank = work.index(min(work))
-        hands[rank] += range(run * together, (run + 1) * together)
+        shares[rank] += range(run * together, (run + 1) * together)
         work[rank] += lengths[run]
-    return [split(take(batch, rows), token_budget, together) if rows else [] for rows in hands]
+    return [split(take(batch, rows), token_budget, together) if rows else [] for rows in shares]

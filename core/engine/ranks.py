@@ -1,7 +1,7 @@
-"""The processes that share a job, one to a device. A job on one device has one.
+"""The ranks of a job: its training processes, one for each device.
 
-Every rank is handed the whole batch and runs its share of the micro-batches, so the data's order
-and all that spans rows are as they are in one process. To transformers each rank is alone.
+Every rank is handed the whole batch and runs its share of the micro-batches, so the order of
+the data, and every statistic over several rows, are the same as in a single process.
 """
 
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ class Ranks:
         return self.rank == 0
 
     def share(self, items: list[Item]) -> list[Item]:
-        """One run of the items. `gather` puts the runs together again."""
+        """Returns this rank's slice of the items. `gather` joins the slices again, in order."""
         size = -(-len(items) // self.count)
         return items[self.rank * size : (self.rank + 1) * size]
 
@@ -44,6 +44,7 @@ class Ranks:
         return tensor
 
     def any(self, flag: bool) -> bool:
+        """Returns whether the flag is set on any rank."""
         return bool(self.sum(torch.tensor(int(flag))))
 
     def wait_for_all(self) -> None:
@@ -51,6 +52,7 @@ class Ranks:
 
     @contextmanager
     def in_turn(self) -> Iterator[None]:
+        """Runs the block on one rank at a time."""
         for _ in range(self.rank):
             self.wait_for_all()
         yield
@@ -58,12 +60,13 @@ class Ranks:
             self.wait_for_all()
 
     def of_the_first(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Overwrites the tensor with the first rank's, and returns it."""
         if self.count > 1:
             dist.broadcast(tensor, src=0)
         return tensor
 
     def sum_gradients(self, parameters: list[torch.nn.Parameter]) -> None:
-        """Of the parameters that every rank holds whole. Sharded ones are summed as they go."""
+        """Sums the gradients of unsharded parameters. The backward pass sums the sharded ones."""
         if self.count == 1:
             return
         bucket: list[torch.Tensor] = []

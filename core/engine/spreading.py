@@ -1,4 +1,4 @@
-"""Training a model whose layers are spread over several cards."""
+"""Training a model whose layers are spread over several GPUs."""
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -10,8 +10,8 @@ from accelerate.utils import send_to_device
 from core.models.heads import unwrapped
 
 
-def connect_cards(model: torch.nn.Module) -> None:
-    """Adds the moves between cards that accelerate, peft and TRL leave out."""
+def connect_devices(model: torch.nn.Module) -> None:
+    """Adds the moves between GPUs that accelerate, peft and TRL leave out."""
     for module in model.modules():
         # accelerate moves the input of the layer that it placed, but not that of its adapter.
         hook = getattr(getattr(module, "base_layer", None), "_hf_hook", None)
@@ -21,8 +21,8 @@ def connect_cards(model: torch.nn.Module) -> None:
     inner.base_model.register_forward_hook(partial(_move_router_logits, _device_of_head(inner)))
 
 
-def on_card_of_head(model: Any) -> AbstractContextManager[Any]:
-    """Makes the output head's card the current one, since Triton launches TRL's kernels there."""
+def on_device_of_head(model: Any) -> AbstractContextManager[Any]:
+    """Makes the output head's GPU the current one, since Triton launches TRL's kernels there."""
     device = _device_of_head(model)
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
@@ -37,6 +37,6 @@ def _move_inputs(device: Any, _module: torch.nn.Module, inputs: tuple) -> tuple:
 
 
 def _move_router_logits(device: Any, _module: torch.nn.Module, _inputs: Any, outputs: Any) -> None:
-    """TRL adds the routers' loss to the head's, so they must be on one card."""
+    """Moves the routers' logits to the head's GPU, where TRL adds their loss to the head's."""
     if getattr(outputs, "router_logits", None) is not None:
         outputs.router_logits = send_to_device(outputs.router_logits, device)

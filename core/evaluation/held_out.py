@@ -1,4 +1,4 @@
-"""A figure for two models on the same examples: its paired bootstrap interval, and the verdict."""
+"""Comparing two models on the same examples, with a paired bootstrap interval and a verdict."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import numpy as np
 from core.spec.report import Change, HeldOutLoss, HeldOutMeasure, Verdict
 
 RESAMPLES = 2000
-# With fewer, a bootstrap sees too little of the spread to be trusted.
+# With fewer rows, a bootstrap sees too little of the spread to be trusted.
 MIN_ROWS_FOR_VERDICT = 8
 _DRAWS_AT_ONCE = 2**20
 _Z = NormalDist().inv_cdf(0.975)
@@ -21,7 +21,7 @@ def compare_losses(
     items: np.ndarray | None = None,
     groups: np.ndarray | None = None,
 ) -> HeldOutLoss:
-    """Each example's loss, summed over its `items`. Examples of a group are drawn together."""
+    """Compares examples' losses, each a sum over its `items`. A group is resampled as a whole."""
     return HeldOutLoss(**dict(_compare(before, after, items, groups, lower_is_better=True)))
 
 
@@ -69,7 +69,7 @@ def _compare(
 
 
 def _resampled_totals(sums: np.ndarray) -> np.ndarray:
-    """[figures, resamples], from [figures, groups]."""
+    """Resamples the groups of [figures, groups], and returns the totals as [figures, resamples]."""
     generator, count = np.random.default_rng(0), sums.shape[1]
     at_once = max(_DRAWS_AT_ONCE // count, 1)
     sizes = [min(at_once, RESAMPLES - done) for done in range(0, RESAMPLES, at_once)]
@@ -78,7 +78,7 @@ def _resampled_totals(sums: np.ndarray) -> np.ndarray:
 
 
 def _tail(count: int) -> float:
-    """The share of resamples to leave out at each end.
+    """Returns the share of resamples to leave out at each end.
 
     At 2.5% the interval is too narrow for a small sample. Hesterberg's expanded percentile interval
     widens it as Student's t would.

@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 
 from core.engine.batches import Batch, at_own_position, trained_mask
 from core.engine.paths import StockPath, ValueHead
-from core.engine.spreading import on_card_of_head
+from core.engine.spreading import on_device_of_head
 from core.learner.losses import Outputs
 from core.learner.settings import LearnerSettings
 from core.models.unmasking import logits_at
@@ -85,7 +85,7 @@ class Passes:
     def _predict_tokens(
         self, model: Any, batch: Batch, routed: bool, value_head: ValueHead | None
     ) -> dict[str, torch.Tensor]:
-        with on_card_of_head(model):
+        with on_device_of_head(model):
             predicted = self.path.predict(model, batch, routed=routed, value_head=value_head)
         tensors = {
             name: at_own_position(predicted[name]) for name in ("log_probs", "entropy", "is_top1")

@@ -1,6 +1,6 @@
 """Following the best checkpoint by a held-out metric, and deciding when to stop early.
 
-The standing is saved in every checkpoint, so a resumed job decides as an undisturbed one would.
+This record is saved in every checkpoint, so a resumed job decides as an undisturbed one would.
 Every rank gets the same held-out measures, and so makes the same decisions.
 """
 
@@ -15,7 +15,8 @@ from core.protocol.tasks import HeldOutMeasured
 from core.spec.evaluation import KeepBest
 from core.spec.graders import Grader
 
-EVIDENCE = "evidence.pt"  # in a checkpoint that was the best: what its exports are checked against
+# A checkpoint that was the best so far holds the outputs that its exports are checked against.
+EVIDENCE = "evidence.pt"
 _FILE = "best.json"
 
 
@@ -23,7 +24,7 @@ class BestCheckpoint(BaseModel):
     step: int | None = None  # of the best checkpoint so far
     value: float | None = None
     measures_since: int = 0
-    is_final: bool = False  # patience has run out
+    is_final: bool = False  # whether `patience` has run out, which ends the job early
 
     @classmethod
     def read(cls, checkpoint: Path | None) -> Self:
@@ -37,7 +38,7 @@ class BestCheckpoint(BaseModel):
     def consider(
         self, measured: HeldOutMeasured, metric: str, rule: KeepBest, graders: Iterable[Grader] = ()
     ) -> bool:
-        """Whether this measure is the new best. A penalty's score is better when lower."""
+        """Records a measure, and returns whether it is the best. A lower penalty is better."""
         penalties = [f"reward/{grader.label}" for grader in graders if grader.weight < 0]
         sign = -1 if metric in ("loss", *penalties) else 1
         value = measured.loss if metric == "loss" else measured.metrics[f"eval_{metric}"]
@@ -52,5 +53,6 @@ class BestCheckpoint(BaseModel):
         return False
 
     def folder_among(self, checkpoints: list[Path]) -> Path | None:
+        """Returns the best checkpoint's folder, if it is one of these and still exists."""
         name = f"checkpoint-{self.step}"
         return next((c for c in checkpoints if c.name == name and c.is_dir()), None)

@@ -37,7 +37,7 @@ _PEER_GONE = re.compile("Connection (reset|closed) by|Broken pipe|remote process
 
 
 def train_on_ranks(task: JobTask, report: Reporter, stop: Callable[[], bool]) -> Path | None:
-    """Returns what `train` does."""
+    """Runs `train` on every rank, and returns the first rank's result."""
     asked_to_stop, ended = multiprocessing.get_context("fork").Event(), threading.Event()
 
     def pass_on_stop() -> None:
@@ -101,7 +101,7 @@ def _join(ranks: Ranks, device: str, folder: Path) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: die with the stage
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
-        del os.environ[name]  # accelerate would divide the batches a second time
+        del os.environ[name]  # so that no library takes the process for one of its own ranks
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(name, "lo")  # the ranks are all on this box
     if device == "cuda":
@@ -118,9 +118,9 @@ def _join(ranks: Ranks, device: str, folder: Path) -> None:
 
 
 def _first_failure(folder: Path, error: ChildFailedError) -> TuneryError:
-    """The other ranks fail only because the first has gone."""
+    """Returns the error of the rank that failed first. The others fail only because it has gone."""
     signals = {-failure.exitcode for failure in error.failures.values() if failure.exitcode < 0}
-    signals.discard(signal.SIGTERM)  # the agent's own
+    signals.discard(signal.SIGTERM)  # torchrun's agent sends this one to the surviving ranks
     if signals or not (folder / "failures").exists():
         # End as the rank did, so that the worker tells a crash from a lack of memory, and retries.
         shutil.rmtree(folder)

@@ -12,7 +12,7 @@ from core.engine.choice import choose_path
 from core.engine.fused_head import fall_back_if_triton_fails, tune_output_head
 from core.engine.paths import StockPath
 from core.engine.sharding import held_share, load_sharded
-from core.engine.spreading import connect_cards
+from core.engine.spreading import connect_devices
 from core.errors import TuneryError
 from core.learner import Learner, LearnerSettings, OptimizerSettings, ReferencePolicy
 from core.learner.reference import Weights, trained_weights
@@ -34,7 +34,7 @@ def load_model(job: Job, checkpoint: Path | None, report: Reporter) -> Any:
     if not job.spec.allows_dropout:
         disable_dropout(model)
     if job.spec.resources.strategy == "layers":
-        connect_cards(model)
+        connect_devices(model)
     if job.is_sharded:
         shares = job.ranks.gather([held_share(model)])
         message = f"The weights are sharded: no device holds over {max(shares):.0%} of them."

@@ -1,4 +1,4 @@
-"""A job as its processes see it: its folders, the model it starts from, and its own record."""
+"""A job as its stages see it: its folders, loading its starting model, and saving its weights."""
 
 import json
 from dataclasses import replace
@@ -59,22 +59,22 @@ class Job:
 
     @property
     def placement(self) -> str:
-        """Where a model that is to train is loaded. A sharded one moves on from the CPU."""
+        """The device that the model to train is loaded on. A sharded model is loaded on the CPU."""
         return self.device if self.fits_one_device else "cpu" if self.is_sharded else SPREAD
 
     @property
     def base(self) -> ModelSource:
-        """The model under this job's own adapter or training."""
+        """The whole model that this job trains, or puts its adapter on."""
         if self.starts_from_merge:
             return self.own(self._merged_start)
         return self.plan.start.base
 
     def own(self, folder: Path) -> ModelSource:
-        """A whole model that this job wrote. It needs remote code if its base does."""
+        """Returns a whole model that this job wrote. It needs remote code if its base does."""
         return sources.local(folder, remote_code=self.plan.start.base.remote_code)
 
     def load(self, source: ModelSource | None = None, **changes: Any) -> PreTrainedModel:
-        """The base, or `source`, with the plan's settings."""
+        """Loads the base, or `source`, with the plan's settings and any `changes` to them."""
         settings: dict[str, Any] = {
             "dtype": self.plan.dtype,
             "device": self.device if self.fits_one_device else "cpu",
@@ -93,13 +93,13 @@ class Job:
     def start_adapter(self) -> Path:
         assert self.plan.start.adapter
         folder = sources.with_weights(self.plan.start.adapter)
-        if not self._has_checked_adapter:  # it may have waited long since the plan did
+        if not self._has_checked_adapter:  # the files may have changed since the plan checked them
             check_adapter_files(folder)
             self._has_checked_adapter = True
         return folder
 
     def write_merged_start(self) -> None:
-        """The merge of the adapter in `model`, kept as the artifact that this job's base is."""
+        """Merges the adapter in `model` into its base, once. The result is this job's base."""
         if self._merged_start.is_dir():
             return
         staged = self.task.attempt_folder / "base"
@@ -133,7 +133,7 @@ class Job:
     def save_whole(
         self, model: PreTrainedModel, folder: Path, step: int, weights: Any = None
     ) -> None:
-        """Saves a model whose weights all train. `weights` stand in for ones that are sharded."""
+        """Saves a model with full weights. For a sharded model, pass its gathered `weights`."""
         whole = self._whole_model(self.base, self.plan.start.head)
         values = whole.trained_in(model, weights or model.state_dict())
         self._save(whole, values, "float32", folder, step)
@@ -166,7 +166,7 @@ class Job:
         if self.plan.diffusion:
             write_denoiser(self.plan.diffusion, folder)
         self.tokenizer.save_pretrained(folder)
-        (folder / "README.md").unlink(missing_ok=True)  # peft's form, with nothing filled in
+        (folder / "README.md").unlink(missing_ok=True)  # peft's empty model card
         base = self.base
         # peft would name the folder in this worker's cache.
         pinned = {
@@ -203,7 +203,7 @@ class Job:
 
 
 def _check_gpu() -> None:
-    """By running a kernel: `is_available` says yes to a driver or a card that is too old."""
+    """Runs a kernel on the GPU, since `is_available` accepts a driver or GPU that is too old."""
     try:
         (torch.ones(1, device="cuda") + 1).item()
     except (AssertionError, RuntimeError) as error:
