@@ -126,4 +126,4 @@ def _first_failure(folder: Path, error: ChildFailedError) -> TuneryError:
         shutil.rmtree(folder)
         os.kill(os.getpid(), min(signals, default=signal.SIGABRT))
     first = Failed.model_validate_json((folder / "failures").read_text().splitlines()[0])
-    return TuneryError(first.message, code=first.code, param=first.param)
+    return first.as_error()
