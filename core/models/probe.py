@@ -1,9 +1,9 @@
 """A model's outputs on a few fixed tokens: what "the same model" is judged by."""
 
 import inspect
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from core.models.heads import head_of, unwrapped
 from core.spec.diffusion import Denoiser
 
 PROBE_TOKENS = 128
+_OFFSETS = 2**16
 _GENERAL_TEXT = (
     "A ferry leaves the harbour at six each morning. It carries bread, letters and 14 passengers "
     "to the island, and is back by noon.\nWhat does it carry? How long does the trip take? "
@@ -98,15 +99,24 @@ def mean_kl(reference: torch.Tensor, other: torch.Tensor) -> float:
 
 @contextmanager
 def rounding_noise(model: torch.nn.Module, epsilon: float) -> Iterator[None]:
-    """Shake each linear layer's output as rounding its weights to steps of `epsilon` would."""
-    generator_on = cache(lambda device: torch.Generator(device).manual_seed(0))
+    """Perturbs each linear layer's output as rounding its weights to steps of `epsilon` would.
+
+    Drawing new noise for every output would take as long as the forward pass. Each output takes a
+    slice of one pool, at another offset, so no two are multiplied by the same factors.
+    """
+    pools: dict[torch.device, torch.Tensor] = {}
+    offsets = random.Random(0)
 
     def shake(_module: torch.nn.Module, _inputs: Any, output: Any) -> Any:
         if not isinstance(output, torch.Tensor):  # a router that is a linear layer with more to it
             return output
-        generator = generator_on(output.device)
-        noise = torch.rand(output.shape, generator=generator, device=output.device) - 0.5
-        return (output * (1 + 2 * epsilon * noise)).to(output.dtype)
+        device, size = output.device, output.numel()
+        if device not in pools or len(pools[device]) < size + _OFFSETS:
+            generator = torch.Generator(device).manual_seed(0)
+            noise = torch.rand(size + _OFFSETS, generator=generator, device=device)
+            pools[device] = noise.sub_(0.5).mul_(2 * epsilon).add_(1)
+        first = offsets.randrange(_OFFSETS)
+        return (output * pools[device][first : first + size].view(output.shape)).to(output.dtype)
 
     layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear | Conv1D)]
     hooks = [layer.register_forward_hook(shake) for layer in layers]

@@ -82,8 +82,14 @@ def load(ref: ModelRef, job: Job, device: str) -> Any:
             config_overrides=ref.config_overrides,
         )
         grow_embedding(model, job.plan.vocabulary.embedding_rows)
-        if ref.adapter:
-            folder = sources.with_weights(ref.adapter)
-            check_adapter_files(folder)
-            model = load_adapter(model, folder, trainable=False)
-    return model.eval()
+    return with_adapter(model, ref, job)
+
+
+def with_adapter(base: Any, ref: ModelRef, job: Job) -> Any:
+    """Puts the adapter of `ref`, if it has one, on its loaded base. That changes the base."""
+    if ref.adapter is None:
+        return base.eval()
+    folder = sources.with_weights(ref.adapter)
+    check_adapter_files(folder)
+    with torch.autocast(job.device, enabled=False):
+        return load_adapter(base, folder, trainable=False).eval()

@@ -14,13 +14,16 @@ ROLES = ("bos_token", "eos_token", "pad_token", "mask_token")
 
 
 def write_tokenizer(
-    base: ModelSource, tokenizer: PreTrainedTokenizerBase, folder: Path, *, needs_padding: bool
+    published: PreTrainedTokenizerBase | None,
+    tokenizer: PreTrainedTokenizerBase,
+    folder: Path,
+    *,
+    needs_padding: bool,
 ) -> dict[str, str]:
     """Brings the folder's copies of the base's files up to date with the job's tokenizer.
 
     Returns the special tokens that the job changed, by role.
     """
-    published = _tokenizer_of(base)
     roles = {role: getattr(tokenizer, role) for role in ROLES if getattr(tokenizer, role)}
     roles = {role: text for role, text in roles.items() if text != getattr(published, role, None)}
     if published and not published.pad_token and not needs_padding:
@@ -40,8 +43,8 @@ def write_tokenizer(
     return roles
 
 
-def _tokenizer_of(base: ModelSource) -> PreTrainedTokenizerBase | None:
-    """Returns None for a base whose own tokenizer files cannot go into an export."""
+def published_tokenizer(base: ModelSource) -> PreTrainedTokenizerBase | None:
+    """Returns the base's tokenizer, or None if its files cannot go into an export."""
     if mapped_layout(base):  # they name code that the export does not hold
         return None
     try:

@@ -1,8 +1,10 @@
 """Writing a whole model: the published model that it was made from, with new values."""
 
+import copy
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from core.models.parts import is_inside, renamed, text_only_renames, towers
 from core.models.quantization import forget_stored_settings, stored_quantization
 from core.models.weight_files import WeightFiles
 from core.models.writing.configs import write_config, write_generation_config
-from core.models.writing.tokenizer_files import write_tokenizer
+from core.models.writing.tokenizer_files import published_tokenizer, write_tokenizer
 from core.models.writing.weights import NewValues, WeightsWriter
 from core.spec.plan import Head, ModelSource
 from core.spec.weights import Dtype, EightBit, FourBit
@@ -71,11 +73,10 @@ class WholeModel:
 
     def write(self, new: NewValues, dtype: Dtype, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        config = self._config()
-        model = skeleton(self.base, config, self.head)
-        grow_embedding(model, self.embedding_rows)
+        config, model = self._config(), self._skeleton
         _copy_sizes(model.config, config)
         if is_tied(model) and not new.is_tied:
+            model = copy.deepcopy(model)
             head = model.get_output_embeddings()
             head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
@@ -85,7 +86,7 @@ class WholeModel:
         for path in copied_files(self.base, self.head):
             shutil.copyfile(path, folder / path.name)
         roles = write_tokenizer(
-            self.base, self.tokenizer, folder, needs_padding=self.head != "tokens"
+            self._published_tokenizer, self.tokenizer, folder, needs_padding=self.head != "tokens"
         )
         if self.head == "score" or mapped_layout(self.base):
             config.architectures = [type(model).__name__]
@@ -98,6 +99,17 @@ class WholeModel:
             write_generation_config(self.base, ids | {"eos_token_id": self.stop_ids}, folder)
         write_config(self.base, config, dtype, folder)
 
+    @cached_property
+    def _skeleton(self) -> PreTrainedModel:
+        """The result's modules and shapes. Every checkpoint of a job shares it."""
+        model = skeleton(self.base, self._config(), self.head)
+        grow_embedding(model, self.embedding_rows)
+        return model
+
+    @cached_property
+    def _published_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        return published_tokenizer(self.base)
+
     def _config(self) -> PreTrainedConfig:
         config = load_config(self.base, self.config_overrides)
         fit_head(config, self.head, self.tokenizer.pad_token_id)
@@ -105,8 +117,7 @@ class WholeModel:
 
     def _trained_names(self, names: list[str]) -> dict[str, str]:
         """Returns, for each name in the base's class, the one of `names` that stands for it."""
-        model = skeleton(self.base, self._config(), self.head)
-        renames, frozen = text_only_renames(model, names), towers(model)
+        renames, frozen = text_only_renames(self._skeleton, names), towers(self._skeleton)
         return {renamed(name, renames): name for name in names if not is_inside(name, frozen)}
 
     def _set_for_generation(self, config: PreTrainedConfig) -> None:
