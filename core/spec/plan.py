@@ -10,6 +10,7 @@ from core.spec.hardware import DeviceNeeds
 from core.spec.inputs import ROLES, Phase, Role
 from core.spec.job import JobSpec
 from core.spec.objective import Head as Head
+from core.spec.predictions import PredictionPlan
 from core.spec.vocabulary import Vocabulary
 from core.spec.weights import Attention, Dtype, Quantization
 
@@ -145,9 +146,12 @@ class Plan(DataSummary):
     diffusion: Denoiser | None = None
     """For a diffusion model, its family, its mask token and how to sample from it."""
     steps: int
-    """The number of optimizer steps or, in RL, of rounds of sampling."""
+    """The number of optimizer steps or, in RL, of rounds of sampling. In a `predict` job, each row
+    is a step."""
     sampled_at_once: int | None = None
-    """In RL, how many completions are sampled at once."""
+    """In RL and in a `predict` job, how many completions are sampled at once."""
+    prediction: PredictionPlan | None = None
+    """What a `predict` job will write. Null for other jobs."""
     evaluation: EvaluationPlan | None = None
     """What the report will measure. Null in older plans."""
     parameters: int
