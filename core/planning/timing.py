@@ -92,6 +92,10 @@ class _Clock:
 
     def step(self) -> float:
         """Returns the time of one step, in forward passes plus any sampling."""
+        if prediction := self.plan.prediction:  # Each row is a step, and many are written at once.
+            at_once = self.plan.sampled_at_once or 1
+            share = prediction.expected_tokens / self.plan.spec.max_new_tokens
+            return (self._read(at_once) + share * self._write(at_once, at_once)) / at_once
         algorithm, rows = self.plan.spec.objective, self.plan.spec.training.batch_size
         assert algorithm
         # The backward pass costs one forward pass for the activations, and one for the weights.

@@ -69,7 +69,7 @@ class Durations:
     def seconds_left(self, job: Any) -> float:
         progress = job.progress
         step_seconds, overhead = self.step_and_overhead(job.pace or {"kind": job.needs["kind"]})
-        if progress["stage"] in ("training", "exporting", "evaluating", "checking"):
+        if progress["stage"] not in (None, "planning", "downloading", "loading"):
             overhead /= 2  # it has loaded
         return max(progress["total_steps"] - progress["step"], 0) * step_seconds + overhead
 

@@ -52,7 +52,9 @@ function Figures({ plan }) {
     [
       "Rows used",
       `${count(rows.used)} of ${isCapped ? "the first " : ""}${count(rows.read)}`,
-      `${count(rows.eval)} held out`,
+      plan.prediction
+        ? `${count(plan.prediction.references)} with a reference`
+        : `${count(rows.eval)} held out`,
     ],
     ["Tokens", compact(tokens.total), `${compact(tokens.trained)} trained`],
     [
@@ -60,12 +62,12 @@ function Figures({ plan }) {
       plural(lengths.max, "token"),
       `median ${count(lengths.p50)}, ${count(truncation.rows)} cut`,
     ],
-    [
+    !plan.prediction && [
       "Steps",
       count(plan.steps),
       plan.steps > 0 && `learning rate ${figure(spec.training.learning_rate)}`,
     ],
-    [
+    !plan.prediction && [
       "Trained weights",
       `${compact(plan.trainable_parameters)} of ${compact(plan.parameters)}`,
       adapted,
@@ -116,6 +118,7 @@ export function Rejections({ plan }) {
 function Rejection({ plan, source, reason, rows, lines }) {
   const [isOpen, setOpen] = useState(false);
   const { data } = plan.spec;
+  const noun = source === "eval" && !plan.prediction ? "held-out row" : "row";
   const where = lines.slice(0, LINES_SHOWN).join(", ") + (rows > LINES_SHOWN ? ", …" : "");
   const all = () =>
     typeof data[source] === "string"
@@ -127,7 +130,7 @@ function Rejection({ plan, source, reason, rows, lines }) {
         `;
   return html`
     <${Notice} tone="warn">
-      <strong>${plural(rows, source === "eval" ? "held-out row" : "row")} left out.</strong>
+      <strong>${plural(rows, noun)} ${plan.prediction ? "left unanswered" : "left out"}.</strong>
       <${Message} text=${reason} fixes=${fixesOf(reason, plan.fixes)} />
       <small>${rows === 1 ? "Line" : "Lines"} ${where}</small>
       <details onToggle=${({ target }) => setOpen(target.open)}>

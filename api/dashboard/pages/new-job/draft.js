@@ -12,7 +12,9 @@ export const BLANK = { training: { epochs: "auto" } };
 
 /** A clone, a start from a model or a file, or else what was last typed in this tab. */
 export async function firstSpec(query, signal) {
-  const { clone, model, file, fix } = Object.fromEntries(query);
+  const { clone, model, file, fix, algorithm, predictions } = Object.fromEntries(query);
+  if (algorithm) return { first: { model, algorithm } };
+  if (predictions) return { first: { data: { train: { predictions } }, ...BLANK } };
   if (model) return { first: { model, ...BLANK } };
   if (file) return { first: { data: { train: file }, ...BLANK } };
   if (clone) {

@@ -22,7 +22,7 @@ export function NewJobPage({ query }) {
     if (before) return before;
     const [schema, start] = await Promise.all([loadSchema(signal), firstSpec(query, signal)]);
     // A reload now finds the draft, with its edits.
-    setQuery({ clone: null, model: null, file: null, fix: null });
+    setQuery(Object.fromEntries(Array.from(query.keys(), (key) => [key, null])));
     forgetSetAside();
     return { ...schema, ...start };
   };
