@@ -10,6 +10,7 @@ from typing import Literal
 
 from core.engine.head import TILE_LOGITS
 from core.engine.layout import small_block
+from core.engine.sampling.stand_ins import FEWEST_ROWS_TO_PACK, MOST_PACKED_BYTES
 from core.models.probe import PROBE_TOKENS
 from core.models.quantization import quantizes_experts
 from core.sizing.shape import Shape
@@ -115,7 +116,7 @@ def frozen_bytes(shape: Shape, dtype: Dtype, quantization: FourBit | EightBit | 
 
 
 def cache_bytes(shape: Shape, dtype: Dtype, tokens: int) -> int:
-    """What one sequence holds while it is sampled, with one layer's keys copied as they grow."""
+    """Returns what one sequence holds while it is sampled, with a layer's worth to work in."""
     keys = 2 * (shape.attending + 1) * shape.keys * DTYPE_BYTES[dtype] * tokens
     return keys + 2 * shape.activations.state_bytes
 
@@ -231,6 +232,14 @@ def _sampling_bytes(shape: Shape, load: Load) -> float:
         is_adapted=bool(load.adapter and load.adapter.expert_inputs),
     )
     each = cache_bytes(shape, load.dtype, load.longest) + 32 * shape.outputs
+    # Prompts that have been read wait for a slot in the model's own cache. On a GPU, the probe of
+    # a graph also copies the recurrent states.
+    read_ahead = min(max(load.tokens, load.longest), load.sampled_at_once * load.longest)
+    working += cache_bytes(shape, load.dtype, read_ahead)
+    each += shape.activations.state_bytes
+    if load.kind == "cpu" and load.sampled_at_once >= FEWEST_ROWS_TO_PACK and not load.quantization:
+        dense = shape.linear_parameters - shape.expert_parameters + shape.outputs * shape.hidden
+        working += min(dense * DTYPE_BYTES[load.dtype], MOST_PACKED_BYTES)
     return load.sampled_at_once * each + working
 
 
