@@ -31,7 +31,10 @@ _tree: ContextVar[PrefixTree] = ContextVar("tree")
 
 @contextmanager
 def over(tree: PrefixTree) -> Iterator[None]:
-    """Around a forward pass. Layers that run again for the backward pass have kept their layout."""
+    """Makes a forward pass attend over this tree.
+
+    The backward pass may come later, since the layers that it runs again have kept their mask.
+    """
     token = _tree.set(tree)
     try:
         yield
@@ -39,7 +42,7 @@ def over(tree: PrefixTree) -> Iterator[None]:
         _tree.reset(token)
 
 
-def _layout(*, mask_function: Callable, device: torch.device, **_: Any) -> TreeMask:
+def _tree_mask(*, mask_function: Callable, device: torch.device, **_: Any) -> TreeMask:
     return TreeMask(_tree.get(), mask_function, device)
 
 
@@ -56,28 +59,28 @@ def _attend(
 
 
 def _eager(module: Any, *inputs: Any, **settings: Any) -> torch.Tensor:
-    """The model's own function, which knows of its soft-capping and its sinks."""
+    """Attends with the model's own function, which knows of its soft-capping and its sinks."""
     kernel = sys.modules[type(module).__module__].eager_attention_forward
     return _in_blocks(partial(kernel, module, **settings), *inputs, needs_masks=True)
 
 
 def _sdpa(module: Any, *inputs: Any, **settings: Any) -> torch.Tensor:
     _refuse_extras(settings)
-    query, key, value, layout = inputs
-    blocks = layout.blocks(value, needs_masks=False)
+    query, key, value, tree_mask = inputs
+    blocks = tree_mask.blocks(value, needs_masks=False)
     if short_attention.suits(value, blocks) and not settings.get("dropout"):
         return short_attention.attend(query, key, value, blocks, settings.get("scaling"))
     return _in_blocks(partial(_sdpa_block, module, **settings), *inputs, needs_masks=False)
 
 
 def _varlen(module: Any, *inputs: Any, **settings: Any) -> torch.Tensor:
-    query, key, value, layout = inputs
-    suits = layout.window and layout.copies <= MOST_COPIES and not settings.get("dropout")
+    query, key, value, tree_mask = inputs
+    suits = tree_mask.window and tree_mask.copies <= MOST_COPIES and not settings.get("dropout")
     if not (suits and has_varlen_kernel(key, value)):
         return _sdpa(module, *inputs, **settings)
     _refuse_extras(settings)
-    attend = partial(_in_spans, layout=layout, scale=settings.get("scaling"))
-    if layout.copies > 2 and torch.is_grad_enabled():  # keep the keys, and not their copies
+    attend = partial(_in_spans, tree_mask=tree_mask, scale=settings.get("scaling"))
+    if tree_mask.copies > 2 and torch.is_grad_enabled():  # keep the keys, and not their copies
         attend = partial(checkpoint, attend, use_reentrant=False)
     return attend(query.to(value.dtype), key.to(value.dtype), value)
 
@@ -99,12 +102,15 @@ def _in_spans(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    layout: TreeMask,
+    tree_mask: TreeMask,
     scale: float | None,
 ) -> torch.Tensor:
-    """Where a span has fewer queries than keys, the kernel takes them to be the last."""
-    spans = layout.spans(query.device)
-    assert layout.window
+    """Attends with one call of the variable-length kernel.
+
+    Where a span has fewer queries than keys, the kernel takes the queries to be the last.
+    """
+    spans = tree_mask.spans(query.device)
+    assert tree_mask.window
     keys, values = _by_node(key, spans.keys), _by_node(value, spans.keys)
     groups = query.shape[1] // key.shape[1]
     options: dict[str, Any] = {}
@@ -121,7 +127,7 @@ def _in_spans(
         spans.most_queries,
         spans.most_keys,
         scale=scale,
-        window_size=(-1 if layout.is_causal else layout.window - 1, 0),
+        window_size=(-1 if tree_mask.is_causal else tree_mask.window - 1, 0),
         **options,
     )
     return output[None]
@@ -129,7 +135,7 @@ def _in_spans(
 
 @cache
 def _takes_grouped_keys(kernel: Callable) -> bool:
-    """Whether the kernel has `enable_gqa`, which torch 2.11's lacks."""
+    """Returns whether the kernel has `enable_gqa`, which torch 2.11's lacks."""
     try:
         inspect.signature(kernel).bind_partial(enable_gqa=True)
     except TypeError:
@@ -143,8 +149,8 @@ def _for_each_head(states: torch.Tensor, groups: int) -> torch.Tensor:
 
 
 def _in_blocks(kernel: Callable, *inputs: Any, needs_masks: bool) -> torch.Tensor:
-    query, key, value, layout = inputs
-    found = layout.blocks(value, needs_masks=needs_masks)
+    query, key, value, tree_mask = inputs
+    found = tree_mask.blocks(value, needs_masks=needs_masks)
     # Split, and not sliced: a slice's gradient is as large as the whole.
     queries = _by_node(query, None).split([block.queries for block in found.blocks])
     sizes = [block.keys for block in found.blocks]
@@ -178,7 +184,7 @@ def _sdpa_block(module: Any, *inputs: Any, **settings: Any) -> tuple[torch.Tenso
 
 
 def _by_node(states: torch.Tensor, index: torch.Tensor | None) -> torch.Tensor:
-    """[nodes, heads, width]."""
+    """Returns the states as [nodes, heads, width], of the nodes in `index` or of all."""
     nodes = states.squeeze(0).transpose(0, 1)
     return nodes if index is None else gather_rows(nodes, index)
 
@@ -191,4 +197,4 @@ def _refuse_extras(settings: dict[str, Any]) -> None:
 
 for _name, _function in ((EAGER, _eager), (SDPA, _sdpa), (VARLEN, _varlen)):
     AttentionInterface.register(_name, partial(_attend, _function))
-    AttentionMaskInterface.register(_name, _layout)
+    AttentionMaskInterface.register(_name, _tree_mask)

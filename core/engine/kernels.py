@@ -63,7 +63,7 @@ def pack(weight: torch.Tensor) -> torch.Tensor:
 KERNELS: dict[KernelName, Kernel] = {
     "torch": torch_product,
     "onednn": onednn_product,
-    "onednn_packed": onednn_product,
+    "onednn_packed": onednn_product,  # the sampler packs the weights first
     "widened": widened_product,
 }
 

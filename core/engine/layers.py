@@ -22,7 +22,7 @@ _Gradients = tuple[torch.Tensor | None, ...]
 
 def faster_forward(module: torch.nn.Module) -> Callable | None:
     """Returns a stand-in for the module's `forward`, if there is one for its kind."""
-    if adapter := _Adapter.of(module):
+    if adapter := AdaptedLayer.of(module):
         return adapter.forward
     if adapter := mlp_adapter(module):
         return partial(_gated_mlp, module, adapter)
@@ -36,7 +36,7 @@ def _linear_layer(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
-class _Adapter:
+class AdaptedLayer:
     """A LoRA layer. `down` is its matrix A, `up` is B, and `low` names what lies between them."""
 
     layer: Any
@@ -106,13 +106,13 @@ class _Adapted(torch.autograd.Function):
         return of_rows, product(of_low.T, rows.T), of_up, None, None, None
 
 
-def mlp_adapter(module: Any) -> _Adapter | None:
+def mlp_adapter(module: Any) -> AdaptedLayer | None:
     """Returns the adapter on an MLP's last layer, if the MLP's code is Llama's, as most are."""
     is_known = has_code_of(module, LlamaMLP.forward) and not [*module.act_fn.parameters()]
-    return _Adapter.of(module.down_proj) if is_known else None
+    return AdaptedLayer.of(module.down_proj) if is_known else None
 
 
-def _gated_mlp(mlp: Any, adapter: _Adapter, inputs: torch.Tensor) -> torch.Tensor:
+def _gated_mlp(mlp: Any, adapter: AdaptedLayer, inputs: torch.Tensor) -> torch.Tensor:
     if adapter.drops or adapter.layer.disable_adapters or not torch.is_grad_enabled():
         return type(mlp).forward(mlp, inputs)
     rows = inputs.flatten(0, -2)

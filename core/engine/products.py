@@ -1,24 +1,14 @@
 """Matrix products by the fastest kernel that the machine has. On a GPU they are torch's own."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from core.engine.kernel_choice import kernels_in_use
-from core.engine.kernels import FEW_ROWS, KERNELS, KernelName, pack
+from core.engine.kernels import FEW_ROWS, KERNELS, KernelName
 
 # Below this many multiplications, calling another kernel costs more than it saves.
 SMALL_PRODUCT = 2**18
-MOST_PACKED_BYTES = 2**29
-
-
-class _Packed(NamedTuple):
-    weight: torch.Tensor
-    of_values: tuple[int, int]
-
-
-_packed = WeakIdKeyDictionary()
 
 
 def linear(
@@ -50,11 +40,7 @@ def product(
     """
     if not is_plain_cpu(weight):
         return torch.nn.functional.linear(rows, weight, bias)
-    name = kernel_for(rows, weight)
-    packed = _packed.get(weight) if name.startswith("onednn") else None
-    if packed and packed.of_values == _values_of(weight):
-        weight = packed.weight
-    return KERNELS[name](rows, weight, bias)
+    return KERNELS[kernel_for(rows, weight)](rows, weight, bias)
 
 
 def add_product(
@@ -67,6 +53,7 @@ def add_product(
 
 
 def kernel_for(rows: torch.Tensor, weight: torch.Tensor) -> KernelName:
+    """Returns the kernel that `product` uses for these matrices on a CPU."""
     if len(rows) * weight.numel() < SMALL_PRODUCT or rows.dtype != weight.dtype:
         return "torch"
     kernels = kernels_in_use().of(weight.dtype)
@@ -74,35 +61,8 @@ def kernel_for(rows: torch.Tensor, weight: torch.Tensor) -> KernelName:
     return kernels.few_rows if is_sampling_step else kernels.many_rows
 
 
-def pack_weights(model: torch.nn.Module) -> None:
-    """Packs a model's frozen linear weights for sampling, where that makes it faster.
-
-    A packed weight is a copy, which lives as long as the weight does, so only the first
-    `MOST_PACKED_BYTES` are packed. Calling this again packs only weights that have changed.
-    """
-    room = MOST_PACKED_BYTES
-    for layer in model.modules():
-        if type(layer) is not torch.nn.Linear or not _is_worth_packing(weight := layer.weight):
-            continue
-        if weight.nbytes <= room:
-            room -= weight.nbytes
-            if weight not in _packed or _packed[weight].of_values != _values_of(weight):
-                _packed[weight] = _Packed(pack(weight), _values_of(weight))
-
-
-def _is_worth_packing(weight: torch.Tensor) -> bool:
-    if weight.requires_grad or not is_plain_cpu(weight) or min(weight.shape) <= FEW_ROWS:
-        return False
-    return kernels_in_use().of(weight.dtype).few_rows == "onednn_packed"
-
-
-def _values_of(weight: torch.Tensor) -> tuple[int, int]:
-    """Returns what changes when a weight is written in place, or is given other storage."""
-    return weight.data_ptr(), 0 if weight.is_inference() else weight._version
-
-
 def is_plain_cpu(weight: torch.Tensor) -> bool:
-    """Quantised and sharded weights are subclasses, which only torch's own operations know."""
+    """Returns whether any kernel can read the weight. Quantised and sharded ones are subclasses."""
     return type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.is_cpu
 
 

@@ -1,4 +1,4 @@
-"""Peak memory and disk, estimated from a model's shape.
+"""A job's peak memory, estimated from a model's shape.
 
 The terms count what autograd keeps, which `tracing` finds for each kind of layer.
 `Calibration` holds what can only be measured, which `benchmarks/memory.py` does.
@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from core.engine import short_attention
 from core.engine.head import TILE_LOGITS
 from core.engine.layout import small_block
 from core.engine.sampling.stand_ins import FEWEST_ROWS_TO_PACK, MOST_PACKED_BYTES
@@ -81,13 +82,13 @@ class Load:
     rows_together: float = 1  # how many times `longest` must share a micro-batch
     offloading: bool = False
     has_flash_kernel: bool = True  # for SDPA on a GPU: 16 bits, on Ampere or newer
-    is_fast: bool = False  # then tokens are distinct ones
+    is_fast: bool = False  # on the fast path, `tokens` counts distinct tokens
     shared_prefix: int = 0
     maskable_share: float = 0  # for diffusion, the largest of any sequence
     reference: Literal["adapter", "model"] | None = None  # what is held twice for the reference
     reward_model_bytes: int = 0
     sampled_at_once: int = 0
-    block: int = 0  # for diffusion, the positions of each answer that one pass predicts
+    block: int = 0  # for diffusion, the positions of each completion that one pass predicts
     devices: int = 1
     strategy: Strategy = "data_parallel"
 
@@ -97,7 +98,7 @@ class Load:
 
 
 def peak_memory(shape: Shape, load: Load) -> int:
-    """On each device."""
+    """Returns the most bytes that the job is expected to hold on any one device."""
     calibration = CALIBRATIONS[load.kind]
     peak = max(_training_bytes(shape, load), _loading_bytes(shape, load))
     return int(calibration.process_bytes + calibration.margin * peak)
@@ -122,12 +123,12 @@ def cache_bytes(shape: Shape, dtype: Dtype, tokens: int) -> int:
 
 
 def expert_copies(shape: Shape, dtype: Dtype, *, is_quantized: bool, is_adapted: bool) -> int:
-    """What one layer's stacked experts need as they run: dequantised, and with the update added."""
+    """Returns the bytes of one layer's stacked experts, dequantised and with the update added."""
     return (is_quantized + is_adapted) * shape.largest_experts * DTYPE_BYTES[dtype]
 
 
 def unmasking_bytes(shape: Shape, attention: Attention, tokens: int, block: int) -> int:
-    """For one row of diffusion's sampler: a layer's work, and a block's logits, copied."""
+    """Returns what a row of diffusion's sampler needs: a layer's work and a block's logits."""
     scores = 12 * shape.heads * tokens if attention == "eager" else 4 * tokens  # or just the mask
     return tokens * (16 * (shape.mlp + shape.hidden) + scores) + 48 * block * shape.outputs
 
@@ -145,7 +146,7 @@ def _trainable(shape: Shape, load: Load) -> int:
 
 
 def _training_bytes(shape: Shape, load: Load) -> float:
-    """The backward pass peaks at its start, with every activation, or at its end."""
+    """Returns the peak of training, which comes at the start or the end of a backward pass."""
     size, trainable = DTYPE_BYTES[load.dtype], _trainable(shape, load) * _trained_share(shape, load)
     gradients = 4 * trainable
     # Weights and gradients are gathered for a while. The optimizer's state never is.
@@ -199,7 +200,7 @@ def _weight_bytes(shape: Shape, load: Load) -> float:
 
 
 def _weight_share(shape: Shape, load: Load) -> float:
-    """How much of the model's weights the fullest device holds."""
+    """Returns the share of the model's weights that the fullest device holds."""
     if load.strategy == "data_parallel":
         return 1.0
     in_layers = shape.linear_parameters / shape.parameters
@@ -218,7 +219,7 @@ def _layer_share(shape: Shape, load: Load) -> float:
 
 
 def _sampling_bytes(shape: Shape, load: Load) -> float:
-    """Keys and values of every answer at its longest, and the copies that a draw makes."""
+    """Returns the cache of every completion at its longest, and the sampler's working memory."""
     if load.block:
         each = unmasking_bytes(shape, load.attention, load.longest, load.block)
         return load.sampled_at_once * each
@@ -244,9 +245,10 @@ def _sampling_bytes(shape: Shape, load: Load) -> float:
 
 
 def _layer_bytes(shape: Shape, load: Load) -> list[float]:
-    """What one token leaves in each layer for the backward pass."""
+    """Returns what one token leaves in each layer for the backward pass."""
     size, adapter = DTYPE_BYTES[load.dtype], load.adapter
     attention = size * _attention_width(shape, load) + _score_bytes(shape, load)
+    attention = max(attention, _short_attention_bytes(shape, load))
     if adapter:
         layers, added = shape.activations.frozen, _adapter_bytes(shape, load, adapter)
     else:
@@ -261,7 +263,7 @@ def _layer_bytes(shape: Shape, load: Load) -> list[float]:
 
 
 def _adapter_bytes(shape: Shape, load: Load, adapter: Adapter) -> float:
-    """What an adapter adds to that, in the mean layer."""
+    """Returns what an adapter adds to the bytes that one token leaves in the mean layer."""
     size = DTYPE_BYTES[load.dtype]
     # An adapted layer keeps its input. In float32 those with one input share it; autocast copies.
     inputs = adapter.inputs / shape.layers
@@ -271,6 +273,9 @@ def _adapter_bytes(shape: Shape, load: Load, adapter: Adapter) -> float:
     kept = size * (inputs + adapter.expert_inputs / shape.layers)
     if load.is_fast and load.strategy != "layers":
         kept -= 2 * size * adapter.remade_width / shape.layers
+    if load.is_fast and load.kind == "cpu" and adapter.remade_width:
+        # Families with that kind of MLP have RMS norms, which then keep no float32 input.
+        kept -= 2 * 4 * shape.hidden
     if adapter.dropout:
         kept += (1 if size == 2 else 5) * adapter.inputs / shape.layers
     if adapter.dora:
@@ -285,7 +290,7 @@ def _score_bytes(shape: Shape, load: Load) -> float:
 
 
 def _scores(shape: Shape, load: Load) -> int:
-    """How many attention scores a token has in memory at once."""
+    """Returns how many attention scores a token has in memory at once."""
     keys = load.longest
     if load.is_fast:  # short branches share a block
         small = small_block(load.kind, is_eager=True)
@@ -294,7 +299,10 @@ def _scores(shape: Shape, load: Load) -> int:
 
 
 def _attention_width(shape: Shape, load: Load) -> float:
-    """Queries, keys, values and outputs. The fast path joins its blocks' outputs in a copy."""
+    """Returns how many numbers a token keeps as queries, keys, values and outputs.
+
+    The fast path joins its blocks' outputs in a copy.
+    """
     if not load.is_fast:
         return 4 * shape.attention
     is_much_shared = 2 * load.shared_prefix > load.longest
@@ -303,15 +311,33 @@ def _attention_width(shape: Shape, load: Load) -> float:
     return 3 * shape.attention + 2 * keys * KEY_COPIES
 
 
+def _short_attention_bytes(shape: Shape, load: Load) -> float:
+    """Returns what one token keeps in a layer where `short_attention` serves, all in float32.
+
+    It may serve some passes of any job, since a file of long rows can hold short ones too.
+    """
+    if not load.is_fast or load.kind != "cpu" or _holds_scores(shape, load):
+        return 0
+    most = short_attention.MOST_KEYS
+    prefix = load.shared_prefix if load.shared_prefix < most else 0
+    block = max(load.longest, prefix + max(small_block("cpu", is_eager=False), prefix))
+    seen = (prefix + min(block, most) + short_attention.QUERIES_AT_ONCE) / 2  # by the mean query
+    kept = shape.attention + 2 * shape.keys * KEY_COPIES + shape.heads * seen
+    return 4 * kept + DTYPE_BYTES[load.dtype] * shape.attention
+
+
 def _working_bytes(shape: Shape, load: Load) -> float:
-    """What one token needs for a moment, inside one layer."""
+    """Returns what one token needs for a moment, inside one layer."""
     scores = 12 * _scores(shape, load)
     return max(scores, shape.mlp * (3 * DTYPE_BYTES[load.dtype] + 4 * bool(load.adapter)))
 
 
 def _holds_scores(shape: Shape, load: Load) -> bool:
-    """Whether attention runs unfused. SDPA's fused kernel for CPUs has no dropout, and on a GPU
-    only its flash kernel takes fewer heads of keys than of queries."""
+    """Returns whether attention runs unfused.
+
+    SDPA's fused kernel for CPUs has no dropout, and on a GPU only its flash kernel takes fewer
+    heads of keys than of queries.
+    """
     if load.attention != "sdpa":
         return load.attention == "eager"
     if load.kind == "cpu":
@@ -323,15 +349,19 @@ def _head_bytes(shape: Shape, load: Load) -> float:
     if load.maskable_share:  # log-probabilities and two gradients, of each masked position
         return 12 * _most_masked(load) * shape.outputs + _head_gradient_bytes(shape, load)
     calibration = CALIBRATIONS[load.kind]
-    if load.is_fast and load.kind == "cpu" and not _head_gradient_bytes(shape, load):
-        return 16 * TILE_LOGITS + 24 * load.tokens * shape.hidden
+    if load.is_fast and load.kind == "cpu":
+        working = 16 * TILE_LOGITS + 24 * load.tokens * shape.hidden
+        return working + _head_gradient_bytes(shape, load)
     tile = min(load.tokens, TILE_TOKENS) * min(shape.outputs, calibration.tile_vocabulary)
     return tile * calibration.tile_bytes + _head_gradient_bytes(shape, load)
 
 
 def _most_masked(load: Load) -> float:
-    """A sequence masks 64% on average at most, give or take 31%. This allows for 4.5 times that
-    spread, which shrinks as more sequences share a pass."""
+    """Returns the most positions that diffusion is likely to mask in one pass.
+
+    A sequence masks 64% on average at most, give or take 31%. This allows for 4.5 times that
+    spread, which shrinks as more sequences share a pass.
+    """
     share = 0.64 + 1.4 / math.sqrt(max(load.tokens // load.longest, 1))
     return load.tokens * load.maskable_share * min(share, 1.0)
 
@@ -342,7 +372,7 @@ def _head_gradient_bytes(shape: Shape, load: Load) -> int:
 
 
 def _loading_bytes(shape: Shape, load: Load) -> float:
-    """On a CPU the export is checked in the same memory, and a file being converted is in it."""
+    """Returns the peak of loading a model. On a CPU that includes the check of an export."""
     size = DTYPE_BYTES[load.dtype] if load.adapter else 4
     if load.kind == "cuda":
         # Experts that are stored one by one are stacked and then joined, before they are quantised.

@@ -53,20 +53,26 @@ def report_if_out_of_memory(error: Exception, report: Reporter) -> None:
 
 
 def count_peak_of_others(peak: int) -> None:
-    """For a process that leaves the work to ranks."""
+    """Records the peak of a rank, in the process that started the ranks."""
     _others.append(peak)
 
 
 def release_heap(device: str) -> None:
-    """Small tensors come from the heap and large ones do not, so on a CPU the heap that a short
-    micro-batch has freed would stay resident beside the tensors of a long one."""
+    """Gives the heap's free memory back to the system, on a CPU.
+
+    Small tensors come from the heap and large ones do not, so what a short micro-batch has freed
+    would otherwise stay resident beside the tensors of a long one.
+    """
     if device == "cpu" and _IS_GLIBC:
         _libc.malloc_trim(0)
 
 
 def keep_heap(device: str) -> None:
-    """For passes that are all of about one size. Each then takes its tensors from the memory of the
-    last, where asking the kernel for it again would cost a sixth of the time."""
+    """Makes the heap keep its free memory, on a CPU, for passes that are all of about one size.
+
+    Each pass then reuses the memory of the last. Asking the system for it again would cost a sixth
+    of the time.
+    """
     if device == "cpu" and _IS_GLIBC:
         _libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that glibc takes
         _libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -14,7 +14,7 @@ import torch
 
 from core.engine.kernel_choice import kernels_in_use
 from core.engine.kernels import FEW_ROWS, onednn_product, pack
-from core.engine.layers import _Adapter, faster_forward
+from core.engine.layers import AdaptedLayer, faster_forward
 from core.engine.patching import Patch
 from core.engine.products import is_plain_cpu
 from core.models.heads import unwrapped
@@ -50,7 +50,7 @@ def _packed_layers(model: Any) -> dict[Any, Callable]:
     forwards: dict[Any, Callable] = {}
     merged = set()
     for module in dict.fromkeys([*inner.get_decoder().modules(), inner.get_output_embeddings()]):
-        adapter = _Adapter.of(module)
+        adapter = AdaptedLayer.of(module)
         base = adapter.base if adapter else module
         if base in merged or not _is_worth_packing(base) or base.weight.nbytes > room:
             continue

@@ -55,30 +55,6 @@ def test_few_rows_are_shared_among_the_threads(monkeypatch):
 
 
 @needs_onednn
-@torch.no_grad()
-def test_weights_are_packed_once_within_the_limit_and_never_stale(monkeypatch):
-    kernel_choice.use_kernels(ONEDNN)
-    packed, used = [], []
-    monkeypatch.setattr(products, "pack", lambda w: packed.append(w) or kernels.pack(w))
-    monkeypatch.setattr(products, "MOST_PACKED_BYTES", 2 * 4 * 128 * 128)
-    monkeypatch.setitem(
-        kernels.KERNELS,
-        "onednn_packed",
-        lambda *given: used.append(given[1].is_mkldnn) or kernels.onednn_product(*given),
-    )
-    model = torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in range(4)))
-    model[1:].requires_grad_(False)
-    products.pack_weights(model)
-    products.pack_weights(model)
-    assert len(packed) == 2
-    model[2].weight.mul_(2)
-    rows = torch.randn(32, 128)
-    for layer in model:
-        torch.testing.assert_close(products.linear(rows, layer.weight, layer.bias), layer(rows))
-    assert used == [False, True, False, False]
-
-
-@needs_onednn
 @pytest.mark.parametrize("slowed", ["torch", "onednn"])
 def test_the_measurement_passes_over_a_slow_kernel(monkeypatch, slowed):
     monkeypatch.setattr(kernel_choice, "ROUNDS", 3)
