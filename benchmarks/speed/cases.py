@@ -1,4 +1,4 @@
-"""The rows of the benchmark's table."""
+"""The rows of the benchmark's table. Slow rows time few steps, so that a CPU can run them all."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,7 +28,7 @@ class Case:
 CASES = {
     "sft": Case("SFT", {"name": "sft"}, 8, timed_steps=3),
     "sft-bfloat16": Case("SFT in bfloat16", {"name": "sft"}, 8, timed_steps=3, dtype="bfloat16"),
-    "dpo": Case("DPO", {"name": "dpo"}, 4, timed_steps=3),
+    "dpo": Case("DPO", {"name": "dpo"}, 4, timed_steps=2),
     "grpo": Case(
         "GRPO, 32 new tokens",
         _SHORT_GRPO,
@@ -38,12 +38,12 @@ CASES = {
         micro_batches=[2, 4, 8],
     ),
     "grpo-long": Case("GRPO, 4 prompts x 8, up to 256 new tokens", _LONG_GRPO, 4, timed_steps=1),
-    "hybrid-dpo": Case("DPO, hybrid model", {"name": "dpo"}, 4, timed_steps=2, is_hybrid=True),
+    "hybrid-dpo": Case("DPO, hybrid model", {"name": "dpo"}, 4, timed_steps=1, is_hybrid=True),
     "hybrid-grpo": Case(
         "GRPO, 32 new tokens, hybrid model",
         _SHORT_GRPO,
         1,
-        timed_steps=2,
+        timed_steps=1,
         is_hybrid=True,
         has_example=True,
     ),

@@ -250,11 +250,12 @@ def _layer_bytes(shape: Shape, load: Load) -> list[float]:
     attention = size * _attention_width(shape, load) + _score_bytes(shape, load)
     attention = max(attention, _short_attention_bytes(shape, load))
     if adapter:
-        layers, added = shape.activations.frozen, _adapter_bytes(shape, load, adapter)
+        added = _adapter_bytes(shape, load, adapter)
     else:
         # Under autocast the norms stay in float32, and each linear layer copies its input.
-        layers, added = shape.activations.trained, 10 * shape.hidden * (size == 2)
+        added = 10 * shape.hidden * (size == 2)
         size = 4 if shape.expert_parameters else size  # autocast leaves stacked experts alone
+    layers = shape.activations.layers(trains_weights=not adapter, is_fast=load.is_fast)
     is_everywhere = shape.attending == shape.layers
     return [
         layer.kept.bytes(size) + added + attention * bool(layer.heads or is_everywhere)
@@ -328,8 +329,9 @@ def _short_attention_bytes(shape: Shape, load: Load) -> float:
 
 def _working_bytes(shape: Shape, load: Load) -> float:
     """Returns what one token needs for a moment, inside one layer."""
-    scores = 12 * _scores(shape, load)
-    return max(scores, shape.mlp * (3 * DTYPE_BYTES[load.dtype] + 4 * bool(load.adapter)))
+    size, scores = DTYPE_BYTES[load.dtype], 12 * _scores(shape, load)
+    scan = shape.activations.recomputed_bytes(size) if load.is_fast else 0
+    return max(scores, scan, shape.mlp * (3 * size + 4 * bool(load.adapter)))
 
 
 def _holds_scores(shape: Shape, load: Load) -> bool:
