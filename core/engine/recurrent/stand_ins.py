@@ -44,7 +44,8 @@ def _convolution(
     **_: Any,
 ) -> torch.Tensor:
     row = tree.row(weight.shape[-1] - 1, states.device)
-    return recomputed(convolve, stock, row, states, weight, bias, activation)
+    run = partial(recomputed, convolve) if activation else convolve  # else it keeps only its input
+    return run(stock, row, states, weight, bias, activation)
 
 
 def _delta_rule(

@@ -50,3 +50,10 @@ def test_a_job_warns_when_it_runs_without_the_kernels(rig, published, has_fla, h
     assert bool(card.calls["fla_packed"]) == (words is None)
     warning = said.get("linear_attention_unavailable")
     assert words in warning if words else warning is None
+
+
+def test_a_quantised_hybrid_model_trains_on_two_cards(rig, published):
+    rig.use(Card(), Card(uuid="GPU-1"))
+    spec = {"quantization": "nf4", "resources": {"devices": 2, "strategy": "layers"}}
+    run = rig.run(published("qwen3.5"), algorithm="dpo", **spec)
+    assert run.plan.spec.training.fast_path and "fast_path" not in warnings(run)

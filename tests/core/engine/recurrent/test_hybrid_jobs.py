@@ -7,6 +7,7 @@ import torch
 
 from core.engine.recurrent import convolution, segments
 from core.protocol.tasks import Note
+from tests.support.ranks import train_on_ranks
 from tests.support.rig import assert_same_weights, further
 from tests.support.tiny import pair_rows
 
@@ -83,7 +84,18 @@ def leak_through_the_state(monkeypatch):
 def test_the_probe_catches_state_that_leaks_between_sequences_even_in_16_bits(
     rig, published, monkeypatch, family, leak
 ):
+    spec = {"dtype": "bfloat16", "training": {"max_steps": 1}}
+    assert not notices(rig.prepare(published(family), **spec).train())
     leak(monkeypatch)
-    run = rig.prepare(published(family), dtype="bfloat16", training={"max_steps": 1}).train()
-    [notice] = notices(run)
+    [notice] = notices(rig.prepare(published(family), **spec).train())
     assert "from one sequence into another" in notice and "runs the stock path" in notice
+
+
+@pytest.mark.further
+def test_a_sharded_hybrid_model_trains_as_it_does_on_one_device(rig, published):
+    spec = {"algorithm": "dpo", "training": SGD | {"activation_checkpointing": True}}
+    alone = rig.prepare(published("qwen3.5"), pair_rows(), **spec).train()
+    rig.count, spec["resources"] = 2, {"devices": 2, "strategy": "sharded"}
+    run = train_on_ranks(rig.prepare(published("qwen3.5"), pair_rows(), **spec))
+    assert not notices(run)
+    assert_same_weights(run.weights, alone.weights, atol=1e-5)

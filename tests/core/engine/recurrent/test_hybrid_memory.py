@@ -34,7 +34,8 @@ def test_the_trace_finds_what_a_layer_keeps_on_any_algorithms_tree(published, fa
         activations.layers(trains_weights=False, is_fast=way)[0].kept.bytes(4)
         for way in (True, False)
     )
-    assert fast <= stock
+    if family != "lfm2.5":  # it has no scan to compute again
+        assert fast < 0.7 * stock
     for shape in ("sft", "dpo", "grpo"):
         batch = shaped_batch(shape)
         tree = PrefixTree.of(unpadded(batch["input_ids"], batch["attention_mask"]))
