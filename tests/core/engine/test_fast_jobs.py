@@ -1,5 +1,7 @@
 """Whole jobs: the fast path against the stock one, and what it leaves uncomputed."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -154,13 +156,12 @@ def test_a_reward_model_passes_the_probe_though_its_rows_hold_the_pad_token(rig,
 
 @pytest.mark.parametrize("fault", ["outputs", "gradients"])
 def test_the_probe_catches_a_fast_path_that_is_wrong(rig, tiny, monkeypatch, fault):
-    in_blocks = attention._in_blocks
-
-    def faulty(*inputs, **settings):
-        found = in_blocks(*inputs, **settings)
+    def faulty(kernel, *inputs, **settings):
+        found = kernel(*inputs, **settings)
         return found.roll(1, dims=1) if fault == "outputs" else (found + found.detach()) / 2
 
-    monkeypatch.setattr(attention, "_in_blocks", faulty)
+    for owner, name in ((attention, "_in_blocks"), (attention.short_attention, "attend")):
+        monkeypatch.setattr(owner, name, partial(faulty, getattr(owner, name)))
     run, stock = (
         rig.prepare(tiny(), training={"micro_batch_tokens": 500, "fast_path": is_fast}).train()
         for is_fast in (True, False)
