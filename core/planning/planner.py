@@ -1,6 +1,7 @@
 """Makes a plan: everything about a job that can be known without loading its weights."""
 
 from core.engine.sampler import check_can_sample
+from core.fixes import fixes_of
 from core.models.config import not_for_text
 from core.models.loading import embedding_rows
 from core.planning import placement, schedule
@@ -78,6 +79,7 @@ def make_plan(task: PlanTask) -> Plan:
     plan.warnings = [*list(warnings)[:MAX_WARNINGS], *advise(plan)]
     plan.warnings += compare_with_training(plan, task)
     add_baseline(plan, task, make_plan)
+    plan.fixes = fixes_of([*plan.warnings, *(each.reason for each in plan.rejections)])
     if task.output:
         tokenizer.save_pretrained(task.output / "tokenizer")
     return plan

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from core.fixes import Fix
 from core.spec.base import Record
 from core.spec.data_summary import DataSummary
 from core.spec.diffusion import Denoiser
@@ -184,6 +185,9 @@ class Plan(DataSummary):
     `earlier_jobs` is that guess, corrected by how long the most similar recent job took here."""
     warnings: list[str]
     """Things that are allowed, but may not be what was meant."""
+    fixes: list[Fix] = []
+    """The settings that `warnings` and `rejections` propose. Each belongs to the messages that hold
+    its `quote`."""
 
     def frozen_models(self, phase: Phase) -> list[FrozenModel]:
         """Returns the models that the job loads in this phase, besides those that it compares."""
