@@ -12,7 +12,7 @@ from core.data.measured import in_common
 from core.errors import TuneryError
 from core.evaluation import figures
 from core.evaluation.held_out import MIN_ROWS_FOR_VERDICT
-from core.evaluation.measuring import Side, as_report_error, measure
+from core.evaluation.measuring import Side, as_report_error, measure, measure_both
 from core.graders import Answer, Grades
 from core.models.loading import SPREAD
 from core.models.provenance import Provenance
@@ -43,9 +43,11 @@ def evaluate(job: Job, weights: Path | None, say: Reporter) -> Report:
         before=before.model_ref.name, after=after.model_ref.name, device=where
     )
 
-    new = measure(after, device, say)
     is_same = before.model_ref.is_same(after.model_ref) and before.job is after.job
-    old = new if is_same else measure(before, device, say)
+    if is_same:
+        old = new = measure(after, device, say)
+    else:
+        old, new = measure_both(before, after, device, say)
     if old.scored and new.scored:
         reference = _reference(before, device, say) or old.scored
         _add_scores(report, after, old.scored, new.scored, reference)

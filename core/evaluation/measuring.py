@@ -23,7 +23,7 @@ from core.protocol.tasks import Failed, Note, Reporter
 from core.spec.plan import ModelRef
 from core.spec.report import EvaluationError
 from core.workspace.job import Job
-from core.workspace.loading import free_memory, with_model
+from core.workspace.loading import free_memory, with_adapter, with_model
 
 # A pass that keeps no activations fits this many tokens wherever training fitted one row.
 FEWEST_PASS_TOKENS = 512
@@ -67,12 +67,35 @@ class Measurement:
 
 def measure(side: Side, device: str, say: Reporter) -> Measurement:
     """Loads the side's model, measures it, and unloads it."""
+    _announce(side, say)
+    return with_model(side.model_ref, side.job, device, lambda model: _measure(model, side, say))
+
+
+def measure_both(
+    before: Side, after: Side, device: str, say: Reporter
+) -> tuple[Measurement, Measurement]:
+    """Measures two sides. If `after` is `before` with an adapter, their base is loaded once."""
+    bare = after.model_ref.model_copy(update={"adapter": None})
+    if before.job is not after.job or not before.model_ref.is_same(bare):
+        new = measure(after, device, say)
+        return measure(before, device, say), new
+
+    def without_and_with(base: Any) -> tuple[Measurement, Measurement]:
+        old = _measure(base, before, say)
+        free_memory()
+        _announce(after, say)
+        return old, _measure(with_adapter(base, after.model_ref, after.job), after, say)
+
+    _announce(before, say)
+    return with_model(before.model_ref, before.job, device, without_and_with)
+
+
+def _announce(side: Side, say: Reporter) -> None:
     message = (
         f"Measuring {side.model_ref.name}: {len(side.scored)} examples to score and "
         f"{len(side.prompts)} prompts to answer."
     )
     say(Note(type="evaluating", message=message))
-    return with_model(side.model_ref, side.job, device, lambda model: _measure(model, side, say))
 
 
 def _measure(model: Any, side: Side, say: Reporter) -> Measurement:

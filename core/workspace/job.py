@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -134,9 +135,14 @@ class Job:
         self, model: PreTrainedModel, folder: Path, step: int, weights: Any = None
     ) -> None:
         """Saves a model with full weights. For a sharded model, pass its gathered `weights`."""
-        whole = self._whole_model(self.base, self.plan.start.head)
+        whole = self._trained_model
         values = whole.trained_in(model, weights or model.state_dict())
         self._save(whole, values, "float32", folder, step)
+
+    @cached_property
+    def _trained_model(self) -> WholeModel:
+        """What all checkpoints have in common, which is worked out once."""
+        return self._whole_model(self.base, self.plan.start.head)
 
     def _whole_model(self, base: ModelSource, head: Head) -> WholeModel:
         vocabulary, overrides = self.plan.vocabulary, self.plan.start.config_overrides
