@@ -71,6 +71,8 @@ class PromptEncoder:
                 "tools": example.tools,
                 "opened_thinking": text.rstrip().endswith("<think>"),
             }
+            if (own := reference_message(example)) and (calls := own.get("tool_calls")):
+                about["reference_calls"] = [call["function"] for call in calls]
             self._check(about)
         except RowError as error:
             return BadRow(example.line, str(error))
@@ -110,3 +112,11 @@ def prompt_and_reference(example: Example) -> tuple[list[Message], str | None]:
     if example.messages[-1]["role"] == "assistant":
         return example.messages[:-1], example.messages[-1]["content"]
     return example.messages, None
+
+
+def reference_message(example: Example) -> Message | None:
+    """Returns the row's own completion or, of several, the best. One labelled bad is none."""
+    if example.text is not None or example.label is False:
+        return None
+    last = (example.replies[0] if example.replies else example.messages)[-1]
+    return last if last["role"] == "assistant" else None

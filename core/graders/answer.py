@@ -33,6 +33,7 @@ class Answer:
     # The model's own. `<think>` and `<tool_call>` are read too, as a prompt may ask for them.
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
     opening: str = ""  # the marker with which the prompt opened the thought, if that is known
+    reference_calls: list[FunctionCall] = field(default_factory=list)  # in the row's own reply
 
     @property
     def whole(self) -> str:

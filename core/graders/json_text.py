@@ -17,14 +17,24 @@ _FENCED = re.compile(r"```(?:json)?[ \t\r]*+\n(.*)```", re.DOTALL | re.IGNORECAS
 def valid_json(
     grader: JsonGrader, answer: Answer, fits: Callable[[Any], bool] = lambda _: True
 ) -> float:
-    text = answer.text
-    if grader.allow_code_fence and (fenced := _FENCED.fullmatch(text)):
+    try:
+        value = parse_json(answer.text, allow_code_fence=grader.allow_code_fence)
+    except ValueError:
+        return 0.0
+    return float(fits(value))
+
+
+def parse_json(text: str, *, allow_code_fence: bool) -> Any:
+    """Returns the value of strict JSON. Raises ValueError for anything else."""
+    if allow_code_fence and (fenced := _FENCED.fullmatch(text)):
         text = fenced[1]
     try:
         value = json.loads(text, parse_constant=_finite, parse_float=_finite, parse_int=_integer)
-    except (ValueError, RecursionError):
-        return 0.0
-    return float(_is_shallow(value) and fits(value))
+        if _is_shallow(value):
+            return value
+    except RecursionError:
+        pass
+    raise ValueError("The JSON is nested too deep.")
 
 
 def schema_test(schema: dict[str, Any]) -> Callable[[Any], bool]:
@@ -39,7 +49,7 @@ def schema_test(schema: dict[str, Any]) -> Callable[[Any], bool]:
 
     def unique_items(validator: Any, asked: bool, value: Any, _: Any) -> Iterator[Exception]:
         """By hashing: the library compares every pair of objects."""
-        if asked and isinstance(value, list) and len(set(map(_hashable, value))) < len(value):
+        if asked and isinstance(value, list) and len(set(map(comparable, value))) < len(value):
             yield jsonschema.ValidationError("not unique")
 
     draft = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
@@ -74,9 +84,10 @@ def _is_shallow(value: Any) -> bool:
     return not any(isinstance(item, dict | list) for item in level)
 
 
-def _hashable(value: Any) -> Hashable:
+def comparable(value: Any) -> Hashable:
+    """Returns a form that is equal for equal JSON: the order of keys is lost, and true is not 1."""
     if isinstance(value, dict):
-        return frozenset((key, _hashable(item)) for key, item in value.items())
+        return frozenset((key, comparable(item)) for key, item in value.items())
     if isinstance(value, list):
-        return ("array", *map(_hashable, value))
+        return ("array", *map(comparable, value))
     return ("boolean", value) if isinstance(value, bool) else value

@@ -60,10 +60,10 @@ def think_format(_: ThinkFormatGrader, answer: Answer) -> float:
 def _both(
     grader: ExactGrader | ContainsGrader | SimilarityGrader, answer: Answer
 ) -> tuple[str, str]:
-    text, reference = map(_composed, sides_of(grader, answer))
+    text, reference = map(composed, sides_of(grader, answer))
     return (text.casefold(), reference.casefold()) if grader.ignore_case else (text, reference)
 
 
-def _composed(text: str) -> str:
-    """In one Unicode form: many tokenizers normalise, and their models can write no other."""
+def composed(text: str) -> str:
+    """Returns the text in Unicode's NFC form, the only one that many models can write."""
     return text if _PILE_OF_MARKS.search(text) else unicodedata.normalize("NFC", text)

@@ -6,6 +6,7 @@ from core.spec.base import Record
 from core.spec.job import Export
 
 Verdict = Literal["better", "worse", "not_shown"]
+CompletionKind = Literal["labels", "json", "tool_calls", "text"]
 
 
 class Change(Record):
