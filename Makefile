@@ -56,5 +56,5 @@ docs: $(READY)
 	$(BIN)/python -m docs.write_spec
 
 pins:
-	{ head -n 1 requirements.txt; $(BIN)/pip freeze --exclude-editable | sed 's/+.*//' | grep -viE '^(nvidia-(cu|nccl|nv)|cuda-|triton)'; } > .venv/pins
+	{ head -n 1 requirements.txt; $(BIN)/pip freeze --exclude-editable | sed 's/+.*//' | grep -viE '^(nvidia-(cu|nccl|nv)|cuda-|triton|fla-core|einops)'; } > .venv/pins
 	mv .venv/pins requirements.txt
