@@ -88,7 +88,12 @@ class Cases:
             result.estimated_memory_bytes = job.plan.device.model_dump()["uncorrected_memory_bytes"]
         if (metrics := self._client.metrics(job)) and job.attempts == 1:
             result.tokens_per_second = _steady_speed(metrics)
-        fallbacks = ("fast_path", "triton_unavailable", "out_of_memory")
+        fallbacks = (
+            "fast_path",
+            "triton_unavailable",
+            "linear_attention_unavailable",
+            "out_of_memory",
+        )
         result.detail += "".join(f" {event.message}" for event in events if event.type in fallbacks)
 
     def _submit(self, training: dict[str, Any] | None = None, **settings: Any) -> Job:
