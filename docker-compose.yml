@@ -1,6 +1,6 @@
 # With GPUs:    docker compose up -d
 # Without one:  docker compose up -d api worker-cpu
-# Both need three secrets in .env; docs/deployment.md shows how to make them.
+# Both need three secrets in .env; docs/guides/deployment.md shows how to make them.
 
 x-environment: &environment
   TUNERY_DATABASE_URL: postgresql://tunery@postgres:5432/tunery

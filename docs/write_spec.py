@@ -7,7 +7,7 @@ from typing import Any
 
 from core.spec.job import JobSpec
 
-PAGE = Path(__file__).with_name("spec.md")
+PAGE = Path(__file__).parent / "reference" / "spec.md"
 Schema = dict[str, Any]
 _HEAD = """\
 <!-- Written by `make docs` from core/spec. Edit the fields there. -->

@@ -1,4 +1,4 @@
-"""How large, long and deep data may be. docs/files.md states the same figures."""
+"""How large, long and deep data may be. docs/reference/files.md states the same figures."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The scheduling function. docs/queue.md gives its rules, with their reasons.
+"""The scheduling function. docs/reference/queue.md gives its rules, with their reasons.
 
 Waiting jobs are taken in turn. Each starts if it fits; if not, it reserves the devices that will be
 free first, and asks the jobs on them to yield if it has the right to.

@@ -9,7 +9,7 @@ from core.settings import Settings
 from docs.write_spec import PAGE, page
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md"))]
 
 
 def prose(path):
@@ -38,11 +38,11 @@ def test_every_link_leads_to_a_page_and_a_heading(path):
 
 def test_the_readme_leads_to_every_page():
     readme = PAGES[0].read_text()
-    assert [path.name for path in PAGES[1:] if f"(docs/{path.name})" not in readme] == []
+    assert [path.name for path in PAGES[1:] if f"({path.relative_to(ROOT)})" not in readme] == []
 
 
 def test_every_setting_is_in_the_manual():
-    manual = (ROOT / "docs/deployment.md").read_text()
+    manual = (ROOT / "docs/guides/deployment.md").read_text()
     assert [
         name for name in Settings.model_fields if f"`TUNERY_{name.upper()}`" not in manual
     ] == []

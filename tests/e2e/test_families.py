@@ -19,7 +19,7 @@ from tests.support.tiny import echo_rows, jsonl
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.xdist_group("families")]
 SMOLLM2, SMOLVLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
-MANUAL = Path(__file__).parents[2] / "docs" / "quick-start.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "guides" / "quick-start.md"
 
 
 @pytest.fixture(scope="module")

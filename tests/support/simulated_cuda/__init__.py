@@ -1,7 +1,8 @@
 """CUDA cards simulated on a CPU, so that the CUDA branches run in any test environment.
 
 The arithmetic is the CPU's. What is simulated is where each tensor lives, how much memory each card
-holds, and what torch, NVML and the GPU-only kernels answer. docs/gpu.md lists what it misses.
+holds, and what torch, NVML and the GPU-only kernels answer.
+docs/guides/gpu.md lists what it misses.
 
 `install` changes torch for good, so it is for a process of its own: see `process.py` for tests of
 the core, and `startup/` for the whole service.

@@ -70,7 +70,7 @@ def judge(
 
 def _warnings(gpu: Device, trial: Trial) -> Iterator[Finding]:
     for warning in trial.warnings:
-        fix = "Jobs still run, more slowly. docs/gpu.md lists what a box needs."
+        fix = "Jobs still run, more slowly. docs/guides/gpu.md lists what a box needs."
         yield Finding("warn", f"On {gpu.name}: {warning}", fix)
 
 

@@ -47,7 +47,7 @@ def _unknown_names() -> Iterator[Finding]:
         if variable.upper().startswith(_PREFIX) and name not in known:
             # Without the prefix, which would make any two names look alike.
             nearest = did_you_mean(name, known).strip().replace("'", f"'{_PREFIX}", 1)
-            fix = nearest or "Unset it. docs/deployment.md lists the settings."
+            fix = nearest or "Unset it. docs/guides/deployment.md lists the settings."
             yield Finding("warn", f"{variable} is no setting, and is ignored.", fix)
 
 
