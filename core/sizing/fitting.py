@@ -17,7 +17,7 @@ from core.spec.weights import DTYPE_BYTES, FourBit
 
 # Beyond these, more tokens in a pass add padding and memory but no speed.
 ENOUGH_TOKENS = {"cpu": 512, "cuda": 16_384}
-ENOUGH_DISTINCT_TOKENS = {"cpu": 1024, "cuda": 16_384}
+ENOUGH_DISTINCT_TOKENS = {"cpu": 768, "cuda": 16_384}
 ENOUGH_ANSWERS = {"cpu": 64, "cuda": 512}
 # What the service picks by itself leaves room for error in the estimate.
 HEADROOM = 0.9
