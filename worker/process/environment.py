@@ -21,6 +21,10 @@ _ALLOCATORS = {
     ),
     "MALLOC_MMAP_THRESHOLD_": str(4 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": str(32 * 2**20),
+    # oneDNN, and torch's wrapper of it, each keep the compiled code of 1,024 matrix shapes, at
+    # about half a MiB each. Every pass has a new number of rows, and uses a few dozen shapes.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "96",
+    "LRU_CACHE_CAPACITY": "96",
 }
 # OpenMP's default spin makes training on a CPU many times slower while a plan shares the cores.
 _THREADS = {"GOMP_SPINCOUNT": "3000"}
