@@ -8,6 +8,15 @@ from core.spec.base import Section, SpecSection
 from core.spec.graders import Grader, checked_graders
 from core.spec.storable import check_storable
 
+# The measures of each kind of completion that need no grader. The last is the strictest. Labels
+# also have `macro_f1`, which is no mean over rows.
+AUTOMATIC_MEASURES = {
+    "labels": ("exact_match",),
+    "json": ("json_valid", "json_equal"),
+    "tool_calls": ("right_function", "right_arguments"),
+    "text": ("similarity", "exact_match"),
+}
+
 
 class EvaluationSpec(SpecSection):
     """What the report measures, and the limits on its cost. The report compares the starting model
@@ -15,14 +24,15 @@ class EvaluationSpec(SpecSection):
 
     graders: Annotated[list[Grader], Field(max_length=32), AfterValidator(checked_graders)] = []
     """Graders that score the completions of both models. If there are any, they decide the
-    verdict."""
+    verdict. If there are none, the report gives the measures that suit the data."""
     max_rows: int | None = Field(None, ge=1, le=10**12)
     """The most held-out examples to measure, drawn with `training.seed`. If null, it is 200, or a
     fifth of the rows that are trained on if that is more. An `evaluate` job measures all by
     default."""
     answers: int | None = Field(None, ge=0, le=10**6)
     """For how many held-out prompts each model generates a completion. If null, it depends on the
-    length of training: 100 to 500 with graders (all, in an `evaluate` job), and 4 to 32 without. RL
+    length of training: 100 to 500 with graders (all, in an `evaluate` job) or if the rows' own
+    completions are short, 20 to 200 for long JSON or tool calls, and 8 to 32 for long text. RL
     generates for all of `max_rows`."""
     max_new_tokens: int | None = Field(None, ge=1, le=2**20)
     """The most tokens in a generated completion. If null, the limit leaves room for the rows' own
@@ -35,13 +45,24 @@ class EvaluationSpec(SpecSection):
     general_text: bool = True
     """Also measure the loss on a short general text, to detect forgetting."""
 
+    @property
+    def metric_names(self) -> list[str]:
+        """The measures of completions that can choose the best checkpoint."""
+        if self.graders:
+            return ["grade", *(f"grade/{grader.label}" for grader in self.graders)]
+        return list(dict.fromkeys(name for kind in AUTOMATIC_MEASURES.values() for name in kind))
+
 
 class KeepBest(SpecSection):
     """Makes the checkpoint with the best held-out metric the job's result."""
 
     metric: str | None = Field(None, min_length=1, max_length=200)
     """The metric: `loss`; for preferences and diffusion also `accuracy`; in RL, `reward` or one
-    grader's `reward/NAME`. If null, it is `loss`, or `reward` in RL."""
+    grader's `reward/NAME`. With `evaluation.graders`, it can be `grade` or `grade/NAME`. Without
+    them, it can be a measure that suits the data: `exact_match`, `json_valid`, `json_equal`,
+    `right_function`, `right_arguments` or `similarity`. For those and for grades, training
+    generates the report's completions at each measurement. If null, it is `loss`, or `reward` in
+    RL."""
     patience: int | None = Field(None, ge=1, le=10**9)
     """Stop after this many held-out measurements in a row without a new best. If null, training
     runs to the end."""

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from core.fixes import Fix
 from core.spec.base import Record
 from core.spec.job import Export
 
@@ -43,7 +44,7 @@ class ShownAnswer(Record):
     stopped: bool
     """Whether it ended by itself, within `max_new_tokens`."""
     scores: dict[str, float]
-    """Its `grade` and `reward`, and each grader's part in them."""
+    """Its `grade` and `reward`, and each grader's part in them, or else the automatic measures."""
 
 
 class SideBySide(Record):
@@ -104,6 +105,21 @@ class ExportCheck(Record):
     """False if training moved the model so little that the starting model would pass too."""
 
 
+class NextStep(Record):
+    """Something that the job's curves show, and what to try because of it."""
+
+    code: Literal["rate_too_high", "overfitting", "still_improving", "undertrained", "flat_metric"]
+    """The finding. `undertrained` means that the curves look healthy, but the completions are poor.
+    `flat_metric` means that the metric of `training.keep_best` never changed."""
+    message: str
+    """The evidence, and the advice."""
+    step: int | None = None
+    """For `overfitting`, the step of the best held-out measurement. For `rate_too_high`, the step
+    near which training went wrong, if the curve shows one."""
+    fixes: list[Fix] = []
+    """The settings that the message proposes for the next job."""
+
+
 class Report(Record):
     """What a finished job achieved."""
 
@@ -114,6 +130,14 @@ class Report(Record):
     """The figure that decides the verdict. It is `grade` if `evaluation` names graders, `reward` in
     RL, `accuracy` for DPO and KTO against a named baseline, and otherwise `loss`. Null if that
     figure is missing."""
+    caveat: str | None = None
+    """What must be read with the verdict: it is set if the loss improved, but the measure that
+    suits the data stayed poor or got worse."""
+    next_steps: list[NextStep] = []
+    """What the curves say to try next. It is empty if they look healthy, and in older reports."""
+    completion_kind: CompletionKind | None = None
+    """What the rows' own completions were found to be, which chose the measures. Null if graders
+    are named, or if no completion was compared."""
     compared: Compared | None = None
     """The two models. Null if no model was measured."""
     held_out: HeldOutLoss | None
@@ -125,7 +149,10 @@ class Report(Record):
     measures: dict[str, HeldOutMeasure] = {}
     """The other figures, by name. Preferences have `accuracy` and `likelihood_accuracy`. RL has
     `reward` and each grader's `reward/NAME`. The graders under `evaluation` give `grade` and
-    `grade/NAME`. `stopped` is the share of completions that end by themselves."""
+    `grade/NAME`. Without graders, labels have `exact_match` and `macro_f1`; JSON has `json_valid`
+    and `json_equal`; tool calls have `right_function` and `right_arguments`; and other text has
+    `similarity` (ROUGE-L) and `exact_match`. `stopped` is the share of completions that end by
+    themselves."""
     general_text: HeldOutLoss | None = None
     """The loss per token on a short general text. A large rise is a sign of forgetting."""
     answers: list[SideBySide] = []
