@@ -48,6 +48,19 @@ class BadRow:
     reason: str
 
 
+@dataclass(frozen=True)
+class SkippedRow(BadRow):
+    """A well-formed record that its source leaves out. It is counted, and fails no plan."""
+
+
+@dataclass(frozen=True)
+class PredictedRow(Row):
+    """A row that a model has answered. That completion takes the place of the row's own."""
+
+    completion: Message
+    completion_column: str  # its name in the predictions
+
+
 class Origin(NamedTuple):
     """Where in its row a message was read."""
 

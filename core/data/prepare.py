@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from core.data.example import BadRow, Example
+from core.data.example import BadRow, Example, SkippedRow
 from core.data.measured import Origins
 from core.data.shapes import to_examples
 from core.data.sources import OpenSource
@@ -103,7 +103,7 @@ class DataPass:
             examples = to_examples(
                 rows, self._data, self._note, takes_pairs=takes_pairs, suggest=self._suggest
             )
-            for batch in _batches(examples):
+            for batch in in_batches(examples):
                 self._take(name, batch)
         except TuneryError as error:
             error.param = error.param or f"data.{name}"
@@ -125,7 +125,8 @@ class DataPass:
         for shape in {example.shape for example in batch if isinstance(example, Example)}:
             tally.summary.shapes = sorted({*tally.summary.shapes, shape})
         for given, row in zip(batch, self._encoder.encode(batch), strict=True):
-            if isinstance(row, BadRow) and self._data.on_bad_row == "fail":
+            is_malformed = isinstance(row, BadRow) and not isinstance(row, SkippedRow)
+            if isinstance(row, BadRow) and is_malformed and self._data.on_bad_row == "fail":
                 raise TuneryError(
                     f"Row at line {row.line}: " + row.reason + TO_SKIP_BAD_ROWS,
                     code="invalid_row",
@@ -159,8 +160,8 @@ class DataPass:
         )
 
 
-def _batches(examples: Iterable[Example | BadRow]) -> Iterator[list[Example | BadRow]]:
-    """Bounded by characters as well as rows, so that memory stays flat on long rows."""
+def in_batches(examples: Iterable[Example | BadRow]) -> Iterator[list[Example | BadRow]]:
+    """Yields batches that are bounded by characters too, so memory stays flat on long rows."""
     batch: list[Example | BadRow] = []
     characters = 0
     for example in examples:

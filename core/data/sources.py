@@ -7,10 +7,11 @@ from pathlib import Path
 
 from core.data import readers
 from core.data.example import BadRow, Row
+from core.data.readers.predictions import read_predictions
 from core.errors import TuneryError
 from core.folders import inside_roots, sha256_of
 from core.protocol.tasks import PlanTask
-from core.spec.data import DataSource, DataSpec, HubData, PathData, SampleData
+from core.spec.data import DataSource, DataSpec, HubData, PathData, PredictionsData, SampleData
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -27,6 +28,12 @@ class OpenSource:
         if isinstance(source, HubData):
             location = _hub_location(source, task)
             self.rows = self._hashed(readers.read_hub(source, location, note, data))
+        elif isinstance(source, PredictionsData):
+            folder, field = (
+                task.files[source.predictions],
+                "train" if source is data.train else "eval",
+            )
+            self.rows = self._hashed(read_predictions(folder, source, f"data.{field}", note))
         else:
             self._file = _file(source, task)
             self.rows = readers.read_file(self._file, data, note)

@@ -13,6 +13,7 @@ from core.models.lora import adapter_head, outline_adapter
 from core.models.tokenizer import starting_tokenizer
 from core.planning import placement, schedule
 from core.planning.adapter import check_adapter, check_dropout, settle_quantization
+from core.planning.data_settings import with_inherited_data
 from core.planning.evaluate_job import with_objective
 from core.planning.inheritance import Lineage
 from core.planning.lineage import resolve_lineage
@@ -42,6 +43,7 @@ def start_draft(task: PlanTask, note: Callable[[str], None]) -> Draft:
     device = placement.best_device(spec, task.devices)
     lineage = resolve_lineage(spec, task, note)
     model = _starting_skeleton(lineage.start, task)
+    spec = with_inherited_data(spec, task, note)
     spec = with_objective(spec, lineage.start.head, task)
     tokenizer = starting_tokenizer(lineage.start)
     spec = _resolve_settings(spec, lineage, model, tokenizer, device, note)
@@ -78,6 +80,8 @@ def _resolve_settings(
     precision.check_offloading(spec, device)
     check_dropout(spec, lineage.lora, note)
     exports = choose_exports(spec.model_copy(update={"lora": lineage.lora}))
+    if spec.prediction:  # A long prompt is to be answered, not cut or left out.
+        spec.training = spec.training.model_copy(update={"whole_context": True})
     length = schedule.max_length(spec, model.config, tokenizer)
     training = {"max_length": length}
     if spec.trains:

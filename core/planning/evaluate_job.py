@@ -71,15 +71,18 @@ def compare_with_training(plan: Plan, task: PlanTask) -> Iterator[str]:
     """Warns if the job in `model` trained on these rows, or with other prompts around them."""
     parent, data = task.parent, plan.spec.data
     trained_on = parent and parent.plan and parent.plan.spec.data
-    if not (plan.spec.evaluates and parent and parent.plan and trained_on and data):
+    if plan.spec.makes_model or not (parent and parent.plan and trained_on and data):
         return
     for field in ("system_prompt", "prompt_template"):
-        if (own := getattr(trained_on, field)) != getattr(data, field):
+        own, is_given = getattr(trained_on, field), field in task.spec["data"]
+        is_inherited = (data.inherit or plan.spec.algorithm.inherits_data) and not is_given
+        if own != getattr(data, field) and (data.inherit is False or not is_inherited):
             yield (
                 f"{parent.id} was trained with another data.{field} ({json.dumps(own)[:200]}), so "
                 "it is asked in a way that it has not seen."
             )
-    if plan.data_sha256.get("eval") == parent.plan.data_sha256["train"]:
+    is_compared = plan.prediction is None or plan.prediction.references
+    if is_compared and plan.data_sha256.get("eval") == parent.plan.data_sha256["train"]:
         yield f"{parent.id} was trained on this very file, so the figures will flatter it."
     if data.eval is None and isinstance(parent, Parent):
         examples = plan.rows.train + plan.rows.eval
@@ -98,6 +101,8 @@ def add_baseline(plan: Plan, task: PlanTask, make_plan: Callable[[PlanTask], Pla
     fields = {name: value for name, value in task.spec.items() if name not in _OF_THE_MODEL}
     fields |= spec.model_dump(mode="json", include={"algorithm", "evaluation", "dtype"})
     fields |= {"model": spec.baseline, "algorithm": fields["algorithm"] | {"baseline": None}}
+    if spec.data:  # Both models get the same prompts, whatever the baseline was trained with.
+        fields["data"] = spec.data.model_dump(mode="json") | {"inherit": False}
     output = task.output and task.output / BASELINE_FOLDER
     if output:
         output.mkdir()

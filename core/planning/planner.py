@@ -15,6 +15,7 @@ from core.planning.evaluation import plan_evaluation
 from core.planning.frozen_models import as_plan_fields, find_frozen_models
 from core.planning.learnable import settle_trained_tokens
 from core.planning.load import describe_load, fit_to_device
+from core.planning.predictions.plan import plan_predictions
 from core.planning.reading import read_data
 from core.planning.thinking import with_thinking_if_needed
 from core.planning.timing import estimate_time
@@ -43,6 +44,8 @@ def make_plan(task: PlanTask) -> Plan:
     masks = _diffusion_planner(draft)
     vocabulary = plan_vocabulary(draft, masks)
     shape = _shape_of_text_model(draft)
+    if spec.prediction:
+        return _finished(plan_predictions(draft, vocabulary, masks, shape), draft, warnings)
     data = read_data(draft, vocabulary, masks.reply_length if masks else None)
     settle_trained_tokens(vocabulary, spec, start, model, tokenizer, data, draft.note)
     denoiser = masks.finish(spec, vocabulary, data.reply_length, draft.note) if masks else None
@@ -72,16 +75,22 @@ def make_plan(task: PlanTask) -> Plan:
         warnings=[],
     )
 
-    # Settle the learning rate, plan the report, estimate the time, and gather the warnings.
+    # Settle the learning rate, plan the report, and estimate the time.
     schedule.resolve_training(plan, shape.hidden, load, draft.note)
     plan_evaluation(plan, draft, data.held_out, shape, load)
     estimate_time(plan, model, shape, load, draft.device)
+    return _finished(plan, draft, warnings)
+
+
+def _finished(plan: Plan, draft: Draft, warnings: dict[str, None]) -> Plan:
+    """Gathers the warnings, plans a named baseline, and saves the tokenizer."""
+    task = draft.task
     plan.warnings = [*list(warnings)[:MAX_WARNINGS], *advise(plan)]
     plan.warnings += compare_with_training(plan, task)
     add_baseline(plan, task, make_plan)
     plan.fixes = fixes_of([*plan.warnings, *(each.reason for each in plan.rejections)])
     if task.output:
-        tokenizer.save_pretrained(task.output / "tokenizer")
+        draft.tokenizer.save_pretrained(task.output / "tokenizer")
     return plan
 
 

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from core.errors import TuneryError, explain
 from core.fixes import Fix
 from core.spec.base import Record
+from core.spec.data import DataSpec
 from core.spec.hardware import Device, MeasuredPeak
 from core.spec.plan import Plan
 
@@ -33,6 +34,7 @@ class Parent(BaseModel):
     merged: Path | None = None
     plan: Plan | None = None  # of the job that made it, which says where that started
     job_folder: Path | None = None
+    merged_data: DataSpec | None = None  # for a merge, the data settings of the job that it merged
 
 
 class PendingParent(BaseModel):
@@ -41,11 +43,12 @@ class PendingParent(BaseModel):
     id: str
     plan: Plan
     prepared: Path  # its plan's output
+    merged_data: DataSpec | None = None  # as in `Parent`
 
 
 class PlanTask(BaseModel):
     spec: dict[str, Any]  # as submitted
-    files: dict[str, Path] = {}  # uploads by id
+    files: dict[str, Path] = {}  # uploads, and folders of predictions, by id
     parent: Parent | PendingParent | None = None
     reward_models: dict[str, Parent | PendingParent] = {}  # what graders and a baseline name, by id
     access: Access = Access()
@@ -84,9 +87,21 @@ class JobTask(BaseModel):
     def exports(self) -> Path:
         return self.attempt_folder / "exports"
 
+    @property
+    def completions(self) -> Path:
+        """The folder in which a `predict` job saves its work until it has succeeded."""
+        return self.job_folder / "completions"
+
 
 Stage = Literal[
-    "planning", "downloading", "loading", "training", "exporting", "evaluating", "checking"
+    "planning",
+    "downloading",
+    "loading",
+    "training",
+    "predicting",
+    "exporting",
+    "evaluating",
+    "checking",
 ]
 
 
@@ -98,7 +113,7 @@ class Progress(Record):
     stage: Stage | None
     """What is being done. Null when nothing is."""
     step: int = 0
-    """Optimizer steps done."""
+    """Optimizer steps done or, in a `predict` job, rows."""
     total_steps: int | None = None
     """Optimizer steps in all. Null until the job is planned. Stopping early lowers it."""
     best_step: int | None = None
@@ -169,6 +184,16 @@ class StepDone(BaseModel):
     samples: list[Rollout] = []
 
 
+class RowsAnswered(BaseModel):
+    """A `predict` job has saved this many rows. Only an attempt that has added some has a speed."""
+
+    kind: Literal["rows"] = "rows"
+    rows: int
+    saved_bytes: int
+    seconds_per_row: float | None = None
+    tokens_per_second: float | None = None
+
+
 class TrialMeasure(BaseModel):
     """A sweep's metric on the held-out examples, with the detail to compare two trials in pairs."""
 
@@ -234,7 +259,15 @@ class Failed(BaseModel):
         return cls(message=message, code=known.code, param=known.param, fixes=known.fixes)
 
 
-Update = Note | TrainingStarted | StepDone | HeldOutMeasured | CheckpointSaved | MemoryRanOut
+Update = (
+    Note
+    | TrainingStarted
+    | StepDone
+    | RowsAnswered
+    | HeldOutMeasured
+    | CheckpointSaved
+    | MemoryRanOut
+)
 Outcome = Finished | Stopped | Failed
 Reporter = Callable[[Update], None]
 MESSAGE: TypeAdapter[Update | Outcome] = TypeAdapter(

@@ -1,6 +1,6 @@
 """The `algorithm` section of a job spec: the union of the training algorithms and other jobs."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field
 
@@ -121,16 +121,73 @@ class Evaluate(JobKind):
             raise invalid(
                 "data.eval", 'Give the rows to evaluate on, alone: {"eval": "<file id>"}.'
             )
-        if job.lora not in (None, LoraSpec()):
-            raise invalid("lora", "An evaluation takes the model as it is. Leave `lora` out.")
-        if job.exports:
-            raise invalid("exports", 'An evaluation exports nothing. Use "algorithm": "merge".')
-        used = {"max_length", "whole_context", "seed", "micro_batch_tokens"}
-        for field in job.training.model_dump(exclude_defaults=True, exclude=used):
-            raise invalid(f"training.{field}", "An evaluation trains nothing. Leave this out.")
+        _check_runs_model_as_it_is(job, "An evaluation")
 
 
-_AnyJobKind = _TrainingAlgorithm | Merge | Evaluate
+class Predict(JobKind):
+    """Trains nothing. It has `model` answer every row of `data.eval`, and writes the artifact
+    `predictions`. Its `graders`, `max_new_tokens` and `temperature` are those of `evaluation`."""
+
+    name: Literal["predict"]
+    """The algorithm."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that together hold this much probability."""
+    top_k: int = Field(0, ge=0, le=10**9)
+    """Sample from this many of the likeliest tokens. 0 means all."""
+    stop: list[Annotated[str, Field(min_length=1, max_length=100)]] = Field([], max_length=32)
+    """Texts that end a completion, in addition to the model's stop tokens. They stay in the
+    completion."""
+
+    trains = False
+    makes_model = False
+    compares_models = False
+    main_data = "eval"
+    answers_rows = True
+    inherits_data = True
+    title = "Predictions"
+
+    @property
+    def prediction(self) -> Self:
+        return self
+
+    @classmethod
+    def _fix_for(cls, unknown: list[str]) -> str:
+        if unknown[0] in _OF_EVALUATION:
+            return f"Give it as evaluation.{unknown[0]}."
+        return super()._fix_for(unknown)
+
+    def check_job(self, job: "JobSpec") -> None:
+        if job.data is None or job.data.eval is None or job.data.train is not None:
+            raise invalid("data.eval", 'Give the rows to answer, alone: {"eval": "<file id>"}.')
+        _check_runs_model_as_it_is(job, "A predict job")
+        for field in job.evaluation.model_dump(exclude_defaults=True, exclude=_OF_EVALUATION):
+            raise invalid(
+                f"evaluation.{field}",
+                "A predict job answers every row, and compares no models. Leave this out. To "
+                "answer only the first rows, give data.max_rows.",
+            )
+        if (self.top_k or self.top_p < 1) and not job.evaluation.temperature:
+            raise invalid(
+                "evaluation.temperature",
+                "At 0 the likeliest token is taken, so top_p and top_k would do nothing. Raise it.",
+            )
+
+
+_OF_EVALUATION = {"graders", "max_new_tokens", "temperature"}
+
+
+def _check_runs_model_as_it_is(job: "JobSpec", kind: str) -> None:
+    """Refuses the settings that only a job which trains or exports could use."""
+    if job.lora not in (None, LoraSpec()):
+        raise invalid("lora", f"{kind} takes the model as it is. Leave `lora` out.")
+    if job.exports:
+        raise invalid("exports", f'{kind} exports no model. Use "algorithm": "merge".')
+    used = {"max_length", "whole_context", "seed", "micro_batch_tokens"}
+    for field in job.training.model_dump(exclude_defaults=True, exclude=used):
+        raise invalid(f"training.{field}", f"{kind} trains nothing. Leave this out.")
+
+
+_AnyJobKind = _TrainingAlgorithm | Merge | Evaluate | Predict
 JOB_KINDS: dict[str, type[JobKind]] = _by_name(get_args(_AnyJobKind))
 AlgorithmSpec = Annotated[_AnyJobKind, Field(discriminator="name"), _or_its_name(_AnyJobKind)]
 

@@ -36,18 +36,30 @@ class SampleData(SpecSection):
     """`tickets` holds support messages, each with one line of triage as its completion."""
 
 
+class PredictionsData(SpecSection):
+    """The rows that a `predict` job has answered, each with the model's completion in place of its
+    own. The prompts are made as in that job, unless `data` says otherwise."""
+
+    predictions: str = Field(min_length=1, max_length=100)
+    """The id of a `predict` job that has succeeded."""
+    keep: Literal["all", "finished", "correct"] = "all"
+    """Which completions to use: all, those that were not cut off, or those that are also right."""
+
+
 def _source_kind(source: Any) -> str | None:
     if isinstance(source, str):
         return "<file>"
     fields = source if isinstance(source, dict) else getattr(source, "__dict__", {})
-    return next((f"<{key}>" for key in ("hub", "path", "sample") if key in fields), None)
+    keys = ("hub", "path", "sample", "predictions")
+    return next((f"<{key}>" for key in keys if key in fields), None)
 
 
 DataSource = Annotated[
     Annotated[str, Tag("<file>")]
     | Annotated[HubData, Tag("<hub>")]
     | Annotated[PathData, Tag("<path>")]
-    | Annotated[SampleData, Tag("<sample>")],
+    | Annotated[SampleData, Tag("<sample>")]
+    | Annotated[PredictionsData, Tag("<predictions>")],
     Discriminator(
         _source_kind,
         custom_error_type="invalid_data_source",
@@ -92,11 +104,11 @@ class DataSpec(SpecSection):
     """The data, and how to read it."""
 
     train: DataSource | None = None
-    """The training data: a file id, `{"hub": …}`, `{"path": …}` or `{"sample": …}`. It is required,
-    except for `evaluate`."""
+    """The training data: a file id, `{"hub": …}`, `{"path": …}`, `{"sample": …}` or
+    `{"predictions": …}`. It is required, except for `evaluate` and `predict`."""
     eval: DataSource | None = None
-    """The held-out (validation) data. If null, a random share of `train` is held out, chosen by
-    `training.seed`."""
+    """The held-out (validation) data, or the rows that a `predict` job answers. If null, a random
+    share of `train` is held out, chosen by `training.seed`."""
     eval_fraction: float = Field(0.1, ge=0, le=0.5)
     """The share of `train` to hold out when `eval` is null. 0 holds out nothing."""
     max_eval_rows: int = Field(500, ge=1, le=10**12)
@@ -109,6 +121,10 @@ class DataSpec(SpecSection):
     """Builds the prompt from columns: `Classify: {text}`. Write a literal brace twice."""
     system_prompt: str | None = Field(None, max_length=100_000)
     """A system message for every row that has none of its own."""
+    inherit: bool | None = None
+    """Take what is left out of `columns`, `prompt_template` and `system_prompt` from the job in
+    `model`, or from the job whose predictions are the data. If null, a `predict` job and a job on
+    predictions do so, and others do not."""
     train_on: Literal["all_turns", "last_turn"] = "all_turns"
     """Which of the assistant's turns get a loss. With `last_turn`, earlier turns are only context,
     and the loss is on the completion column or on a conversation's last assistant message."""

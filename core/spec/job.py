@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
-from core.spec.algorithms import AlgorithmSpec, Sft
+from core.spec.algorithms import AlgorithmSpec, Predict, Sft
 from core.spec.base import SpecSection, invalid
 from core.spec.data import DataSpec
 from core.spec.evaluation import EvaluationSpec, KeepBest
@@ -136,7 +136,7 @@ class JobSpec(SpecSection):
     """The base of the adapter in `model`. Give it only if the base that the adapter's config names
     cannot be found here."""
     data: DataSpec | None = None
-    """The data to train or evaluate on. Every job but a `merge` needs it."""
+    """The data to train on, to evaluate on or to answer. Every job but a `merge` needs it."""
     algorithm: AlgorithmSpec = Sft(name="sft")
     """An algorithm's name, or an object with `name` and that algorithm's settings."""
     lora: LoraSpec | None = LoraSpec()
@@ -167,7 +167,8 @@ class JobSpec(SpecSection):
     training: TrainingSpec = TrainingSpec()
     """The length of training, the batch size, the optimizer and checkpoints."""
     evaluation: EvaluationSpec = EvaluationSpec()
-    """What the report measures."""
+    """What the report measures. A `predict` job takes its `graders`, `max_new_tokens` and
+    `temperature` from here."""
     exports: list[Export] | None = Field(None, min_length=1, max_length=len(get_args(Export)))
     """What to export. If null, the job exports `merged`, and also `adapter` if it trains one."""
     export_dtype: Literal["auto", Dtype] = "auto"
@@ -198,6 +199,11 @@ class JobSpec(SpecSection):
     def evaluates(self) -> bool:
         """Whether comparing two models is all that the job does."""
         return self.algorithm.compares_models and not self.trains
+
+    @property
+    def prediction(self) -> Predict | None:
+        """The algorithm, if answering every row is all that the job does."""
+        return self.algorithm.prediction
 
     @property
     def baseline(self) -> str | None:

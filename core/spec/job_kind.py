@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_origin
 from core.spec.base import SpecSection
 
 if TYPE_CHECKING:
+    from core.spec.algorithms import Predict
     from core.spec.job import JobSpec
     from core.spec.objective import Objective
 
@@ -30,6 +31,10 @@ class JobKind(SpecSection):
     """Whether the job measures two models on held-out rows, and its report gives a verdict."""
     main_data: ClassVar[Literal["train", "eval"] | None]
     """The field of `data` that holds the job's rows. None if it reads no data."""
+    answers_rows: ClassVar[bool] = False
+    """Whether the job writes a completion for every row. Its steps are then its rows."""
+    inherits_data: ClassVar[bool] = False
+    """The default of `data.inherit`."""
     title: ClassVar[str | None] = None
     """What the dashboard calls it. None is the name in capitals."""
 
@@ -44,6 +49,11 @@ class JobKind(SpecSection):
     @property
     def measured_as(self) -> "Objective | None":
         """The training algorithm that decides how the job's rows are read and measured."""
+        return None
+
+    @property
+    def prediction(self) -> "Predict | None":
+        """The sampling settings of a job that answers rows."""
         return None
 
     @property

@@ -63,6 +63,8 @@ class PredictionSummary(Record):
     decided_by: str | None = None
     """What judged them: the graders that compare with a reference, or else the measure that suits
     the references. Null if no row was judged."""
+    measures: dict[str, float] = {}
+    """The means of the measures that suit the references, such as `exact_match`."""
     graded: int = 0
     """Rows that the graders scored."""
     scores: dict[str, float] = {}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from sqlalchemy import ColumnElement, exists, select
+from sqlalchemy import exists, select
 
 from core.errors import TuneryError
 from core.protocol.chat import Trained
@@ -14,7 +14,7 @@ from core.store import aliases, references
 from core.store.accounts import visible_to
 from core.store.database import Transaction
 from core.store.storage import Storage
-from core.store.tables import Artifact, Checkpoint, Job, Json, User
+from core.store.tables import Artifact, Checkpoint, Job, User
 
 LISTED_JOBS = 1000
 Kind = Literal["base", "job", "checkpoint", "alias"]
@@ -48,7 +48,7 @@ def entries(tx: Transaction, user: User, named: str | None = None) -> list[Entry
     )
     planned = columns.join(User).where(visible_to(user, Job), Job.needs.is_not(None))
     if named:
-        planned = planned.where(_is_job_of(named))
+        planned = planned.where(references.is_job_of(named))
     jobs = tx.execute(planned.order_by(Job.number.desc()).limit(LISTED_JOBS)).all()
     saved = defaultdict(list)
     theirs = select(Checkpoint.id, Checkpoint.job_id, Checkpoint.step, Checkpoint.created_at)
@@ -81,7 +81,7 @@ def folders_in(roots: list[Path]) -> list[Entry]:
 
 def trained(tx: Transaction, storage: Storage, user: User, named: str) -> tuple[Trained, str]:
     """A job or a checkpoint that the user may see, and the name of the model beneath it."""
-    job = tx.scalar(select(Job).where(_is_job_of(named), visible_to(user, Job)))
+    job = tx.scalar(select(Job).where(references.is_job_of(named), visible_to(user, Job)))
     if job is None:
         raise unknown(named)
     references.check(tx, user, {"model": named}, can_wait=False)
@@ -92,7 +92,7 @@ def trained(tx: Transaction, storage: Storage, user: User, named: str) -> tuple[
         parent=parent,
         vocabulary=plan["vocabulary"],
         dtype=plan["dtype"],
-        system_prompt=_system_prompt(tx, plan),
+        system_prompt=(references.trained_data(tx, plan) or {}).get("system_prompt"),
     )
     return found, plan["start"]["base"]["name"] if plan["lora"] else named
 
@@ -104,18 +104,3 @@ def unknown(named: str) -> TuneryError:
         code="model_not_found",
         param="model",
     )
-
-
-def _is_job_of(named: str) -> ColumnElement[bool]:
-    if named.startswith("job-"):
-        return Job.id == named
-    return Job.id == select(Checkpoint.job_id).where(Checkpoint.id == named).scalar_subquery()
-
-
-def _system_prompt(tx: Transaction, plan: Json) -> str | None:
-    """A merge trains on nothing, and so has that of the job which it merged."""
-    if data := plan["spec"].get("data"):
-        return data.get("system_prompt")
-    parent = plan["start"].get("parent")
-    job = tx.scalar(select(Job).where(_is_job_of(parent))) if parent else None
-    return _system_prompt(tx, job.plan.result) if job and job.plan.result else None

@@ -137,6 +137,7 @@ def retry(tx: Transaction, job: Job) -> None:
 def delete_job(tx: Transaction, storage: Storage, job: Job) -> None:
     if job.status not in states.ENDED:
         raise TuneryError(f"The job is {job.status}. Cancel it first.", code="conflict")
+    _check_no_plan_reads(tx, job.id, "this job's predictions")
     given_up = deleting.check_dependents(tx, job)
     storage.discard(tx, storage.job(job.id))
     deleting.detach(tx, given_up, job.id)
@@ -145,15 +146,20 @@ def delete_job(tx: Transaction, storage: Storage, job: Job) -> None:
 
 def delete_file(tx: Transaction, storage: Storage, file: File) -> None:
     """A planned job has its own copy of the tokens, so only planning holds a file."""
+    _check_no_plan_reads(tx, file.id, "this file")
+    storage.discard(tx, storage.file(file.id))
+    tx.delete(file)
+
+
+def _check_no_plan_reads(tx: Transaction, source_id: str, what: str) -> None:
     for plan in tx.scalars(select(PlanRequest).where(dependencies.is_unsettled())):
-        if file.id in references.file_ids(plan.spec).values():
+        sources = references.file_ids(plan.spec) | references.prediction_ids(plan.spec)
+        if source_id in sources.values():
             raise TuneryError(
-                f"{plan.job_id or plan.id} has still to be planned from this file. Wait for it, "
+                f"{plan.job_id or plan.id} has still to be planned from {what}. Wait for it, "
                 "or cancel it.",
                 code="conflict",
             )
-    storage.discard(tx, storage.file(file.id))
-    tx.delete(file)
 
 
 def job_exists(tx: Transaction, job_id: str) -> bool:

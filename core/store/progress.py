@@ -6,6 +6,7 @@ from core.protocol.tasks import (
     CheckpointSaved,
     HeldOutMeasured,
     Note,
+    RowsAnswered,
     StepDone,
     TrainingStarted,
     Update,
@@ -43,6 +44,8 @@ def record(tx: Transaction, storage: Storage, job: Job, update: Update, keep_las
                 add_event(tx, job, "resumed", f"Resumed from step {step}.", step=step)
         case StepDone():
             _record_step(tx, job, update)
+        case RowsAnswered():
+            _record_rows(tx, job, update)
         case HeldOutMeasured():
             _record_held_out(tx, job, update)
             sweeps.record_measure(tx, job, update)
@@ -68,13 +71,33 @@ def _record_step(tx: Transaction, job: Job, done: StepDone) -> None:
         seconds_left=done.seconds_left,
     )
     _record_pace(tx, job, done)
-    said = select(Event.created_at).where(Event.job_id == job.id, Event.type == "progress")
-    last_said = tx.scalar(said.order_by(Event.number.desc()).limit(1)) or 0
     total = job.progress["total_steps"]
-    if tx.now - last_said >= PROGRESS_EVENT_SECONDS or done.step == total:
+    if _is_event_due(tx, job):
         rewarded = "" if reward is None else f", reward {reward:.4f}"
         message = f"Step {done.step} of {total}: loss {_shown(loss)}{rewarded}."
         add_event(tx, job, "progress", message, **job.progress)
+
+
+def _record_rows(tx: Transaction, job: Job, done: RowsAnswered) -> None:
+    set_progress(job, stage="predicting", step=done.rows)
+    job.stored_bytes = job.plan.prepared_bytes + done.saved_bytes
+    if done.seconds_per_row is None:
+        return
+    total = job.progress["total_steps"]
+    seconds_left = (total - done.rows) * done.seconds_per_row
+    set_progress(job, tokens_per_second=done.tokens_per_second, seconds_left=seconds_left)
+    attempt = tx.get_one(Attempt, (job.id, job.attempt))
+    attempt.training_since, attempt.made_progress = attempt.training_since or tx.now, True
+    job.pace = job.pace and job.pace | {"step_seconds": done.seconds_per_row}
+    if _is_event_due(tx, job):
+        add_event(tx, job, "progress", f"Row {done.rows} of {total}.", **job.progress)
+
+
+def _is_event_due(tx: Transaction, job: Job) -> bool:
+    said = select(Event.created_at).where(Event.job_id == job.id, Event.type == "progress")
+    last_said = tx.scalar(said.order_by(Event.number.desc()).limit(1)) or 0
+    is_last = job.progress["step"] == job.progress["total_steps"]
+    return bool(is_last or tx.now - last_said >= PROGRESS_EVENT_SECONDS)
 
 
 def _record_pace(tx: Transaction, job: Job, done: StepDone) -> None:

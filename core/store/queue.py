@@ -159,7 +159,7 @@ def _running(row: Any, job: Demand) -> Running:
         job=job,
         device_ids=tuple((attempt.worker_id, device["id"]) for device in attempt.devices),
         training_since=attempt.training_since,
-        can_yield=not is_trained and progress["stage"] in ("loading", "training"),
+        can_yield=not is_trained and progress["stage"] in ("loading", "training", "predicting"),
         is_leaving=row.stop_reason is not None,
         is_borrowing=attempt.is_borrowing,
     )

@@ -84,7 +84,8 @@ def retry_in_less_memory(tx: Transaction, job: Job) -> bool:
     is_training = job.progress["stage"] in ("loading", "training")
     settings = _smaller(plan) if is_training else {}
     changes += [f"training.{name} {str(value).lower()}" for name, value in settings.items()]
-    if is_training and (plan.get("sampled_at_once") or 0) > 1:
+    is_sampling = is_training or job.progress["stage"] == "predicting"
+    if is_sampling and (plan.get("sampled_at_once") or 0) > 1:
         plan["sampled_at_once"] //= 2
         changes.append(f"answers sampled {plan['sampled_at_once']} at a time")
     if not job.runs_alone and _shared_a_device(tx, job):
@@ -102,7 +103,7 @@ def retry_in_less_memory(tx: Transaction, job: Job) -> bool:
 
 def _smaller(plan: Json) -> Json:
     training = plan["spec"]["training"]
-    if not plan["steps"]:
+    if not plan["steps"] or plan.get("prediction"):
         return {}
     longest = max(min(plan["lengths"]["max"], training["max_length"]), 1)
     if training["micro_batch_tokens"] > longest:

@@ -14,6 +14,7 @@ from typing import Any
 from sqlalchemy import delete, select
 
 from core.errors import TuneryError
+from core.spec.algorithms import kind_of
 from core.spec.hardware import Device
 from core.store import dependencies, notices, usage
 from core.store.database import Transaction
@@ -165,6 +166,8 @@ def succeed(tx: Transaction, job: Job, report: Json) -> None:
         )
         add_event(tx, job, "evaluation_failed", message, "warn", code=error["code"])
     done = f"The exports passed their checks{doubt}." if report["checks"] else "Evaluated."
+    if kind_of(job.spec).answers_rows:
+        done = "The predictions are written."
     job.report = report
     _move(tx, job, "succeeded", done)
     usage.recount_bytes(tx, job)

@@ -1,26 +1,30 @@
 """From rows of any shape to canonical examples."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
-from core.data.example import BadRow, Example, Message, Origin, Row
+from core.data.example import BadRow, Example, Message, Origin, PredictedRow, Row
 from core.data.shapes import prompts, replies
 from core.data.shapes.cells import Binder, Cells
 from core.data.shapes.detect import RowLayout, detect
 from core.data.shapes.faults import RowError
+from core.data.shapes.ledger import Ledger
 from core.data.shapes.leftovers import Leftovers
-from core.data.shapes.names import fold
+from core.data.shapes.names import find, fold
 from core.data.shapes.sample import Sample
 from core.data.shapes.suggest import suggest_columns
 from core.data.shapes.tools import drop_padded_arguments
 from core.data.shapes.turns import is_conversation, is_turn
-from core.data.shapes.values import as_text
+from core.data.shapes.values import as_text, is_blank
 from core.fixes import propose
 from core.spec.data import DataSpec
 
 # The shape is decided once. Row by row, a row that lost its reply would pass as a prompt.
 SAMPLE_ROWS = 100
+# The roles of the columns that hold a row's own completions, and not its prompt.
+REFERENCE_ROLES = ("completion", "reasoning", "chosen", "rejected", "ranked", "label")
 
 
 def to_examples(
@@ -29,11 +33,13 @@ def to_examples(
     note: Callable[[str], None],
     *,
     takes_pairs: bool = True,
+    needs_completions: bool = True,
     suggest: Callable[[dict[str, str]], None] = lambda _: None,
 ) -> Iterator[Example | BadRow]:
     """Yields one example or bad row for each row, in order.
 
     Without `takes_pairs`, a rejected reply beside a row's own does not make the row a pair.
+    Without `needs_completions`, a row whose completion is missing is read as a prompt.
     `suggest` gets a mapping if the rows are read as documents but look like prompts and answers.
     """
     remaining = iter(rows)
@@ -45,6 +51,8 @@ def to_examples(
         return
     head = [first, *islice(remaining, SAMPLE_ROWS - 1)]
     sample = Sample([row for row in head if isinstance(row, Row)])
+    if isinstance(first, PredictedRow):
+        data = _without_absent_references(data, sample)
     layout = detect(sample, data, takes_pairs)
     for sentence in _readings(layout, sample, data):
         note(sentence)
@@ -57,9 +65,64 @@ def to_examples(
             yield row
             continue
         try:
-            yield _example(row.line, binder.bind(row), data, leftovers)
+            cells = binder.bind(row)
+            if isinstance(row, PredictedRow):
+                own = _example_or_prompt(row.line, cells, data, leftovers, lambda _: None)
+                yield _with_prediction(own, row)
+            elif needs_completions:
+                yield _example(row.line, cells, data, leftovers)
+            else:
+                yield _example_or_prompt(row.line, cells, data, leftovers, note)
         except RowError as error:
             yield BadRow(row.line, str(error))
+
+
+def _without_absent_references(data: DataSpec, sample: Sample) -> DataSpec:
+    """Returns the settings for predictions, which need not have the held-out file's references."""
+    if data.columns is None:
+        return data
+    named = {role: getattr(data.columns, role) for role in REFERENCE_ROLES}
+    absent = {role: None for role, name in named.items() if name and not find(name, sample.columns)}
+    return data.model_copy(update={"columns": data.columns.model_copy(update=absent)})
+
+
+def _example_or_prompt(
+    line: int, cells: Cells, data: DataSpec, leftovers: Leftovers, note: Callable[[str], None]
+) -> Example:
+    """Returns the row's example or, if its completion is missing or unusable, its prompt alone."""
+    try:
+        return _example(line, cells, data, leftovers)
+    except RowError as error:
+        fault, layout = error, cells.layout
+    columns = {role: name for role, name in layout.columns.items() if role not in REFERENCE_ROLES}
+    keys = {role: key for role, key in cells.keys.items() if role not in REFERENCE_ROLES}
+    if columns == layout.columns or not (layout.template or {"prompt", "messages"} & set(columns)):
+        raise fault
+    layout = replace(
+        layout, shape="messages" if "messages" in columns else "prompt", columns=columns
+    )
+    example = _example(
+        line, replace(cells, layout=layout, keys=keys, ledger=Ledger()), data, leftovers
+    )
+    if not all(is_blank(cells.fields[key]) for role, key in cells.keys.items() if role not in keys):
+        note("Some rows' own completions cannot be read, so those rows are compared with nothing.")
+    return example
+
+
+def _with_prediction(example: Example, row: PredictedRow) -> Example:
+    """Returns the example's prompt with the model's completion, which alone is trained."""
+    if example.text is not None:
+        raise RowError("Predictions are no documents. Name the prompt in data.columns.prompt.")
+    has_own = not example.replies and example.messages[-1]["role"] == "assistant"
+    prompt = example.messages[: -1 if has_own else None]
+    for message in prompt:
+        if message["role"] == "assistant":
+            message["weight"] = 0
+    origins = [*example.origins[: len(prompt)], Origin((row.completion_column,), "completion", {})]
+    messages = [*prompt, row.completion]
+    return replace(
+        example, shape="predictions", messages=messages, replies=[], label=None, origins=origins
+    )
 
 
 def _example(line: int, cells: Cells, data: DataSpec, leftovers: Leftovers) -> Example:

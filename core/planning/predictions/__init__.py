@@ -1,0 +1,1 @@
+"""Plans a `predict` job, which answers every row of its data."""

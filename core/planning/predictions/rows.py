@@ -1,0 +1,187 @@
+"""Reads, checks and tokenises every row of a `predict` job, in memory that does not grow."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice, tee
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from core.data.example import BadRow, Example, Row, SkippedRow
+from core.data.planned_rows import PLANNED_ROWS, PlannedRow
+from core.data.prepare import TO_SKIP_BAD_ROWS, in_batches
+from core.data.prompts import PromptEncoder, WithoutPrefills, reference_message
+from core.data.shapes import to_examples
+from core.data.shapes.names import fold
+from core.data.sources import OpenSource
+from core.data.tally import PREVIEW_ROWS, Tally
+from core.data.template import RowError
+from core.data.tokens import Encoded, Encoder, LeftOut, tokenize
+from core.errors import TuneryError
+from core.planning.draft import Draft
+from core.planning.grading import GraderTrials
+from core.protocol.predictions import as_line, as_text
+from core.spec.data_summary import DataSummary, Lengths
+from core.spec.predictions import AddedColumns
+from core.spec.vocabulary import Vocabulary
+
+MOST_COLUMNS = 10_000  # A spreadsheet holds 16,384.
+
+
+class RowPass:
+    """Writes each row to the plan's folder, with its prompt or with the reason why it has none."""
+
+    def __init__(self, draft: Draft, vocabulary: Vocabulary, trials: GraderTrials, room: int):
+        """`room` is how many tokens a prompt must leave for its completion."""
+        assert draft.spec.data
+        self._draft, self._data, self._trials = draft, draft.spec.data, trials
+        max_length = draft.spec.training.max_length
+        self._most_tokens = max_length - room
+        encoder = Encoder(draft.tokenizer, vocabulary, max_length)
+        self._encoder = WithoutPrefills(
+            PromptEncoder(draft.tokenizer, encoder, "predict", self._most_tokens, lambda _: None)
+        )
+        self._tally = Tally(draft.tokenizer)
+        self._lengths: Counter[int] = Counter()
+        self._columns: set[str] = set()
+        self._answered = self._ungraded = 0
+        self._why_ungraded = ""
+        self.reference_lengths: Counter[int] = Counter()
+        self.written_bytes = 0
+
+    def run(self) -> DataSummary:
+        data, task = self._data, self._draft.task
+        assert data.eval
+        try:
+            opened = OpenSource(data.eval, data, task, self._draft.note)
+            with (task.output / PLANNED_ROWS if task.output else Path(os.devnull)).open("wb") as to:
+                for row in self._planned(islice(opened.rows, data.max_rows)):
+                    self.written_bytes += to.write(as_line(vars(row)))
+            self._check_usable()
+        except TuneryError as error:
+            error.param = error.param or "data.eval"
+            raise
+        summary = self._tally.summary
+        summary.data_sha256["eval"], summary.rejections = opened.sha256, self._tally.rejections
+        summary.rows.used = summary.rows.eval = self._answered
+        summary.rows.read = self._answered + summary.rows.rejected
+        summary.tokens.total = sum(length * rows for length, rows in self._lengths.items())
+        lengths, weights = list(self._lengths), list(self._lengths.values())
+        found = np.percentile(lengths, [50, 90, 99, 100], weights=weights, method="inverted_cdf")
+        summary.lengths = Lengths(**dict(zip(Lengths.model_fields, found, strict=True)))
+        return summary
+
+    def added_columns(self) -> AddedColumns:
+        """Returns names for the job's own columns that no row has, in any spelling."""
+        taken, chosen = set(map(fold, self._columns)), {}
+        for usual, name in AddedColumns():
+            while fold(name) in taken:
+                name = f"model_{name}"
+            chosen[usual] = name
+            if name != usual:
+                self._draft.note(
+                    f"The data has a column '{usual}', which stays as it is. The job's own is "
+                    f"named '{name}'."
+                )
+        return AddedColumns(**chosen)
+
+    def _planned(self, rows: Iterator[Row | BadRow]) -> Iterator[PlannedRow]:
+        rows, originals = tee(rows)  # A row that cannot be answered keeps its columns too.
+        note, summary = self._draft.note, self._tally.summary
+        for batch in in_batches(to_examples(rows, self._data, note, needs_completions=False)):
+            summary.shapes = sorted({*summary.shapes, *(e.shape for e in _usable(batch))})
+            self._count_references(batch)
+            for example, encoded in zip(batch, self._encoder.encode(batch), strict=True):
+                original = next(originals)
+                columns = original.fields if isinstance(original, Row) else {}
+                self._note_columns(columns)
+                if isinstance(example, Example) and isinstance(encoded, Encoded):
+                    yield self._with_prompt(example, encoded)
+                else:
+                    assert not isinstance(encoded, Encoded)
+                    yield self._refused(encoded, columns)
+
+    def _with_prompt(self, example: Example, encoded: Encoded) -> PlannedRow:
+        if not encoded.examples:
+            reason = (
+                f"Its prompt is longer than {self._most_tokens} tokens, which leaves no room for a "
+                "completion within training.max_length or the model's context. Shorten it."
+            )
+            return self._refused(LeftOut(example.line, reason), example.columns)
+        [[prompt]] = encoded.examples
+        self._answered += 1
+        self._lengths[len(prompt.ids)] += 1
+        if self._answered <= PREVIEW_ROWS:
+            self._tally.use(encoded)
+        about = {name: value for name, value in prompt.about.items() if name != "columns"}
+        is_graded = self._can_grade(prompt.about)
+        return PlannedRow(example.columns, None, prompt.ids, about, is_graded)
+
+    def _refused(self, row: BadRow | LeftOut, columns: dict[str, Any]) -> PlannedRow:
+        if self._data.on_bad_row == "fail" and not isinstance(row, LeftOut | SkippedRow):
+            raise TuneryError(
+                f"Row at line {row.line}: "
+                + row.reason
+                + TO_SKIP_BAD_ROWS
+                + " They then appear in the predictions with their reason.",
+                code="invalid_row",
+            )
+        self._tally.reject("eval", row.line, row.reason)
+        return PlannedRow(columns, error=f"Line {row.line}: {row.reason}")
+
+    def _can_grade(self, about: dict[str, Any]) -> bool:
+        if not self._draft.spec.evaluation.graders:
+            return False
+        try:
+            self._trials.check(about)
+        except RowError as error:
+            self._ungraded += 1
+            self._why_ungraded = self._why_ungraded or f"Line {about['line']}: {error}"
+            return False
+        return True
+
+    def _count_references(self, batch: list[Example | BadRow]) -> None:
+        texts = [
+            message.get("reasoning_content", "")
+            + message["content"]
+            + as_text(message.get("tool_calls"))
+            for message in filter(None, map(reference_message, _usable(batch)))
+        ]
+        self.reference_lengths.update(map(len, tokenize(self._draft.tokenizer, texts)))
+
+    def _note_columns(self, columns: dict[str, Any]) -> None:
+        self._columns.update(columns)
+        if len(self._columns) > MOST_COLUMNS:
+            raise TuneryError(
+                f"The rows have more than {MOST_COLUMNS:,} different columns, which is the limit. "
+                "Move the keys that differ from row to row into one column.",
+                code="invalid_data",
+            )
+
+    def _check_usable(self) -> None:
+        if not self._answered:
+            why = " ".join(f"Line {r.lines[0]}: {r.reason}" for r in self._tally.rejections[:3])
+            message = f"No row can be answered. {why or 'The data has no rows.'}"
+            raise TuneryError(message, code="no_usable_rows")
+        if self._ungraded == self._answered:
+            raise TuneryError(
+                f"No row can be graded. {self._why_ungraded} To get the completions alone, leave "
+                "evaluation.graders out.",
+                code="no_usable_rows",
+                param="evaluation.graders",
+            )
+        if self._ungraded:
+            self._draft.note(
+                f"{self._ungraded} rows are answered but not graded. {self._why_ungraded}"
+            )
+        if rejected := self._tally.summary.rows.rejected:
+            self._draft.note(
+                f"{rejected} of {rejected + self._answered} rows cannot be answered: see "
+                "`rejections`. They appear in the predictions with their reason."
+            )
+
+
+def _usable(batch: list[Example | BadRow]) -> list[Example]:
+    return [example for example in batch if isinstance(example, Example)]

@@ -1,0 +1,1 @@
+"""Runs a `predict` job: answers every row, and writes the `predictions` artifact."""
