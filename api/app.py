@@ -24,6 +24,7 @@ from api.routes import (
     keys,
     links,
     plans,
+    predictions,
     queue,
     sweeps,
     trackers,
@@ -79,7 +80,19 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(QuickPolls, database=service.database)
     app.add_middleware(Timing, monitoring=app.state.monitoring)
     handle_errors(app)
-    of_jobs = (files, file_rows, plans, jobs, history, artifacts, links, trackers, chat)
+    # The route of the predictions' CSV must come before that of any artifact's file.
+    of_jobs = (
+        files,
+        file_rows,
+        plans,
+        jobs,
+        history,
+        predictions,
+        artifacts,
+        links,
+        trackers,
+        chat,
+    )
     for resource in (*of_jobs, sweeps, queue, workers, users, keys, webhooks):
         app.include_router(resource.router, prefix="/v1")
     for resource in (openai_jobs, openai_graders):

@@ -29,7 +29,7 @@ from core.store.database import Transaction
 from core.store.tables import Artifact, Checkpoint, Job, User
 
 router = APIRouter(prefix="/jobs/{job_id}", tags=["Artifacts"])
-Name = Annotated[str, Path(description="`adapter`, `merged` or `checkpoint-N`.")]
+Name = Annotated[str, Path(description="`adapter`, `merged`, `predictions` or `checkpoint-N`.")]
 CheckpointId = Annotated[str, Path(description="The checkpoint's id.")]
 
 
@@ -105,7 +105,7 @@ def download_artifact(
     job_id: JobId, name: Name, request: Request, service: TheService, user: Caller
 ) -> StreamingResponse:
     """A tar that unpacks into one folder of this name. `Range` works."""
-    artifact = _artifact(service, user, job_id, name)
+    artifact = whole_artifact(service, user, job_id, name)
     sizes = {file.name: file.bytes for file in artifact.files}
     parts = downloads.tar_parts(Folder(artifact.path), name, sizes, artifact.created_at)
     headers = {
@@ -124,7 +124,7 @@ def download_artifact_file(
     user: Caller,
 ) -> FileResponse:
     """One file of an artifact. `Range` works."""
-    artifact = _artifact(service, user, job_id, name)
+    artifact = whole_artifact(service, user, job_id, name)
     names = [entry.name for entry in artifact.files]
     if file not in names:
         raise _missing("file", file, names)
@@ -141,8 +141,8 @@ def _artifacts(service: Service, user: User, job_id: str) -> dict[str, ArtifactV
     return {row.name: _artifact_view(service, row) for row in rows}
 
 
-def _artifact(service: Service, user: User, job_id: str, name: str) -> ArtifactView:
-    """Refused before the first byte if a file is gone, rather than cut off in the middle."""
+def whole_artifact(service: Service, user: User, job_id: str, name: str) -> ArtifactView:
+    """Returns an artifact. One that lacks a file is refused here, before any byte is sent."""
     artifacts = _artifacts(service, user, job_id)
     if name not in artifacts:
         raise _missing("artifact", name, list(artifacts))

@@ -44,6 +44,7 @@ def get_algorithms(request: Request) -> Response:
             "trains": kind.trains,
             "makesModel": kind.makes_model,
             "comparesModels": kind.compares_models,
+            "answersRows": kind.answers_rows,
             "mainData": kind.main_data,
             "head": getattr(kind, "head", None),
         }

@@ -1,4 +1,5 @@
 import { get } from "../lib/api.js";
+import { shortId } from "../lib/jobs.js";
 import { useResource } from "../lib/resource.js";
 import { html } from "../lib/ui.js";
 
@@ -22,8 +23,11 @@ export const sourceOf = ({ spec }) => spec.data?.train ?? spec.data?.eval;
 
 /** What a source of data is called: its file's name, its data set or its path. */
 export function DataName({ source }) {
-  const load = async () =>
-    typeof source === "string" ? nameOfFile(source) : (source.hub ?? source.path ?? source.sample);
+  const load = async () => {
+    if (typeof source === "string") return nameOfFile(source);
+    if (source.predictions) return `the predictions of ${shortId(source.predictions)}`;
+    return source.hub ?? source.path ?? source.sample;
+  };
   return html`
     <span>${useResource(load, [JSON.stringify(source)]).data}</span>
   `;

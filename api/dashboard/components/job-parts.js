@@ -1,6 +1,6 @@
 // How a job looks in a list.
 import { bytes, count, figure, NONE, words } from "../lib/format.js";
-import { distinctTitle, headline, methodOf, modelName, titleOf } from "../lib/jobs.js";
+import { distinctTitle, headline, methodOf, modelName, takesSteps, titleOf } from "../lib/jobs.js";
 import { html } from "../lib/ui.js";
 import { DataName, sourceOf } from "./data-name.js";
 import { Ago, Meter } from "./layout.js";
@@ -33,7 +33,7 @@ export function JobLink({ job }) {
 export function Steps({ job }) {
   const { step, total_steps: total, stage } = job.progress;
   if (!total) return NONE;
-  const isBetweenSteps = job.status === "running" && stage && stage !== "training";
+  const isBetweenSteps = job.status === "running" && stage && !takesSteps(stage);
   return html`
     <div class="steps">
       <span>${isBetweenSteps ? `${words(stage)}…` : `${count(step)} / ${count(total)}`}</span>

@@ -6,6 +6,8 @@ export const ENDED = ["succeeded", "failed", "cancelled"];
 export const UNFINISHED = ["validating", "waiting", "queued", "running", "paused"];
 
 export const hasEnded = (job) => ENDED.includes(job.status);
+/** Whether a job's count of steps goes up in this stage. */
+export const takesSteps = (stage) => ["training", "predicting"].includes(stage);
 export const shortId = (id) => id.replace(/^((?:job|ckpt|file)-[0-9a-f]{8})[0-9a-f]+$/, "$1");
 export const titleOf = (job) => job.name ?? shortId(job.id);
 /** What an algorithm declares. A draft may hold an unknown name, which is shown like training. */
@@ -23,6 +25,9 @@ export const trains = (job) => declaredBy(job.spec.algorithm.name).trains;
 export const writesText = (job) => job.plan != null && job.plan.start.head !== "score";
 export const isJudged = (job) => declaredBy(job.spec.algorithm.name).comparesModels;
 export const makesModel = (job) => declaredBy(job.spec.algorithm.name).makesModel;
+export const answersRows = (job) => declaredBy(job.spec.algorithm.name).answersRows;
+/** The name of the kind of job that answers rows. */
+export const PREDICTING = Object.keys(ALGORITHMS).find((name) => ALGORITHMS[name].answersRows);
 export const hasModel = (job) => job.status === "succeeded" && makesModel(job);
 
 export function methodOf(job) {

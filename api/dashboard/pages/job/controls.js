@@ -2,7 +2,7 @@ import { Action, IconAction, LinkButton } from "../../components/buttons.js";
 import { confirmDanger, openDialog } from "../../components/dialog.js";
 import { patch, post, remove } from "../../lib/api.js";
 import { bytes, count, words } from "../../lib/format.js";
-import { hasEnded, hasModel, titleOf, writesText } from "../../lib/jobs.js";
+import { hasEnded, hasModel, PREDICTING, titleOf, writesText } from "../../lib/jobs.js";
 import { goBackTo, href } from "../../lib/router.js";
 import { mayChange, useMe } from "../../lib/session.js";
 import { html } from "../../lib/ui.js";
@@ -15,6 +15,9 @@ export function Controls({ job, reload }) {
       writesText(job) &&
       html`
         <${LinkButton} href=${href("chat", { model: job.id })} icon="chat" isPrimary>Chat<//>
+        <${LinkButton} href=${href("new", { model: job.id, algorithm: PREDICTING })} icon="jobs">
+          Predict
+        <//>
         <${LinkButton} href=${href("new", { model: job.id })} icon="play">Train on<//>
       `
     }

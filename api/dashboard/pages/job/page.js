@@ -5,7 +5,7 @@ import { Status } from "../../components/job-parts.js";
 import { Ago, Card, PageHeader } from "../../components/layout.js";
 import { Plan } from "../../components/plan.js";
 import { get } from "../../lib/api.js";
-import { hasEnded, makesModel, methodOf, titleOf, trains } from "../../lib/jobs.js";
+import { answersRows, hasEnded, makesModel, methodOf, titleOf, trains } from "../../lib/jobs.js";
 import { useResource } from "../../lib/resource.js";
 import { href } from "../../lib/router.js";
 import { html } from "../../lib/ui.js";
@@ -14,6 +14,7 @@ import { Controls } from "./controls.js";
 import { Downloads } from "./downloads.js";
 import { Events } from "./events.js";
 import { Log } from "./log.js";
+import { Predictions } from "./predictions.js";
 import { Report } from "./report.js";
 import { Samples } from "./samples.js";
 import { Spec } from "./spec.js";
@@ -21,7 +22,8 @@ import { Labels, Summary } from "./summary.js";
 
 const TABS = [
   { name: "curves", label: "Curves", View: Curves, applies: trains },
-  { name: "report", label: "Report", View: Report },
+  { name: "predictions", label: "Predictions", View: Predictions, applies: answersRows },
+  { name: "report", label: "Report", View: Report, applies: (job) => !answersRows(job) },
   {
     name: "samples",
     label: "Samples",
@@ -108,9 +110,10 @@ function Curves({ job }) {
   `;
 }
 
-function JobPlan({ job: { plan } }) {
+function JobPlan({ job }) {
+  const { plan } = job;
   return html`
-    <${Card} title="What it trains on">
+    <${Card} title=${trains(job) ? "What it trains on" : "What it runs on"}>
       ${
         plan
           ? html`

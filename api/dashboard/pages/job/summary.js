@@ -14,7 +14,16 @@ import {
   plural,
   words,
 } from "../../lib/format.js";
-import { hasEnded, headline, isJudged, modelName, shortId, trains } from "../../lib/jobs.js";
+import {
+  answersRows,
+  hasEnded,
+  headline,
+  isJudged,
+  modelName,
+  shortId,
+  takesSteps,
+  trains,
+} from "../../lib/jobs.js";
 import { href } from "../../lib/router.js";
 import { mayChange, useMe } from "../../lib/session.js";
 import { html } from "../../lib/ui.js";
@@ -143,9 +152,9 @@ function factsOf(job) {
       `;
   const steps =
     count(progress.step) + (progress.total_steps ? ` of ${count(progress.total_steps)}` : "");
-  const isTraining = progress.stage === "training" && progress.seconds_left != null;
-  const doing = isTraining
-    ? `about ${duration(progress.seconds_left)} of training left`
+  const isTimed = takesSteps(progress.stage) && progress.seconds_left != null;
+  const doing = isTimed
+    ? `about ${duration(progress.seconds_left)} of ${progress.stage} left`
     : progress.stage && `${words(progress.stage)}…`;
   return [
     job.report &&
@@ -165,6 +174,7 @@ function factsOf(job) {
       plan && plural(plan.rows.used, "row"),
     ],
     trains(job) && ["Steps", steps, doing],
+    answersRows(job) && ["Rows done", steps, doing],
     heldOut(job),
     progress.tokens_per_second != null && ["Tokens per second", count(progress.tokens_per_second)],
     [

@@ -10,7 +10,13 @@ import { html, useState } from "../../lib/ui.js";
 import { Fields, Fold, Frame } from "./fields.js";
 import { children, set, switchKind } from "./nodes.js";
 
-const KINDS = { file: "File", hub: "Hub", path: "On the box", sample: "Sample" };
+const KINDS = {
+  file: "File",
+  hub: "Hub",
+  path: "On the box",
+  sample: "Sample",
+  predictions: "Predictions",
+};
 
 export function Source({ node, label }) {
   const variants = new Map(node.shape.variants.map((shape) => [shape.required[0], shape]));
@@ -53,9 +59,9 @@ export function Source({ node, label }) {
 
 function Described({ nodes: [main, ...rest] }) {
   return html`
-    <${Fields} nodes=${[main]} />
+    <${Fields} nodes=${rest.length > 1 ? [main] : [main, ...rest]} />
     ${
-      rest.length > 0 &&
+      rest.length > 1 &&
       html`
         <${Fold} title="Split and revision" nodes=${rest} />
       `
