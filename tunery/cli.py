@@ -22,6 +22,7 @@ from tunery.commands import (
     login,
     output,
     plans,
+    predicting,
     service,
     submitting,
     team,
@@ -39,7 +40,10 @@ _SECTIONS: dict[str, list[base.Command | typer.Typer]] = {
     ],
     "Follow": [jobs.jobs, jobs.show, following.watch, following.logs, team.queue],
     "Control": [jobs.pause, jobs.resume, jobs.cancel, jobs.retry, jobs.delete],
-    "Use the result": [jobs.report, chat.chat, artifacts.download, artifacts.push],
+    "Use the result": [
+        *(jobs.report, chat.chat, predicting.predict, predicting.evaluate),
+        *(artifacts.download, artifacts.push),
+    ],
     "Set up": [login.login, login.logout, doctor.doctor],
     "Run the service": [
         *(service.serve, service.api, service.worker),

@@ -14,6 +14,7 @@ from typing import Any
 
 from tunery import downloads
 from tunery.client_base import POLL_SECONDS, Spec, idempotency_header
+from tunery.client_predictions import PredictionMethods
 from tunery.client_sweeps import SweepMethods
 from tunery.errors import (
     APIError,
@@ -48,10 +49,11 @@ from tunery.types import (
 )
 from tunery.uploads import OnProgress
 
+Source = str | os.PathLike[str] | Mapping[str, Any]
 Messages = str | Sequence[Mapping[str, Any]]
 
 
-class Client(SweepMethods):
+class Client(SweepMethods, PredictionMethods):
     """A Tunery service. Wherever a job is asked for, its id will do.
 
     `url` and `api_key` default to TUNERY_URL and TUNERY_API_KEY, then to what `tunery login` has
@@ -88,6 +90,35 @@ class Client(SweepMethods):
         headers = idempotency_header(idempotency_key)
         spec = self._uploaded(spec)
         return Job(**self._transport.call("POST", "/jobs", json=spec, headers=headers))
+
+    def predict(self, model: Job | str, data: Source, **fields: Any) -> Job:
+        """Queues a job in which the model answers every row of `data`.
+
+        `fields` are more of the spec, such as `evaluation={"temperature": 1}`. `data` is a source,
+        or a whole `data` section with the source as its `eval`. A job or a checkpoint is asked
+        with its own column mapping, prompt template and system prompt."""
+        return self.submit(
+            {"model": _id(model), "algorithm": "predict", "data": _section(data)} | fields
+        )
+
+    def evaluate(
+        self,
+        model: Job | str,
+        data: Source | None = None,
+        *,
+        baseline: Job | str | None = None,
+        **fields: Any,
+    ) -> Job:
+        """Queues a job that compares the model with a baseline. `data` and `fields` are as for
+        `predict`. Without `data`, a job's own evaluation is repeated on its held-out rows."""
+        if data is None:
+            if baseline:
+                raise TuneryError("To name a baseline, give data too.", code="invalid_value")
+            request = {"json": fields, "headers": idempotency_header(None)}
+            return Job(**self._transport.call("POST", _of(model, "evaluate"), **request))
+        algorithm = {"name": "evaluate", "baseline": baseline and _id(baseline)}
+        section = {"inherit": True} | _section(data)
+        return self.submit({"model": _id(model), "algorithm": algorithm, "data": section} | fields)
 
     def job(self, job: Job | str) -> Job:
         return Job(**self.request("GET", _of(job)))
@@ -204,9 +235,9 @@ class Client(SweepMethods):
         return [Artifact(**item) for item in self.pages(_of(job, "artifacts"), "name")]
 
     def artifact(self, job: Job | str, name: str | None = None) -> Artifact:
-        """By default `merged`, or `adapter` if the job exported only that."""
+        """By default `merged`, or else `adapter` or `predictions`, if the job made only that."""
         made = {artifact.name: artifact for artifact in self.artifacts(job)}
-        for wanted in [name] if name else ["merged", "adapter"]:
+        for wanted in [name] if name else ["merged", "adapter", "predictions"]:
             if wanted in made:
                 return made[wanted]
         now, lacks = self.job(job), f"artifact '{name}'" if name else "export"
@@ -283,13 +314,21 @@ class Client(SweepMethods):
             return b""
 
 
+def _id(job: Job | str) -> str:
+    return job.id if isinstance(job, Job) else job
+
+
 def _of(job: Job | str, *parts: str) -> str:
-    return route("jobs", job.id if isinstance(job, Job) else job, *parts)
+    return route("jobs", _id(job), *parts)
+
+
+def _section(data: Source) -> dict[str, Any]:
+    return dict(data) if isinstance(data, Mapping) and "eval" in data else {"eval": data}
 
 
 def _chat_request(model: Job | str, messages: Messages, settings: Spec) -> dict[str, Any]:
     body = {
-        "model": model.id if isinstance(model, Job) else model,
+        "model": _id(model),
         "messages": [{"role": "user", "content": messages}]
         if isinstance(messages, str)
         else list(messages),

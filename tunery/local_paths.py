@@ -62,7 +62,7 @@ def is_trained(name: str) -> bool:
 
 def named_source(name: str) -> dict[str, str] | None:
     kind, colon, rest = name.partition(":")
-    return {kind: rest} if colon and kind in ("hub", "sample") else None
+    return {kind: rest} if colon and kind in ("hub", "sample", "predictions") else None
 
 
 def _data(name: str, folder: Path) -> str | dict[str, str]:

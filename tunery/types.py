@@ -100,6 +100,11 @@ class DeviceNeeds(Result):
     count: int
 
 
+class PredictionPlan(Result):
+    added_columns: dict[str, str]
+    references: int
+
+
 class Plan(Result):
     spec: dict[str, Any]
     shapes: list[str]
@@ -111,6 +116,7 @@ class Plan(Result):
     lengths: Lengths
     preview: list[PreviewRow]
     steps: int
+    prediction: PredictionPlan | None = None
     parameters: int
     trainable_parameters: int
     lora: LoraPlan | None
@@ -269,6 +275,38 @@ class Report(Result):
     notes: list[str]
     error: Error | None
     checks: list[ExportCheck]
+
+
+class Confusion(Result):
+    reference: str
+    answer: str
+    rows: int
+
+
+class PredictionSummary(Result):
+    rows: int
+    unanswered: int
+    cut_off: int
+    compared: int
+    wrong: int
+    decided_by: str | None
+    measures: dict[str, float]
+    graded: int
+    scores: dict[str, float]
+    confusions: list[Confusion]
+    added_columns: dict[str, str]
+
+
+class Prediction(Result):
+    number: int
+    columns: dict[str, str]
+    prompt: str | None
+    reference: str | None
+    answer: str | None
+    finish_reason: str | None
+    scores: dict[str, float]
+    correct: bool | None
+    error: str | None
 
 
 class ArtifactFile(Result):

@@ -18,27 +18,42 @@ if TYPE_CHECKING:
     from tunery.types import Artifact
 
 _WHICH = "merged, adapter or checkpoint-N. By default merged, if there is one."
+ROW_FILES = (".csv", ".jsonl")
 
 
 def download(
     job: JobId,
     artifact: Annotated[str | None, typer.Argument(metavar="ARTIFACT", help=_WHICH)] = None,
     to: Annotated[
-        Path | None, typer.Option("--to", "-o", help="The folder. By default JOB-ARTIFACT.")
+        Path | None,
+        typer.Option(
+            "--to",
+            "-o",
+            help="The folder, by default JOB-ARTIFACT; or a .csv or .jsonl for predictions.",
+        ),
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Download a job's weights, and print their folder.
+    """Download a job's weights or predictions.
 
     Each file is checked by its SHA-256. Run again, it goes on where it stopped."""
     client = base.connect()
     found = client.artifact(job, artifact)
+    if to and to.suffix.lower() in ROW_FILES and found.name == "predictions":
+        return save_predictions(client, job, to, overwrite)
     folder = to or Path(_folder_name(job, found))
     _fetch(client, job, found, folder, overwrite)
     result = {"object": "download", "job_id": job, "path": str(folder.absolute())}
     output.emit(result | found.model_dump(include={"name", "bytes", "files"}))
     output.remark(f"{len(found.files)} files, {output.size(found.bytes)}, checked by SHA-256.")
     output.say(str(folder))
+
+
+def save_predictions(client: "Client", job: str, to: Path, overwrite: bool) -> None:
+    with output.transfer("Downloading the predictions") as on_progress:
+        client.download_predictions(job, to, overwrite=overwrite, on_progress=on_progress)
+    output.emit({"object": "download", "job_id": job, "path": str(to.absolute())})
+    output.say(str(to))
 
 
 def push(
@@ -60,6 +75,8 @@ def push(
 
     client = base.connect()
     found = client.artifact(job, artifact)
+    if found.name == "predictions":
+        raise base.UsageError(f"{job} made predictions, and no weights. Use tunery download.")
     target = Repository.prepare(repository, is_public=public, replace=replace)
     with _on_this_disk(client, job, found) as folder:
         files = {file.name: folder / file.name for file in found.files}

@@ -19,3 +19,16 @@ FLAGS = {
     "priority": ("resources.priority", "LEVEL", "low, normal or high."),
     "name": ("name", "TEXT", "A name for people."),
 }
+
+# The flags of the commands that run a model as it is.
+RUNNING_FLAGS = {
+    "prompt_column": FLAGS["prompt_column"],
+    "completion_column": ("data.columns.completion", "NAME", "The column to compare with."),
+    "prompt_template": ("data.prompt_template", "TEXT", "Builds the prompt: 'Classify: {text}'."),
+    "system_prompt": ("data.system_prompt", "TEXT", "A system message for each row without one."),
+    "max_new_tokens": ("evaluation.max_new_tokens", "N", "The most tokens in a completion."),
+    "temperature": ("evaluation.temperature", "T", "The default, 0, takes the likeliest token."),
+    "max_rows": ("data.max_rows", "N", "Read only the first rows, for a quick trial."),
+    "seed": ("training.seed", "N", "Seeds the sampling."),
+    **{name: FLAGS[name] for name in ("max_length", "quantization", "priority", "name")},
+}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tunery.commands import base, output, tables, views
+from tunery.commands import base, output, prediction_views, tables, views
 from tunery.commands.base import Interrupted, JobId, JobIds
 from tunery.commands.output import COLOURS, say, styled
 from tunery.commands.wording import as_commands
@@ -85,7 +85,7 @@ def follow_sweep(client: "Client", sweep_id: str, timeout: float | None) -> None
     report = client.report(sweep.best) if sweep.best and sweep.status == "succeeded" else None
     output.emit(sweep.model_dump() | {"report": report})
     if sweep.best and report:
-        _show_result(client.job(sweep.best), report)
+        _show_result(client, client.job(sweep.best), report)
     elif sweep.status == "failed":
         trials = [client.job(sweep.best or trial.id) for trial in sweep.trials]
         _raise_outcome([job for job in trials if job.status == "failed"])
@@ -104,7 +104,7 @@ def follow(client: "Client", jobs: "list[Job]", timeout: float | None, *, is_gro
     else:
         output.emit(jobs[0].model_dump() | {"report": reports.get(jobs[0].id)})
         if reports:
-            _show_result(jobs[0], reports[jobs[0].id])
+            _show_result(client, jobs[0], reports[jobs[0].id])
     _raise_outcome(jobs)
 
 
@@ -124,11 +124,15 @@ def show_group(client: "Client", jobs: "list[Job]", reports: "dict[str, Report]"
     output.emit(views.group_of(client, jobs) | {"jobs": with_reports})
 
 
-def _show_result(job: "Job", report: "Report") -> None:
+def _show_result(client: "Client", job: "Job", report: "Report") -> None:
     say()
-    views.show_report(report, answers=0)
     assert job.plan
     plan, steps = job.plan.model_dump(), []
+    if job.plan.prediction:
+        prediction_views.show_predictions(client, job, report, wrong_rows=0)
+        steps = prediction_views.next_steps(job)
+    else:
+        views.show_report(report, answers=0)
     makes_model = bool(plan["spec"]["exports"])
     if report.answers:
         steps.append([f"  tunery report {job.id}", "answers before and after"])

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tunery.commands import base, following, output, tables, views
+from tunery.commands import base, following, output, prediction_views, tables, views
 from tunery.commands.base import JobId, JobIds, UsageError
 from tunery.commands.wording import as_commands
 from tunery.errors import APIError
@@ -70,7 +70,10 @@ def report(
     client = base.connect()
     if base.is_one_job(ids):
         output.emit(found := client.report(ids[0]))
-        views.show_report(found, answers)
+        if (job := client.job(ids[0])).plan and job.plan.prediction:
+            prediction_views.show_predictions(client, job, found, wrong_rows=answers)
+        else:
+            views.show_report(found, answers)
     elif len(ids) == 1 and base.is_run_by_service(ids[0]):
         from tunery.commands.tuning import show_sweep
 

@@ -1,9 +1,9 @@
 """The commands train, tune, submit and plan."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -21,8 +21,9 @@ if TYPE_CHECKING:
     from tunery.commands.sweeps import Variant
     from tunery.types import Job, Plan
 
+Flags = dict[str, tuple[str, str, str]]
 _ALIASES = {"lr": ["--learning-rate"]}
-_DATA = "A local file, an upload's id, hub:NAME or sample:tickets."
+_DATA = "A local file, an upload's id, hub:NAME, predictions:JOB or sample:tickets."
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A hub id, a folder, or a job or checkpoint.")
 ]
@@ -43,13 +44,17 @@ Check = Annotated[
 ]
 
 
-def _changes_spec(function: Command) -> Command:
+def with_spec_flags(flags: Flags, **others: Any) -> Callable[[Command], Command]:
+    """Returns a decorator that gives a command these flags, some other options, and --set."""
     options: dict[str, Any] = {}
-    for name, (_, metavar, help) in FLAGS.items():
-        flags = [f"--{name.replace('_', '-')}", *_ALIASES.get(name, [])]
-        option = typer.Option(*flags, metavar=metavar, help=help)
+    for name, (_, metavar, help) in flags.items():
+        spellings = [f"--{name.replace('_', '-')}", *_ALIASES.get(name, [])]
+        option = typer.Option(*spellings, metavar=metavar, help=help)
         options[name] = Annotated[list[str] | None, option]  # so that a second is seen, and refused
-    return base.with_options(function, options | {"full": Full, "sets": Sets}, default=None)
+    return partial(base.with_options, options=options | others | {"sets": Sets}, default=None)
+
+
+_changes_spec = with_spec_flags(FLAGS, full=Full)
 
 
 @_changes_spec
@@ -62,8 +67,8 @@ def train(
     **changes: Any,
 ) -> None:
     """Upload data, show the plan, train and follow."""
-    _run(
-        _variants(_pair(model, data), _settings(changes)),
+    run(
+        variants_of(_pair(model, data), settings_of(changes)),
         watch,
         check,
         timeout,
@@ -89,10 +94,10 @@ def tune(
     learning rates around the default are tried. The worse trials are stopped early."""
     from tunery.commands import sweeps
 
-    settings = _settings(changes)
+    settings = settings_of(changes)
     sweeps.check_each_is_set_once(settings)
     grid = {field: values for field, values in settings if len(values) > 1}
-    fixed = _variants(_pair(model, data), [each for each in settings if each[0] not in grid])
+    fixed = variants_of(_pair(model, data), [each for each in settings if each[0] not in grid])
     client, [variant] = _prepared(fixed, watch, check, timeout, offers_mapping=True)
     sweep = client.submit_sweep(variant.spec, grid or None, metric=metric)
     output.emit(sweep)
@@ -117,7 +122,7 @@ def submit(
     """Submit a spec, and print the job's id.
 
     Local paths in the spec count from its folder, and data files are uploaded."""
-    _run(_variants(_read(spec), _settings(changes)), watch, check, timeout)
+    run(variants_of(_read(spec), settings_of(changes)), watch, check, timeout)
 
 
 @_changes_spec
@@ -140,7 +145,9 @@ def plan(
         if data is None and what != "-" and (Path(what).is_dir() or not Path(what).exists()):
             message = f"There is no spec file {what}. After a model, give DATA."
             raise TuneryError(message, code="unreadable_file")
-        variants = _variants(_read(what) if data is None else _pair(what, data), _settings(changes))
+        variants = variants_of(
+            _read(what) if data is None else _pair(what, data), settings_of(changes)
+        )
         client = base.connect()
         plans = {each.label: _plan(client, each) for each in _uploaded(client, variants)}
     views.show_plans(plans, rows)
@@ -180,16 +187,23 @@ def _prepared(
     return client, variants
 
 
-def _run(
+def run(
     variants: "list[Variant]",
     watch: bool,
     check: bool,
     timeout: float | None,
     *,
     offers_mapping: bool = False,
-) -> None:
+) -> "tuple[Client, list[Job]]":
+    """Uploads, plans and submits the specs, and follows their jobs if `watch` is set."""
     client, variants = _prepared(variants, watch, check, timeout, offers_mapping=offers_mapping)
     jobs = _submitted(client, variants)
+    announce(client, jobs, watch, timeout)
+    return client, jobs
+
+
+def announce(client: "Client", jobs: "list[Job]", watch: bool, timeout: float | None) -> None:
+    """Prints the jobs that were submitted, and follows them if `watch` is set."""
     is_sweep = len(jobs) > 1
     output.emit(views.group_of(client, jobs) if is_sweep else jobs[0])
     if watch:
@@ -219,10 +233,10 @@ def _mapped(variants: "list[Variant]", plans: "dict[str, Plan]") -> "list[Varian
 
 
 def _pair(model: str, data: str) -> dict[str, Any]:
-    return {"model": model, "data": {"train": _source(data)}}
+    return {"model": model, "data": {"train": source_of(data)}}
 
 
-def _source(data: Any) -> Any:
+def source_of(data: Any) -> Any:
     if data == "-":
         return "/dev/stdin"
     return (named_source(data) if isinstance(data, str) else None) or data
@@ -235,23 +249,23 @@ def _read(name: str) -> dict[str, Any]:
     return anchored(read_spec(name), Path(name).parent if is_file else Path.cwd())
 
 
-def _settings(changes: dict[str, Any]) -> list[tuple[str, list[Any]]]:
+def settings_of(changes: dict[str, Any], flags: Flags = FLAGS) -> list[tuple[str, list[Any]]]:
     """Returns each field that the flags set, with its values."""
     from tunery.commands import sweeps
 
     given = [
         f"{field}={json.dumps(text) if flag.endswith('_column') else text}"
-        for flag, (field, *_) in FLAGS.items()
+        for flag, (field, *_) in flags.items()
         for text in changes[flag] or []
     ]
-    given += (changes["sets"] or []) + (["lora=null"] if changes["full"] else [])
+    given += (changes["sets"] or []) + (["lora=null"] if changes.get("full") else [])
     return [
-        (key, [*map(_source, values)] if key in DATA_FIELDS else values)
+        (key, [*map(source_of, values)] if key in DATA_FIELDS else values)
         for key, values in map(sweeps.split_setting, given)
     ]
 
 
-def _variants(spec: dict[str, Any], settings: list[tuple[str, list[Any]]]) -> "list[Variant]":
+def variants_of(spec: dict[str, Any], settings: list[tuple[str, list[Any]]]) -> "list[Variant]":
     from tunery.commands import sweeps
 
     variants = sweeps.variants(spec, settings)

@@ -69,7 +69,7 @@ def _summary(plan: "Plan") -> dict[str, Any]:
         weights += f", and of rank {adapter['expert_rank']} on each routed expert"
     trained = f", of which {plan.tokens.trained:,} are {_use_of(plan)}" * bool(plan.tokens.trained)
     quantized = f", base in {spec['quantization']['method']}" if spec["quantization"] else ""
-    return {
+    summary = {
         "Model": f"{spec['model']} ({plan.parameters:,} parameters)",
         "Algorithm": spec["algorithm"]["name"],
         "Trains": plan.steps and f"{weights} ({plan.trainable_parameters:,} parameters)",
@@ -86,6 +86,14 @@ def _summary(plan: "Plan") -> dict[str, Any]:
         f"({plan.dtype}{quantized}), and {size(plan.disk_bytes)} of disk",
         "Time": _time(plan),
     }
+    if plan.prediction:
+        summary |= {
+            "Trains": None,
+            "Rows": f"{rows.read:,} read; {rows.used:,} to answer, of which "
+            f"{plan.prediction.references:,} have a reference ({', '.join(plan.shapes)})",
+            "Steps": None,
+        }
+    return summary
 
 
 def _time(plan: "Plan") -> str | None:

@@ -1,0 +1,107 @@
+"""The commands predict and evaluate, which run a model as it is."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tunery.commands import artifacts, following, submitting
+from tunery.commands.base import UsageError
+from tunery.commands.files import Overwrite
+from tunery.commands.flags import RUNNING_FLAGS
+from tunery.commands.following import Timeout
+from tunery.commands.submitting import Check, Data, Model, Watch
+
+Graders = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--grader",
+        metavar="GRADER",
+        help="A grader's type, such as exact or numeric, or a whole grader as JSON. Repeatable.",
+    ),
+]
+
+
+@submitting.with_spec_flags(RUNNING_FLAGS)
+def predict(
+    model: Model,
+    data: Data,
+    to: Annotated[
+        Path | None,
+        typer.Option("--to", "-o", metavar="FILE", help="Save the rows here, as .csv or .jsonl."),
+    ] = None,
+    overwrite: Overwrite = False,
+    graders: Graders = None,
+    watch: Watch = True,
+    check: Check = True,
+    timeout: Timeout = None,
+    **changes: Any,
+) -> None:
+    """Have a model answer every row of a file.
+
+    A job or a checkpoint is asked as it was trained: with its column mapping, prompt template and
+    system prompt. Rows that have a completion of their own are also judged right or wrong."""
+    from tunery.client_predictions import check_can_save
+
+    spec = _spec(model, data, {"name": "predict"}, graders)
+    variants = submitting.variants_of(spec, submitting.settings_of(changes, RUNNING_FLAGS))
+    if to:
+        if not watch or len(variants) > 1:
+            raise UsageError("--to saves the rows of one job that is watched. Use tunery download.")
+        if to.suffix.lower() not in artifacts.ROW_FILES:
+            raise UsageError("--to takes a file whose name ends in .csv or .jsonl.")
+        check_can_save(to, overwrite=overwrite)
+    client, jobs = submitting.run(variants, watch, check, timeout)
+    if to:
+        artifacts.save_predictions(client, jobs[0].id, to, overwrite)
+
+
+@submitting.with_spec_flags(RUNNING_FLAGS)
+def evaluate(
+    model: Model,
+    data: Annotated[
+        str | None,
+        typer.Argument(metavar="DATA", help="As for train. By default a job's own held-out rows."),
+    ] = None,
+    baseline: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="Compare with this, not with what MODEL started from."),
+    ] = None,
+    graders: Graders = None,
+    watch: Watch = True,
+    check: Check = True,
+    timeout: Timeout = None,
+    **changes: Any,
+) -> None:
+    """Compare a model with a baseline on a file.
+
+    For a job or a checkpoint, the rows are read with its column mapping, prompt template and system
+    prompt."""
+    settings = submitting.settings_of(changes, RUNNING_FLAGS)
+    if data is None:
+        if baseline or settings or graders or not model.startswith("job-"):
+            raise UsageError("Give DATA. Without it, a job's own evaluation is repeated unchanged.")
+        client = following.connect_patiently()
+        submitting.announce(client, [client.evaluate(model)], watch, timeout)
+        return
+    algorithm = {"name": "evaluate"} | ({"baseline": baseline} if baseline else {})
+    spec = _spec(model, data, algorithm, graders)
+    spec["data"]["inherit"] = True
+    submitting.run(submitting.variants_of(spec, settings), watch, check, timeout)
+
+
+def _spec(
+    model: str, data: str, algorithm: dict[str, str], graders: list[str] | None
+) -> dict[str, Any]:
+    spec = {"model": model, "algorithm": algorithm, "data": {"eval": submitting.source_of(data)}}
+    return spec | ({"evaluation": {"graders": [*map(_grader, graders)]}} if graders else {})
+
+
+def _grader(text: str) -> Any:
+    if not text.lstrip().startswith("{"):
+        return {"type": text}
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise UsageError(f"--grader is not valid JSON: {error}.") from None
