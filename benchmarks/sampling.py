@@ -135,6 +135,7 @@ def race(writers: dict[str, Writer], requests: list[SampleRequest], rounds: int)
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             rates[name].append(written / (time.perf_counter() - began))
+            print(f"{name}: {rates[name][-1]:.1f} tokens a second", file=sys.stderr, flush=True)
             if written != wanted:
                 sys.exit(f"{name} wrote {written} tokens, and not {wanted}.")
     print("| | Tokens a second | Rate / `generate`'s (range) | Operations a step |")
