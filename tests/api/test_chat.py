@@ -14,10 +14,10 @@ from api.http.relay import check_waiting
 from core.errors import TuneryError
 from core.store.database import Database
 from core.store.tables import OpenChat, StoredChatReservation, Worker
-from tests.api.test_requests import error_in
-from tests.core.serving.test_answers import ASKED, by_transformers
+from tests.support.api_requests import error_in
 from tests.support.chat_api import GREEDY, chat, client_of, said
 from tests.support.servers import wait_for
+from tests.support.serving import ASKED, by_transformers
 from tests.support.stack import Stack
 from tests.support.tiny import TEMPLATE, jsonl, make_model, make_tokenizer, pair_rows
 

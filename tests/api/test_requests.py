@@ -6,14 +6,9 @@ import httpx
 import psutil
 import pytest
 
+from tests.support.api_requests import SAMPLE, error_in
+
 pytestmark = pytest.mark.xdist_group("requests")
-SAMPLE = {"model": "owner/model", "data": {"train": {"sample": "tickets"}}}
-
-
-def error_in(answer, status):
-    assert answer.status_code == status, answer.text
-    assert answer.json()["error"].keys() == {"message", "type", "param", "code"}
-    return answer.json()["error"]
 
 
 @pytest.mark.parametrize(

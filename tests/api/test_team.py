@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from core.store.database import Database
 from core.store.tables import Checkpoint, PlanRequest, Webhook
-from tests.api.test_requests import SAMPLE, error_in
+from tests.support.api_requests import SAMPLE, error_in
 from tests.support.stack import TUNERY
 
 pytestmark = pytest.mark.xdist_group("requests")

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.core.planning.test_tokens import RESERVED, moods, reserving, with_rows
 from tests.support.download_hub import NAME, DownloadHub
+from tests.support.reserved_tokens import RESERVED, moods, reserving, with_rows
 from tests.support.stack import Stack
 from tests.support.tiny import jsonl
 

@@ -7,7 +7,7 @@ import pynvml
 import pytest
 import torch
 
-from tests.gpu.jobs import assert_learnt_and_checked, submit
+from tests.support.gpu_jobs import assert_learnt_and_checked, submit
 from tests.support.rig import tensors
 from tests.support.tiny import jsonl, pair_rows
 from worker.doctor.checks.gpus import check_gpus

@@ -3,8 +3,8 @@
 import pynvml
 import pytest
 
-from tests.core.serving.test_answers import by_transformers
 from tests.support.chat_api import chat, said
+from tests.support.serving import by_transformers
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.gpu.jobs import assert_learnt_and_checked, submit
+from tests.support.gpu_jobs import assert_learnt_and_checked, submit
 from tests.support.rig import tensors
 from tests.support.stack import Stack
 from tests.support.tiny import FAMILIES, echo_rows, jsonl, make_model, pair_rows

@@ -9,7 +9,7 @@ import torch
 
 from core.engine import attention
 from core.engine.paths import FastPath, StockPath
-from tests.core.engine.test_exactness import assert_exact, gradients, load, random_batch
+from tests.support.exactness import assert_exact, gradients, load, random_batch
 from tests.support.tiny import FAMILIES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]

@@ -6,8 +6,8 @@ import torch
 from core.engine import attention
 from core.engine.paths import FastPath, StockPath
 from core.models.delta_kernels import settle_delta_kernels
-from tests.core.engine.recurrent.test_hybrid_exactness import SETTINGS
-from tests.core.engine.test_exactness import gradients, load
+from tests.support.exactness import gradients, load
+from tests.support.hybrid_exactness import SETTINGS
 from tests.support.hybrids import lengthen_memory, shaped_batch
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]

@@ -2,7 +2,7 @@
 
 import openai
 
-from tests.core.serving.test_answers import ASKED
+from tests.support.serving import ASKED
 
 GREEDY = {"messages": ASKED, "temperature": 0, "max_completion_tokens": 8, "logprobs": True}
 

@@ -10,16 +10,11 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import psutil
 
 # TRL imports each tracker that is installed, which takes seconds. Only the API feeds trackers.
 sys.modules.update(dict.fromkeys(("mlflow", "trackio", "wandb")))  # type: ignore[arg-type]
-# Its module for vLLM, which is not used, imports bitsandbytes. With a GPU in sight that starts
-# CUDA, and neither a stage nor its ranks could then be forked.
-with patch("transformers.is_bitsandbytes_available", return_value=False):
-    import trl.generation.vllm_generation  # noqa: F401
 # ruff: noqa: E402
 
 from core.protocol.chat import ServingTask

@@ -15,7 +15,7 @@ from core.errors import TuneryError
 from core.protocol.trackers import Close, Log, Open, Point, Position
 from core.spec.job import JobSpec
 from core.trackers import require_trackers
-from tests.api.test_requests import SAMPLE, error_in
+from tests.support.api_requests import SAMPLE, error_in
 from tests.support.servers import wait_for
 from tests.support.wandb_server import WandbServer
 

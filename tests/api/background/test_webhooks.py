@@ -14,7 +14,7 @@ from core.errors import TuneryError
 from core.settings import Settings
 from core.store.database import Database
 from core.store.tables import Delivery, Webhook
-from tests.api.test_requests import SAMPLE, error_in
+from tests.support.api_requests import SAMPLE, error_in
 from tests.support.receiver import Receiver
 from tests.support.servers import wait_for
 from tests.support.stack import Stack

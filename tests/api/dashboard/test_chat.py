@@ -5,10 +5,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.api.dashboard.test_form import browser, visit  # noqa: F401
 from tests.support.browser import press
 
-# ruff: noqa: F811
 pytestmark = pytest.mark.xdist_group("requests")
 
 _SCRIPTED_ANSWERS = """() => {

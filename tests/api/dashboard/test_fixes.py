@@ -6,12 +6,11 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.api.dashboard.test_form import browser, sent_by_curl, visit  # noqa: F401
-from tests.api.test_requests import SAMPLE
+from tests.support.api_requests import SAMPLE
 from tests.support.browser import MARKUP, drop, field, press
+from tests.support.dashboard import sent_by_curl
 from tests.support.tiny import echo_rows, jsonl
 
-# ruff: noqa: F811
 on_the_api = pytest.mark.xdist_group("requests")
 
 

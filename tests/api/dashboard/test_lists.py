@@ -5,11 +5,9 @@ import time
 import pytest
 from playwright.sync_api import expect
 
-from tests.api.dashboard.test_form import browser, visit  # noqa: F401
-from tests.api.test_requests import SAMPLE
+from tests.support.api_requests import SAMPLE
 from tests.support.browser import press
 
-# ruff: noqa: F811
 on_the_api = pytest.mark.xdist_group("requests")
 
 

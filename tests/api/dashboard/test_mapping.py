@@ -3,8 +3,8 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.api.dashboard.test_form import browser, submitted, visit  # noqa: F401
 from tests.support.browser import MARKUP, field, press
+from tests.support.dashboard import submitted
 from tests.support.rig import further
 
 pytestmark = pytest.mark.xdist_group("sqlite")
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.xdist_group("sqlite")
         further("Train on “text” alone", {"text": "text"}, "Say red."),
     ],
 )
-def test_submit_waits_for_the_choice(embedded, visit, tiny, choice, columns, trained):  # noqa: F811
+def test_submit_waits_for_the_choice(embedded, visit, tiny, choice, columns, trained):
     user = embedded.as_new_user(f"mapper{len(columns)}")
     table = user.upload(b"text,label\nSay red.,red\nSay blue.,blue\n")
     page = visit(user, f"new?file={table}")

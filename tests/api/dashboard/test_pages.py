@@ -7,7 +7,7 @@ import tarfile
 import pytest
 from playwright.sync_api import expect
 
-from tests.api.test_requests import SAMPLE
+from tests.support.api_requests import SAMPLE
 from tests.support.browser import MARKUP, chromium, drop, field, prefixing_proxy, press, visits
 from tests.support.metrics import job_with_steps, train
 from tests.support.tiny import echo_rows, jsonl

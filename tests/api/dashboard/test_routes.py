@@ -11,7 +11,7 @@ from sqlalchemy import select
 from core.protocol.tasks import HeldOutMeasured
 from core.store import progress
 from core.store.tables import Job
-from tests.api.test_requests import SAMPLE, error_in
+from tests.support.api_requests import SAMPLE, error_in
 from tests.support.metrics import job_with_steps, train, writing
 from tests.support.servers import wait_for
 

@@ -10,7 +10,7 @@ import pytest
 
 from api.openai.events import awaits_validation
 from core.store.tables import Job, Metric, PlanRequest
-from tests.api.test_requests import SAMPLE
+from tests.support.api_requests import SAMPLE
 from tests.support.chat_api import chat, client_of, said
 from tests.support.openai_requests import MULTI, reinforcement
 from tests.support.tiny import echo_rows, jsonl, pair_rows

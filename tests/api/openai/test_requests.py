@@ -7,7 +7,7 @@ from openai.types.fine_tuning import DpoHyperparameters, ReinforcementHyperparam
 from api.openai.requests import ReinforcementMethod
 from core.graders import Answer
 from core.spec.formula import work_out
-from tests.api.test_requests import SAMPLE
+from tests.support.api_requests import SAMPLE
 from tests.support.chat_api import client_of
 from tests.support.graders import panel
 from tests.support.openai_requests import CHECK, MULTI, NEAR, reinforcement

@@ -11,38 +11,8 @@ from hypothesis import strategies as st
 from core.data.split import hold_out
 from core.errors import TuneryError
 from core.planning.modules import list_modules
-from core.spec.hardware import Device
+from tests.support.planning import LLAMA_8B, gpu, with_config
 from tests.support.tiny import echo_rows, jsonl, make_model
-
-
-def gpu(capability, gib=24, **more):
-    return Device(
-        id="GPU-0",
-        kind="cuda",
-        name="card",
-        memory_bytes=int(gib * 2**30),
-        capability=capability,
-        fast_bfloat16=capability >= 8,
-        **more,
-    )
-
-
-def with_config(folder, **changes):
-    """A model that claims other sizes. A plan loads no weights, so it cannot tell."""
-    config = make_model(folder) / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
-    return folder
-
-
-LLAMA_8B = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "vocab_size": 128256,
-}
 
 
 def test_every_row_is_accounted_for(rig, tiny):

@@ -8,39 +8,19 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 from peft import LoraConfig, get_peft_model
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from core.data.token_file import read_tokens
 from core.errors import TuneryError
-from tests.core.serving.test_answers import Desk, exported
 from tests.support.conversations import call, chat
 from tests.support.real_templates import template_text, tokenizer_and_stops
-from tests.support.tiny import MARKERS, TEMPLATE, echo_rows, make_model, make_tokenizer
+from tests.support.reserved_tokens import EMBEDDING, HEAD, RESERVED, moods, reserving, with_rows
+from tests.support.serving import Desk, exported
+from tests.support.tiny import TEMPLATE, echo_rows, make_model, make_tokenizer
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-RESERVED = ["<|reserved_0|>", "<|reserved_1|>", "<|reserved_2|>"]
 ANSWERS = ["<think>red</think><开心>", "<think>red</think><难过>"]
 LEARNING = {"max_steps": 40, "batch_size": 8, "learning_rate": 2e-2}
-
-
-def moods(happy, sad):
-    return [{"prompt": "cat", "completion": happy}, {"prompt": "dog", "completion": sad}] * 4
-
-
-def with_rows(folder, tokens, change, matrices=(EMBEDDING, HEAD)):
-    """Sets the tokens' rows to `change(matrix)`, and returns their ids."""
-    ids = AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids(tokens)
-    weights = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
-    for name in weights.keys() & set(matrices):
-        weights[name][ids] = change(weights[name])
-    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-    return ids
-
-
-def reserving(rig, family="llama"):
-    tokenizer = make_tokenizer(markers=MARKERS + RESERVED)
-    return make_model(rig.folder / "reserving", family, tokenizer=tokenizer)
 
 
 def answers(folder):

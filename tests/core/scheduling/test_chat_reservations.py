@@ -16,8 +16,8 @@ from core.spec.hardware import Device
 from core.store import chats, people
 from core.store.storage import Storage
 from core.store.tables import OpenChat
-from tests.core.scheduling.test_scheduling import NOW, decide, job, on, placed
 from tests.support import store_steps as steps
+from tests.support.scheduling import NOW, decide, job, on, placed
 
 
 def offered_devices(*sizes, host=200, **fields):

@@ -1,19 +1,15 @@
 from collections import Counter
 from dataclasses import replace
-from itertools import count
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from core.scheduling.schedule import schedule
 from core.scheduling.simulation import Simulation, forecast_starts
-from core.scheduling.snapshot import Demand, Running, Snapshot, WorkerDevice, accrued, decayed
+from core.scheduling.snapshot import Running, Snapshot, WorkerDevice, accrued, decayed
 from core.settings import Policy
-from core.spec.hardware import Device, DeviceNeeds
-
-NOW, SLICE, DAY = 100_000, Policy().time_slice_seconds, 86_400
-NUMBERS = count()
+from core.spec.hardware import Device
+from tests.support.scheduling import DAY, NOW, SLICE, decide, job, on, placed
 
 
 def gpus(*sizes, worker="box", kind="cuda"):
@@ -21,24 +17,6 @@ def gpus(*sizes, worker="box", kind="cuda"):
         WorkerDevice(worker, Device(id=str(n), kind=kind, name="GPU", memory_bytes=size))
         for n, size in enumerate(sizes)
     ]
-
-
-def job(name, memory=60, devices=1, priority=0, seconds=DAY, kind="cuda", **fields):
-    """The first letter of its name is its owner."""
-    needs = DeviceNeeds(kind=kind, memory_bytes=memory, count=devices)
-    return Demand(name, name[0], priority, next(NUMBERS), needs, seconds, **fields)
-
-
-def on(demand, *devices, trained=10, **fields):
-    return Running(demand, tuple(("box", str(n)) for n in devices), NOW - trained, **fields)
-
-
-def decide(offered_devices, waiting, running=(), asking=None, **fields):
-    return schedule(Snapshot(NOW, offered_devices, waiting, running, **fields), asking)
-
-
-def placed(decision):
-    return {name: "".join(device for _, device in where) for name, where in decision.starts.items()}
 
 
 def test_turns_go_by_priority_then_fair_share_then_age():

@@ -9,9 +9,9 @@ import transformers
 
 from core.errors import TuneryError
 from core.sizing.shape import Shape
-from tests.core.planning.test_plan import LLAMA_8B, gpu, with_config
 from tests.support.families.jobs import as_published
 from tests.support.families.sweep import write_without_weights
+from tests.support.planning import LLAMA_8B, gpu, with_config
 
 GIB = 2**30
 ROWS = [{"text": f"{number} " + "red " * 3000} for number in range(20)]

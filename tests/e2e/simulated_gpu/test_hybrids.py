@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from tests.core.engine.recurrent.test_hybrid_exactness import SETTINGS
-from tests.core.engine.test_exactness import assert_exact, load
-from tests.e2e.simulated_gpu.test_training import warnings
+from tests.support.exactness import assert_exact, load
+from tests.support.hybrid_exactness import SETTINGS
 from tests.support.hybrids import lengthen_memory, shaped_batch
 from tests.support.simulated_cuda import fla
 from tests.support.simulated_cuda.cards import Card
 from tests.support.simulated_cuda.process import on_cards
+from tests.support.simulated_jobs import warnings
 
 pytestmark = [pytest.mark.simulated_gpu, pytest.mark.further, pytest.mark.xdist_group("cards")]
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.nn.attention import varlen
 
-from core.protocol.tasks import Note
 from tests.support.rig import assert_same_weights, tensors
 from tests.support.simulated_cuda import kernels
 from tests.support.simulated_cuda.cards import Card, t4
 from tests.support.simulated_cuda.process import on_cards
+from tests.support.simulated_jobs import warnings
 from tests.support.tiny import make_encoder
 
 pytestmark = [pytest.mark.simulated_gpu, pytest.mark.further, pytest.mark.xdist_group("cards")]
@@ -19,10 +19,6 @@ RL = {"graders": ["similarity"], "max_new_tokens": 3, "group_size": 2, "update_e
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
-
-
-def warnings(run):
-    return {u.type: u.message for u in run.updates if isinstance(u, Note) and u.level == "warn"}
 
 
 def losses(run):

@@ -5,8 +5,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from core.models.unmasking import Unmasking, unmask
 from core.spec.chat import ChatRequest
-from tests.core.serving.test_answers import ASKED, Desk, as_trained
 from tests.support.rig import Rig
+from tests.support.serving import ASKED, Desk, as_trained
 
 ALGORITHM = {"name": "diffusion", "eval_draws": 1, "sampler": {"block_size": 4, "steps": 4}}
 

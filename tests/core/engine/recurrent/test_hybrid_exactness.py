@@ -12,7 +12,7 @@ from core.engine.support import why_not_served
 from core.engine.tree import PrefixTree
 from core.models.heads import unwrapped
 from core.models.parts import is_inside, towers
-from tests.core.engine.test_exactness import (
+from tests.support.exactness import (
     assert_exact,
     assert_same_gradients,
     gradients,
@@ -20,16 +20,10 @@ from tests.core.engine.test_exactness import (
     path_for,
     random_batch,
 )
+from tests.support.hybrid_exactness import SETTINGS
 from tests.support.hybrids import UNPUBLISHED, lengthen_memory, shaped_batch, write_unpublished
 from tests.support.rig import further
 
-# peft refuses a Mamba layer's out_proj, which mamba-ssm's kernel reads directly.
-TARGETS = r"(?!.*(tower|(mixer|mamba)\.out_proj|latent)).*(_proj|in_proj_\w+|\.w[123])"
-SETTINGS = {
-    "lora": {"lora": {"target_modules": TARGETS}},
-    "full": {"lora": False},
-    "checkpointing": {"lora": {"target_modules": TARGETS}, "checkpointing": True},
-}
 QUICK = ["qwen3.5", "lfm2.5", "nemotron3"]
 
 

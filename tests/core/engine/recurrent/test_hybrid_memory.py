@@ -7,7 +7,7 @@ from core.engine.patching import applied
 from core.engine.recurrent.stand_ins import TREE_ARGUMENT, TreeIndices, stand_ins
 from core.engine.tree import PrefixTree, unpadded
 from core.sizing.shape import Shape
-from tests.core.engine.test_exactness import load
+from tests.support.exactness import load
 from tests.support.hybrids import shaped_batch
 from tests.support.rig import further
 

@@ -1,0 +1,1 @@
+from tests.support.dashboard import browser, visit  # noqa: F401
