@@ -1,6 +1,6 @@
 """Every error, in one shape: {"error": {"message", "type", "param", "code"}}."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -11,8 +11,8 @@ from starlette.exceptions import HTTPException
 
 from api.http.union_errors import merge_unions
 from core.errors import TuneryError, explain
+from core.fixes import Fix
 from core.protocol.tasks import Failed
-from core.spec.fixes import error_fixes
 
 # Any other code is a request that was understood and cannot be honoured: 422.
 _STATUS = {
@@ -56,12 +56,19 @@ def error_type(code: str) -> str:
     return "authentication_error" if code == "invalid_api_key" else "invalid_request_error"
 
 
+def error_fixes(error: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Returns the fixes of a stored error, of which any one may be chosen."""
+    if error["code"] == "time_limit":
+        return [Fix(field="resources.time_limit_seconds", value=None, quote="").model_dump()]
+    return list(error.get("fixes", []))
+
+
 def error_response(
     error: TuneryError, status: int | None = None, headers: Any = None
 ) -> JSONResponse:
     body = Failed.of(error).model_dump(exclude={"kind"}) | {"type": error_type(error.code)}
     if fixes := error_fixes(body):
-        body["fixes"] = [fix.model_dump() for fix in fixes]
+        body["fixes"] = fixes
     return JSONResponse({"error": body}, status or _STATUS.get(error.code, 422), headers)
 
 
@@ -109,7 +116,8 @@ def invalid_request(details: Sequence[Any]) -> TuneryError:
     problems = [_problem(detail) for detail in details[:10]]
     message = " ".join(f"{param}: {text}" if param else text for param, text in problems)
     code = "unknown_field" if details[0]["type"] == "unknown_field" else "invalid_value"
-    return TuneryError(message, code=code, param=problems[0][0] or None)
+    fixes = [fix for detail in details[:10] for fix in detail.get("ctx", {}).get("fixes", [])]
+    return TuneryError(message, code=code, param=problems[0][0] or None, fixes=fixes)
 
 
 def _problem(detail: dict[str, Any]) -> tuple[str, str]:

@@ -5,10 +5,10 @@ from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from core.fixes import Fix
 from core.protocol.tasks import Progress, Rollout
 from core.scheduling.snapshot import WaitReason as Reason
 from core.spec.base import Record, Section
-from core.spec.fixes import Fix, plan_fixes
 from core.spec.job import JobSpec
 from core.spec.plan import Plan
 from core.spec.resources import Priority
@@ -43,14 +43,6 @@ class Error(Record):
 
 class PlanWithFixes(Plan):
     """What a job trains on, and how."""
-
-    # Not a computed field, with which FastAPI would split and rename the schemas of the spec.
-    fixes: list[Fix] = []
-    """The settings that `warnings` and `rejections` propose. Each belongs to the messages that hold
-    its `quote`."""
-
-    def model_post_init(self, _: Any) -> None:
-        self.fixes = plan_fixes(self)
 
 
 class ErrorAnswer(Record):

@@ -7,12 +7,11 @@ from typing import Any
 
 from sqlalchemy import Text, bindparam, cast, exists, select
 
-from api.http.errors import error_type
+from api.http.errors import error_fixes, error_type
 from api.schemas.jobs import Error, JobView, Lineage, PlanWithFixes, TrackerView
 from api.views.lineage import lineages
 from api.views.visibility import IS_VISIBLE, as_caller
 from core.protocol.trackers import Position
-from core.spec.fixes import error_fixes
 from core.spec.job import JobSpec
 from core.spec.stored import from_stored
 from core.store import feeds

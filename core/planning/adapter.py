@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from core.engine.layers import mlp_adapter
 from core.errors import unsupported
+from core.fixes import propose
 from core.models import parts, sources
 from core.models.lora import outline_adapter
 from core.models.modules import check_names, names_expert, weighted_modules
@@ -134,8 +135,10 @@ def outline(
     )
     if not ranks and (field := layers.obstacle_to_experts(spec.lora, start)):
         note(
-            f"The experts get no adapter, since peft cannot apply lora.{field} to them. They hold "
-            f'most of the weights: leave lora.{field} out to adapt them, or set "experts": 0.'
+            f"The experts get no adapter, since peft cannot apply lora.{field} to them. "
+            f"They hold most of the weights: leave lora.{field} out to adapt them, or set "
+            + propose("lora.experts", 0)
+            + "."
         )
     return plan, adapter
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from core.fixes import propose
 from core.sizing.memory import CALIBRATIONS
 from core.spec.job import TrainingSpec
 from core.spec.plan import Plan
@@ -24,8 +25,10 @@ def advise(plan: Plan) -> Iterator[str]:
 def _on_row_limit(plan: Plan, limit: int) -> Iterator[str]:
     if plan.rows.read >= limit:
         yield (
-            f"At most the first {limit} rows of each file are read, because of data.max_rows. "
-            'To read them all, set "max_rows": null under "data".'
+            f"At most the first {limit} rows of each file are read, because of "
+            "data.max_rows. To read them all, set "
+            + propose("data.max_rows", None, '"max_rows": null under "data"')
+            + "."
         )
 
 
@@ -52,7 +55,9 @@ def _on_training(plan: Plan) -> Iterator[str]:
     if training.max_steps and training.epochs != TrainingSpec().epochs:
         yield (
             f"training.epochs ({training.epochs:g}) is ignored, because training.max_steps "
-            f'({training.max_steps}) is set. To train by epochs, set "max_steps": null.'
+            f"({training.max_steps}) is set. To train by epochs, set "
+            + propose("training.max_steps", None)
+            + "."
         )
     yield from algorithm.warnings(rows)
     if plan.truncation.trained_tokens:
@@ -62,7 +67,13 @@ def _on_training(plan: Plan) -> Iterator[str]:
             f"({training.max_length}), which cuts {plan.truncation.trained_tokens} reply tokens. "
             + ("A reply that is cut does not teach the model to stop. " * writes)
             + f"The longest row has {plan.lengths.max} tokens."
-            + f' To cut nothing, set "training.max_length": {plan.lengths.max}.'
+            + " To cut nothing, set "
+            + propose(
+                "training.max_length",
+                plan.lengths.max,
+                f'"training.max_length": {plan.lengths.max}',
+            )
+            + "."
         )
     if rows.duplicates:
         yield f"{rows.duplicates} training examples repeat an earlier one."
@@ -77,14 +88,14 @@ def _on_training(plan: Plan) -> Iterator[str]:
     if training.keep_best and (training.keep_best.patience or 0) + 1 >= measures:
         effect = "stop early" if training.keep_best.patience else "choose a checkpoint"
         every = max(plan.steps // ((training.keep_best.patience or 0) + 4), 1)
+        example = " For example, set " + propose("training.eval_every", every) + "."
         yield (
             f"{measures} held-out measures are too few to {effect}. Lower training.eval_every."
-            + f' For example, set "eval_every": {every}.'
-            * (every < (training.eval_every or plan.steps))
+            + (example if every < (training.eval_every or plan.steps) else "")
         )
     if (training.warmup_steps or 0) >= plan.steps:
         yield (
             f"The warm-up ({training.warmup_steps} steps) lasts the whole run ({plan.steps}), so "
             "the learning rate never reaches its peak. "
-            f'For a shorter one, set "warmup_steps": {plan.steps // 10}.'
+            "For a shorter one, set " + propose("training.warmup_steps", plan.steps // 10) + "."
         )

@@ -5,6 +5,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from core.errors import TuneryError
 from core.export.entry import ModelSizes
 from core.export.formats import FORMATS
+from core.fixes import propose
 from core.models import sources
 from core.models.probe import PROBE_TOKENS
 from core.protocol.tasks import PlanTask
@@ -38,9 +39,13 @@ def disk_needed(
         needed += sum(FORMATS[name].size(spec, sizes) for name in spec.exports or [])
     if needed > task.free_disk_bytes:
         raise TuneryError(
-            f"Checkpoints and exports need about {needed / 2**30:.2f} GiB, and the disk under "
-            f"TUNERY_HOME has {task.free_disk_bytes / 2**30:.2f} GiB free. Delete old jobs, lower "
-            'training.keep_checkpoints, or set "exports": ["adapter"].',
+            (
+                f"Checkpoints and exports need about {needed / 2**30:.2f} GiB, and the disk "
+                f"under TUNERY_HOME has {task.free_disk_bytes / 2**30:.2f} GiB free. Delete "
+                "old jobs, lower training.keep_checkpoints, or set "
+                + propose("exports", ["adapter"])
+                + "."
+            ),
             code="disk_full",
         )
     return needed

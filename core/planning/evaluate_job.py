@@ -115,4 +115,4 @@ def add_baseline(plan: Plan, task: PlanTask, make_plan: Callable[[PlanTask], Pla
     plan.evaluation.baseline_plan = other
     if other.memory_bytes > plan.memory_bytes:  # The two models are loaded one at a time.
         plan.memory_bytes = plan.device.memory_bytes = other.memory_bytes
-    plan.warnings += [f"In the baseline: {w}" for w in other.warnings if w not in plan.warnings]
+    plan.warnings += ["In the baseline: " + w for w in other.warnings if w not in plan.warnings]

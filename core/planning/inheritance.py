@@ -36,7 +36,7 @@ def head_after(spec: JobSpec, earlier: Head) -> Head:
     head = spec.trained_objective.head
     if earlier == "masks" and head != "masks":
         raise TuneryError(
-            f"'{spec.model}' {IS_DIFFUSION}.", code="unsupported_model", param="model"
+            f"'{spec.model}' " + IS_DIFFUSION + ".", code="unsupported_model", param="model"
         )
     if earlier == "score" and head != "score":
         raise unsupported(

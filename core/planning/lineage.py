@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from core.errors import unsupported
+from core.fixes import propose
 from core.models import sources
 from core.models.config import load_config
 from core.models.families import is_encoder
@@ -33,9 +34,11 @@ def resolve_lineage(spec: JobSpec, task: PlanTask, note: Callable[[str], None]) 
     if spec.trains and lineage.quantization and lineage.start.holds_qlora_update:
         raise unsupported(
             "quantization",
-            "This job would quantise the merge of a QLoRA adapter, which erases what the adapter "
-            "learnt. Start from that adapter with `lora` and `quantization` left out, so that it "
-            'trains on, or set "quantization": null.',
+            (
+                "This job would quantise the merge of a QLoRA adapter, which erases what the "
+                "adapter learnt. Start from that adapter with `lora` and `quantization` left "
+                "out, so that it trains on, or set " + propose("quantization", None) + "."
+            ),
         )
     if spec.reference == "base" and lineage.start.origin is None:
         raise unsupported(

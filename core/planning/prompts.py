@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from core.data.example import BadRow, Example
 from core.data.measured import PROMPTS, Origins, write_measured
+from core.data.prepare import TO_SKIP_BAD_ROWS
 from core.data.prompts import PromptEncoder, prompt_and_reference
 from core.data.shapes import to_examples
 from core.data.sources import OpenSource
@@ -96,8 +97,7 @@ class HeldOutPrompts:
                     kept[row] = found.examples[0]
                 elif isinstance(found, BadRow) and graders and self._data.on_bad_row == "fail":
                     raise TuneryError(
-                        f"Held-out row at line {found.line}: {found.reason} To leave such rows "
-                        'out, set "on_bad_row": "skip" under "data".',
+                        f"Held-out row at line {found.line}: " + found.reason + TO_SKIP_BAD_ROWS,
                         code="invalid_row",
                         param=f"data.{self._source}",
                     )

@@ -136,8 +136,8 @@ def _model_version(named: Input, task: PlanTask) -> list[Any]:
     parent = task.parent if named.param == "model" else task.reward_models.get(named.value)
     if isinstance(parent, PendingParent):
         raise _MayChange
-    settings = {name: getattr(named.section, name, None) for name in ("revision", "base_model")}
-    start = resolve_model(ModelQuery(named.value, parent, **settings), task.access).start
+    revision, base = (getattr(named.section, name, None) for name in ("revision", "base_model"))
+    start = resolve_model(ModelQuery(named.value, parent, revision, base), task.access).start
     folders = [sources.small_files(each) for each in (start.base, start.adapter) if each]
     return [start.model_dump_json(), *(_versions(folder.rglob("*")) for folder in folders)]
 

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field
 
+from core.fixes import propose
 from core.spec.base import invalid
 from core.spec.diffusion import Diffusion
 from core.spec.evaluation import EvaluationSpec
@@ -83,7 +84,10 @@ class Merge(JobKind):
         if job.training.model_dump(exclude_defaults=True, exclude={"max_length"}):
             raise invalid("training", "A merge trains nothing. Leave `training` out.")
         if job.evaluation != EvaluationSpec():
-            raise invalid("evaluation", 'A merge measures nothing. Use "algorithm": "evaluate".')
+            raise invalid(
+                "evaluation",
+                ("A merge measures nothing. Use " + propose("algorithm", "evaluate") + "."),
+            )
 
 
 class Evaluate(JobKind):
@@ -181,7 +185,9 @@ def _check_runs_model_as_it_is(job: "JobSpec", kind: str) -> None:
     if job.lora not in (None, LoraSpec()):
         raise invalid("lora", f"{kind} takes the model as it is. Leave `lora` out.")
     if job.exports:
-        raise invalid("exports", f'{kind} exports no model. Use "algorithm": "merge".')
+        raise invalid(
+            "exports", f"{kind} exports no model. Use " + propose("algorithm", "merge") + "."
+        )
     used = {"max_length", "whole_context", "seed", "micro_batch_tokens"}
     for field in job.training.model_dump(exclude_defaults=True, exclude=used):
         raise invalid(f"training.{field}", f"{kind} trains nothing. Leave this out.")

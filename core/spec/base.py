@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 from pydantic_core import PydanticCustomError
 
 from core.errors import did_you_mean
+from core.fixes import fixes_of
 from core.spec import other_tools
 
 
@@ -49,7 +50,7 @@ class SpecSection(Section):
 
 def invalid(field: str | None, problem: str) -> PydanticCustomError:
     """Returns the error for a validator to raise. `field` is relative to the validated section."""
-    context = {"field": field, "problem": _printable(problem)}
+    context = {"field": field, "problem": _printable(problem), "fixes": fixes_of([problem])}
     return PydanticCustomError("invalid_value", "{problem}", context)
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from core.fixes import propose
 from core.spec.base import invalid
 from core.spec.objective import Anchored, Objective
 
@@ -94,7 +95,9 @@ class Kto(Anchored):
             weight = f"{self.undesirable_weight * bad / good:.2g}"
             yield (
                 f"{good} replies are good and {bad} bad. An algorithm.desirable_weight of "
-                f'{weight} would balance them: set "desirable_weight": {weight}.'
+                f"{weight} would balance them: set "
+                + propose("algorithm.desirable_weight", weight)
+                + "."
             )
 
 

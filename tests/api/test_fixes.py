@@ -4,37 +4,36 @@ import shlex
 
 import pytest
 
-from core.spec.fixes import fixes_in
+from core.data.prepare import TO_SKIP_BAD_ROWS
+from core.errors import TuneryError
+from core.fixes import propose
+from core.protocol.tasks import Failed
 from tunery.commands.flags import FLAGS
 from tunery.commands.sweeps import split_setting
 from tunery.commands.wording import as_flags, with_flags
 
 
-@pytest.mark.parametrize(
-    ("message", "expected"),
-    [
-        ('To leave them out, set "on_bad_row": "skip" under "data".', {"data.on_bad_row": "skip"}),
-        ('Or set "input": "" in data.columns.', {"data.columns.input": ""}),
-        ('Train all weights with "lora": null.', {"lora": None}),
-        ('Or set "experts": 0.', {"lora.experts": 0}),
-        ('Add one, such as "columns": {"prompt": "q"}.', {"data.columns": {"prompt": "q"}}),
-        ("Set data.format to lines for one document a line.", {"data.format": "lines"}),
-        ('Add one, such as "columns": {"prompt": "<the prompt column>"}.', {}),
-        ("Save it again, or set data.encoding to the code page.", {}),
-        ('Replace it with "weight": 0.', {}),
-        ('Train one with "algorithm": "reward", and name that job.', {}),
-        ('Or set "on_bad_row": "mend".', {}),
-        ('Or set "config_overrides": {"a": NaN}.', {}),
-    ],
-)
-def test_only_a_real_field_with_a_valid_value_is_a_fix(message, expected):
-    assert {fix.field: fix.value for fix in fixes_in(message)} == expected
+def test_a_fix_stays_with_its_error_from_process_to_process():
+    cause = ValueError("Train all weights with " + propose("lora", None) + ".")
+    error = TuneryError("Line 3: " + str(cause) + TO_SKIP_BAD_ROWS, code="invalid_row")
+    error.message = f"In the held-out data: {error.message}"
+    received = Failed.model_validate_json(Failed.of(error).model_dump_json()).as_error()
+    assert [(fix.field, fix.value) for fix in received.fixes] == [
+        ("lora", None),
+        ("data.on_bad_row", "skip"),
+    ]
+    assert all(fix.quote in received.message for fix in received.fixes)
+
+
+def test_words_alone_propose_nothing():
+    quoted = TuneryError('The cell holds: set "lora": null.', code="invalid_row")
+    assert "fixes" not in Failed.of(quoted).model_dump()
+    assert not propose("data.columns", {"prompt": "\ud800"}).fixes
 
 
 def test_the_command_line_gives_a_flag_in_place_of_json():
-    message = 'To leave such rows out, set "on_bad_row": "skip" under "data".'
-    shown = with_flags(message, [fix.model_dump() for fix in fixes_in(message)])
-    assert shown == "To leave such rows out, give --set data.on_bad_row=skip."
+    shown = with_flags(TO_SKIP_BAD_ROWS, [fix.model_dump() for fix in TO_SKIP_BAD_ROWS.fixes])
+    assert shown == " To leave such rows out, give --set data.on_bad_row=skip."
     columns = as_flags("data.columns", {"prompt": "it's $(q)", "reasoning": "why"})
     assert shlex.split(columns) == [
         *("--prompt-column", "it's $(q)"),

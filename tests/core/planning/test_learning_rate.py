@@ -3,7 +3,6 @@
 import pytest
 
 from core.planning.learning_rate import default_learning_rate
-from core.spec.fixes import plan_fixes
 from core.spec.job import JobSpec
 from tests.support.tiny import echo_rows
 
@@ -63,7 +62,7 @@ def test_a_plan_takes_the_default_only_where_the_spec_gives_no_rate(rig, tiny):
 
 def test_a_multiplier_that_was_meant_for_the_fixed_rate_is_held_back_with_a_warning(rig, tiny):
     plan = rig.plan(tiny(), training={"max_steps": 20, "learning_rate_multiplier": 20})
-    [fix] = plan_fixes(plan)
+    [fix] = plan.fixes
     assert plan.spec.training.learning_rate == 1e-2 and "held at 0.01" in str(plan.warnings)
     assert (fix.field, fix.value) == ("training.learning_rate_multiplier", 1)
 

@@ -5,7 +5,6 @@ from pydantic import ValidationError
 
 from core.planning.schedule import count_steps
 from core.spec.data_summary import RowCounts
-from core.spec.fixes import plan_fixes
 from core.spec.job import TrainingSpec
 from tests.support.tiny import echo_rows
 
@@ -28,10 +27,10 @@ def test_other_epochs_are_refused_with_one_error(epochs):
     [({}, {"epochs": "auto"}), ({"max_steps": 3, "epochs": "auto"}, {"max_steps": 60})],
 )
 def test_a_short_run_gets_a_warning_whose_fix_ends_it(rig, tiny, training, fix):
-    [proposed] = plan_fixes(rig.plan(tiny(), echo_rows(40), training=training))
+    [proposed] = rig.plan(tiny(), echo_rows(40), training=training).fixes
     assert {proposed.field.removeprefix("training."): proposed.value} == fix
     plan = rig.plan(tiny(), echo_rows(40), training=training | fix)
-    assert plan.steps == 60 and plan_fixes(plan) == []
+    assert plan.steps == 60 and plan.fixes == []
     assert count_steps(plan.spec.training, plan.rows) == 60 and plan.spec.training.epochs != "auto"
 
 

@@ -4,7 +4,6 @@ import pytest
 from pydantic import ValidationError
 
 from core.spec.chat import ChatRequest
-from core.spec.fixes import fixes_in
 from core.spec.job import JobSpec
 from core.spec.other_tools import EQUIVALENTS, TOOLS
 
@@ -45,7 +44,7 @@ def test_every_key_gets_its_advice_and_proposes_no_fix_that_would_keep_the_key()
                 error = refusal(SPEC | {key: 1})
                 assert (error["type"], error["ctx"]["field"]) == ("unknown_field", key)
                 assert tool in error["msg"] and each.advice in error["msg"]
-                assert not fixes_in(error["msg"])
+                assert not error["ctx"].get("fixes")
 
 
 @pytest.mark.parametrize(
