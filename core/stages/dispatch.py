@@ -18,6 +18,7 @@ from core.spec.plan import Plan
 from core.spec.report import Report
 from core.stages.export import check_exports, write_exports
 from core.stages.grade import run_trial
+from core.stages.predict import predict
 from core.training.launch import train_on_ranks
 from core.training.run import observe_adapter, train
 from core.workspace.job import Job
@@ -65,6 +66,10 @@ def _run(
             job, weights = Job(JobTask.model_validate(task)), task.get("weights")
             _yield_to_plans(job.task)
             return evaluate(job, Path(weights) if weights else None, report).model_dump(mode="json")
+        case "predict":
+            job = Job(JobTask.model_validate(task))
+            _yield_to_plans(job.task)
+            return predict(job, report).model_dump(mode="json")
         case "check":
             job, evaluated = Job(JobTask.model_validate(task)), Report(**task["evaluated"])
             return check_exports(job, evaluated, report).model_dump(mode="json")

@@ -6,6 +6,7 @@ from typing import Any
 
 from core.errors import TuneryError
 from core.folders import remove
+from core.protocol import predictions
 from core.protocol.tasks import START_EVIDENCE, JobTask, MemoryRanOut, StepDone, Update
 from core.spec.hardware import Device
 from core.spec.plan import Plan
@@ -42,7 +43,9 @@ class Training(Supervisor[Job]):
         remove(self._folder)  # a restored home may be newer than its database
         self._folder.mkdir(parents=True)
         spec = self._task.plan.spec
-        if spec.evaluates:
+        if spec.prediction:
+            report = self._run("predict", "loading")
+        elif spec.evaluates:
             report = self._run("evaluate", "evaluating")
         else:
             trained = self._run("train", "loading")
@@ -155,6 +158,7 @@ class Training(Supervisor[Job]):
     def _succeed(self, tx: Transaction, job: Job, report: Json) -> None:
         task = self._task
         names = [check["artifact"] for check in report["checks"]]
+        names += [predictions.ARTIFACT] if task.plan.prediction else []
         artifacts.publish_exports(tx, self.storage, job, task.exports, names)
         last = job.progress["total_steps"]
         checkpoints.prune(tx, self.storage, job, task.plan.spec.training.keep_checkpoints, last)
@@ -162,5 +166,5 @@ class Training(Supervisor[Job]):
         if self._has_stepped:
             self._record_peak(tx, self._peak)
         tx.after_commit(self.tidy)
-        for path in (task.prepared, task.start_evidence):
+        for path in (task.prepared, task.start_evidence, task.completions):
             tx.after_commit(partial(remove, path))
