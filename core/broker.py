@@ -1,4 +1,4 @@
-"""Celery carries wake-ups and nothing else. SQL says what there is to do."""
+"""Wakes workers through Celery. A message carries no work: the worker reads that from SQL."""
 
 import os
 import sqlite3
@@ -22,7 +22,8 @@ sql_transport.Transport.polling_interval = 0.2
 
 class Broker:
     def __init__(self, url: str) -> None:
-        # Celery prefers its own variables to what it is given, and they are some other app's.
+        # Celery's environment variables override its arguments. Any that are set belong to another
+        # application.
         for name in [name for name in os.environ if name.startswith("CELERY_")]:
             del os.environ[name]
         self._file = Path(url.removeprefix(_SQLITE)) if url.startswith(_SQLITE) else None
@@ -47,16 +48,17 @@ class Broker:
                 self.app.send_task(TASKS[queue], queue=queue, connection=connection)
 
     def prune(self) -> None:
-        """The SQL transport keeps every message that it has delivered."""
+        """Deletes delivered messages, which the SQL transport would otherwise keep for ever."""
         if self._file:
             with closing(sqlite3.connect(self._file)) as connection, connection:
                 connection.execute("DELETE FROM kombu_message WHERE NOT visible")
 
     def _create_tables(self, file: Path) -> None:
-        """Under a lock: processes that create them at the same moment crash."""
+        """Creates the broker's tables under a lock, because two processes doing so at once
+        crash."""
         with FileLock(file.with_suffix(".lock")):
             if file.exists() and _is_corrupt(file):
-                file.unlink()  # it holds nothing that will not be sent again
+                file.unlink()  # safe: the sweeper sends every wake-up again
             create_private(file)
             with self.app.connection_for_write() as connection:
                 for queue in TASKS:

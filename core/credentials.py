@@ -1,4 +1,4 @@
-"""The operator's credentials: which variables hold them, and keeping them out of messages."""
+"""Names the variables that hold the operator's credentials, and hides those in messages."""
 
 import os
 import re
@@ -7,15 +7,18 @@ from urllib.parse import unquote
 SERVICE_VARIABLES = ("TUNERY_", "PG")
 TRACKER_VARIABLES = ("WANDB_", "MLFLOW_", "DATABRICKS_")
 _SECRET_NAME = re.compile(r"(KEY|TOKEN|PASSWORD|SECRET)$")
-# Up to the last @, since a password that was not escaped may hold one, or a slash.
+# Matches up to the last @, because an unescaped password may contain an @ or a slash.
 _IN_URL = re.compile(r"(?<=://)([^\s:/]*:)(\S*)(?=@)")
 _AS_USER = re.compile(r"(https?://)[^\s:/@]+(?=@)")
 _IN_QUERY = re.compile(r"(password=|token=)([^\s&]+)", re.IGNORECASE)
-_SHORTEST = 4  # a shorter value is found in many a word
+_SHORTEST = 4  # a shorter secret would match ordinary words
 
 
 def hide_credentials(text: str) -> str:
-    """For what a library says of a failed connection, which may quote its settings."""
+    """Returns the text with passwords, keys and tokens replaced by `[hidden]`.
+
+    A library's message about a failed connection may quote its settings.
+    """
     for secret in sorted(_secrets(), key=len, reverse=True):
         text = text.replace(secret, "[hidden]")
     for pattern in (_IN_URL, _AS_USER, _IN_QUERY):
@@ -29,6 +32,6 @@ def _secrets() -> set[str]:
         if _SECRET_NAME.search(name):
             found.add(value.strip())
         for _, password in _IN_URL.findall(value) + _IN_QUERY.findall(value):
-            # A parser that splits such a password takes its parts for a host and a port.
+            # A URL parser may split an unescaped password and quote its parts as host and port.
             found |= {password, unquote(password), *re.split("[@/?#:]", password)}
     return {secret for secret in found if len(secret) >= _SHORTEST}

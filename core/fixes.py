@@ -1,6 +1,6 @@
 """Settings that an error or a warning proposes, as data for a form or a command line.
 
-A message proposes one by being joined to it with `+`. An f-string would keep only the words.
+Join a proposal to a message with `+`. An f-string would keep the text and lose the setting:
 
     "To train by epochs, set " + propose("training.max_steps", None) + "."
 """
@@ -24,7 +24,7 @@ class Fix(BaseModel, use_attribute_docstrings=True):
 
 
 class Proposal(str):
-    """Text that carries the fixes that it proposes, also once more text has been added to it."""
+    """A string that carries the fixes it proposes, and keeps them when `+` adds more text."""
 
     fixes: tuple[Fix, ...]
 
@@ -48,7 +48,7 @@ def propose(field: str, value: Any, words: str | None = None) -> Proposal:
     words = words or f'"{field.rpartition(".")[2]}": {json.dumps(value, ensure_ascii=False)}'
     try:
         words.encode()
-    except UnicodeEncodeError:  # No request could send half of a surrogate pair back.
+    except UnicodeEncodeError:  # A lone surrogate, which no request could send back.
         return Proposal(words)
     return Proposal(words, [Fix(field=field, value=value, quote=words)])
 

@@ -1,4 +1,4 @@
-"""Folders that must be whole: manifests, atomic publication, and the operator's roots."""
+"""Writes and checks folders with manifests, publishes them atomically, and restricts paths."""
 
 import hashlib
 import os
@@ -17,7 +17,7 @@ def sha256_of(path: Path) -> str:
 
 
 def flush(path: Path) -> None:
-    """Put a file's bytes, or a folder's entries, on the disk."""
+    """Flushes a file's bytes, or a folder's entries, to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -26,11 +26,11 @@ def flush(path: Path) -> None:
 
 
 def seal(folder: Path) -> Manifest:
-    """Write the folder's manifest and flush all of it, so that a power cut cannot tear it."""
+    """Writes the folder's manifest and flushes every file, so that a power cut cannot damage it."""
     files = {}
     for path in sorted(folder.rglob("*")):
         if path.is_file() and path != folder / MANIFEST:
-            # safetensors writes mode 0600, which would keep a serving process out.
+            # safetensors writes mode 0600, which another user's inference server could not read.
             path.chmod(folder.stat().st_mode & 0o666)
             flush(path)
             entry = Manifest.File(bytes=path.stat().st_size, sha256=sha256_of(path))
@@ -47,7 +47,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def find_damage(folder: Path) -> str | None:
-    """What differs from the folder's manifest, or None if it is whole."""
+    """Describes the first difference from the folder's manifest, or returns None if it matches."""
     try:
         manifest = read_manifest(folder)
     except (OSError, ValueError):
@@ -61,7 +61,7 @@ def find_damage(folder: Path) -> str | None:
 
 
 def is_complete(folder: Path) -> bool:
-    """Returns whether each file in the folder's manifest is there at its size. It reads none."""
+    """Returns whether every file in the manifest exists at its size, without reading the files."""
     try:
         files = read_manifest(folder).files
         return all((folder / name).stat().st_size == file.bytes for name, file in files.items())
@@ -70,7 +70,8 @@ def is_complete(folder: Path) -> bool:
 
 
 def publish(staged: Path, destination: Path) -> None:
-    """Make a finished file or folder appear whole, in place of what a dead attempt left."""
+    """Moves a finished file or folder into place atomically, replacing a dead attempt's
+    leftovers."""
     destination.parent.mkdir(parents=True, exist_ok=True)
     remove(destination)
     staged.rename(destination)
@@ -85,7 +86,7 @@ def remove(path: Path) -> None:
 
 
 def inside_roots(name: str, roots: list[Path], setting: str, param: str | None = None) -> Path:
-    """The real path of `name`, refused unless the operator has opened a folder above it."""
+    """Returns the real path of `name`. Raises unless it exists under one of the allowed `roots`."""
     path = Path(name).resolve()
     if not Path(name).is_absolute() or not any(path.is_relative_to(root) for root in roots):
         allowed = ", ".join(map(str, roots)) or "none"

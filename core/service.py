@@ -1,4 +1,4 @@
-"""What the API and a worker both open at their start."""
+"""Opens what the API and a worker both need: settings, storage, database and broker."""
 
 import logging
 import sys
@@ -43,7 +43,7 @@ class Service:
 
 
 def open_or_exit(process: str) -> Service:
-    """For a command: a bad setting ends it with one line, not a traceback."""
+    """Opens the service for a command. A bad setting exits with one line, not a traceback."""
     logging.basicConfig(format=f"%(asctime)s {process} %(levelname)s %(message)s")
     logging.getLogger("tunery").setLevel(logging.INFO)
     try:

@@ -10,7 +10,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from core.protocol.tasks import Access
 
-# A name, perhaps after `*.`, or an address; then perhaps a port.
+# Matches a host name (which may start with `*.`) or an IP address, with an optional port.
 WEBHOOK_HOST = re.compile(
     r"(?:(?P<name>(?:\*\.)?[a-z0-9_-]+(?:\.[a-z0-9_-]+)*)|\[(?P<ipv6>[0-9a-f:.]+)\])"
     r"(?::(?P<port>[0-9]{1,5}))?"
@@ -18,7 +18,7 @@ WEBHOOK_HOST = re.compile(
 
 
 class Policy(BaseModel):
-    """The settings that hold for the whole team. Those of the API count."""
+    """The settings that apply to the whole team. Workers use the API's values, not their own."""
 
     time_slice_seconds: float = Field(1800, gt=0)
     half_life_seconds: float = Field(6 * 3600, gt=0)
@@ -91,7 +91,7 @@ class Settings(BaseSettings, Policy):
     def database(self) -> str:
         if self.database_url is None:
             return f"sqlite:///{self.home / 'tunery.db'}"
-        # SQLAlchemy does not know the scheme that hosting services hand out.
+        # Hosting services give out postgres:// URLs, a scheme that SQLAlchemy does not know.
         url = self.database_url.get_secret_value()
         return re.sub(r"^postgres(ql)?://", "postgresql+psycopg://", url)
 

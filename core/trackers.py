@@ -1,4 +1,4 @@
-"""Which trackers this process's installation and environment can serve."""
+"""Checks which trackers are installed and configured for this process."""
 
 import os
 from collections.abc import Sequence
@@ -13,7 +13,10 @@ def is_installed(kind: str) -> bool:
 
 
 def is_configured(kind: str) -> bool:
-    """Only by variables: a personal login on the box is not the team's to write with."""
+    """Returns whether environment variables configure the tracker.
+
+    A personal login on the box does not count, because the team's jobs must not write with it.
+    """
     if kind == "wandb":
         mode = os.environ.get("WANDB_MODE")
         has_key = any(map(os.environ.get, ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE")))
@@ -22,7 +25,7 @@ def is_configured(kind: str) -> bool:
 
 
 def missing_step(kind: str) -> str | None:
-    """What the operator has still to do, if anything."""
+    """Returns what the operator must still do to enable a tracker, or None."""
     settings = {
         "wandb": "WANDB_API_KEY (with WANDB_MODE unset), or WANDB_MODE=offline,",
         "mlflow": "MLFLOW_TRACKING_URI",

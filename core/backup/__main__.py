@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("action", choices=["backup", "restore"])
     parser.add_argument("folder", type=Path)
     arguments = parser.parse_args()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that it tidies up
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that cleanup code runs
     act = _back_up if arguments.action == "backup" else _restore
     try:
         print(act(Settings(), arguments.folder.resolve()).model_dump_json())

@@ -1,7 +1,8 @@
-"""Copying the database and the files that it names as of one moment, while the service runs.
+"""Backs up the database and the files that it names as of one moment, while the service runs.
 
-The bulk is copied first, with no lock. Then, under the writers' lock, whatever is new since gets
-hard links, which takes an instant and keeps it from being deleted. It is copied from those links.
+Most files are copied first, with no lock. Then, under the database's write lock, the files that
+have changed since are hard-linked. That takes an instant and keeps them from being deleted. They
+are copied from those links once the lock is released.
 """
 
 import os
@@ -20,7 +21,7 @@ from core.store.database import Database, Transaction
 from core.store.storage import Storage
 from core.store.tables import Artifact, Checkpoint, File, Job, PlanRequest
 
-# Paths under TUNERY_HOME. Two parts with the same path and version have the same content.
+# Maps paths under TUNERY_HOME to versions. The same path and version mean the same content.
 Parts = dict[str, float | None]
 Copy = Callable[[Path, Path], object]
 _OTHER_PARTS = ("attempt-", "plan-", "artifacts")
@@ -35,7 +36,7 @@ def back_up(database: Database, storage: Storage, folder: Path) -> Summary:
     links = storage.home / "backup-links"
     try:
         with FileLock(storage.home / "backup.lock", timeout=0):
-            remove(links)  # of a backup that was killed
+            remove(links)  # left by a backup that was killed
             folder.mkdir(parents=True, exist_ok=True)
             folder.chmod(0o700)  # it will hold the keys, and every user's data
             try:
@@ -84,7 +85,10 @@ def _write(database: Database, storage: Storage, folder: Path, links: Path) -> S
 
 
 def _parts(tx: Transaction, storage: Storage) -> Parts:
-    """Reads only columns that every release has, since a backup comes before an upgrade."""
+    """Returns the files and folders to back up, each with a version that changes with its content.
+
+    It reads only columns that every release has, because a backup is made before an upgrade.
+    """
     paths = [*storage.home.glob("*.key"), *map(storage.file, tx.scalars(select(File.id)))]
     versions: Parts = {}
     jobs = select(Job.id, Job.status, Job.finished_at, PlanRequest.prepared_attempt).join(Job.plan)
@@ -105,7 +109,11 @@ def _is_job_folder(path: str) -> bool:
 
 
 def _copy_part(source: Path, target: Path, path: str, copy: Copy) -> bool:
-    """Returns whether the part was there. A job's folder stands for its log and other own files."""
+    """Copies one file or folder, and returns False if any of its files was missing.
+
+    For a job's folder it copies only the job's own files, such as its log. Attempts, plans and
+    artifacts are separate parts.
+    """
     if not (source / path).is_dir():
         files = [source / path]
     else:

@@ -1,4 +1,4 @@
-"""Putting a backup into a TUNERY_HOME and a database that hold no jobs and no files."""
+"""Restores a backup into a TUNERY_HOME and a database that hold no jobs and no files."""
 
 import shutil
 from pathlib import Path
@@ -18,7 +18,10 @@ from core.store.tables import Dependency, File, Job, OpenChat, PlanRequest, Work
 
 
 def restore(database: Database, storage: Storage, folder: Path) -> Summary:
-    """The rows go in last, in one transaction, so a restore that was cut short can be repeated."""
+    """Restores the backup in `folder`, and returns a summary of it.
+
+    The rows go in last, in one transaction, so an interrupted restore can be repeated.
+    """
     index = read_index(folder)
     _check_is_stopped(storage)
     migrate(database)
@@ -49,7 +52,7 @@ def restore(database: Database, storage: Storage, folder: Path) -> Summary:
 
 
 def read_index(folder: Path) -> Index:
-    """Refuses a folder that is not a whole backup."""
+    """Returns a backup's index. Raises if the backup is unfinished or damaged."""
     try:
         index = Index.model_validate_json((folder / INDEX).read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -86,7 +89,7 @@ def _check_is_unused(tx: Transaction) -> None:
 
 
 def _release_running_work(tx: Transaction) -> None:
-    """Queues again what was running, without counting a failure against it."""
+    """Requeues the jobs and plans that were running, without counting a failure against them."""
     for job in tx.scalars(select(Job).filter_by(status="running")).all():
         states.requeue(tx, job, "restored", "It was restored from a backup.")
     for plan in tx.scalars(select(PlanRequest).filter_by(status="running")).all():

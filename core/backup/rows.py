@@ -17,9 +17,9 @@ _VERSION_TABLE = "alembic_version"
 
 @contextmanager
 def snapshot(database: Database, destination: Path) -> Iterator[Transaction]:
-    """Writes the database to a SQLite file, as it stands while the block runs.
+    """Copies the database to a SQLite file, as it is while the `with` block runs.
 
-    The block holds the writers' lock. PostgreSQL's rows are copied after it is released.
+    The block holds the write lock. PostgreSQL's rows are copied after the lock is released.
     """
     if database.is_sqlite:
         with database.write() as tx:
@@ -45,7 +45,7 @@ def snapshot(database: Database, destination: Path) -> Iterator[Transaction]:
 
 
 def replace_rows(source: Connection, target: Connection) -> None:
-    """Gives `target` the rows of `source`, in place of its own. Their schemas are the same."""
+    """Replaces the rows of `target` with those of `source`. The schemas must be the same."""
     theirs = {table.name: table for table in _tables(source)}
     tables = _tables(target)
     for table in reversed(tables):

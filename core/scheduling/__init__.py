@@ -1,1 +1,1 @@
-"""Who runs where, and who yields. Pure functions of a `Snapshot`: no SQL, and no clock."""
+"""Decides which jobs run where and which yield. Pure functions of a `Snapshot`: no SQL or clock."""

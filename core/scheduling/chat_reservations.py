@@ -1,6 +1,6 @@
-"""Space for a worker's chat process: on one of its GPUs, or in its box's own memory.
+"""Finds memory for a worker's chat process, on one of its GPUs or in host memory.
 
-Chat takes only what jobs leave, and a job that needs its memory has it leave.
+Chat uses only memory that jobs leave free, and gives it back when a job needs it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,9 +15,10 @@ def has_memory_for(
     device_states: Sequence[DeviceState],
     newcomer: Demand | None = None,
 ) -> bool:
-    """Returns whether chat fits beside the jobs on one worker's devices.
+    """Returns whether the chat reservation fits beside the jobs on one worker's devices.
 
-    `newcomer` is a job that would start on that device."""
+    `newcomer` is a job that would start on the reserved device, and is counted too.
+    """
     is_host = reservation.device == HOST
     there = [
         state for state in device_states if is_host or state.offered.device.id == reservation.device
@@ -38,7 +39,11 @@ def has_memory_for(
 def best_reservation(
     memory_bytes: Mapping[str, int], device_states: Sequence[DeviceState], present: str | None
 ) -> ChatReservation | None:
-    """A GPU before the CPU; the one where the model is loaded; then the least wanted by jobs."""
+    """Returns the best chat reservation that fits, or None.
+
+    `memory_bytes` is what chat needs on each device. GPUs come before the CPU: first `present`,
+    where the model is already loaded, and then the one that jobs want least.
+    """
 
     def cost(state: DeviceState) -> tuple[bool, bool, int, int]:
         is_elsewhere = state.offered.device.id != present

@@ -1,4 +1,4 @@
-"""The devices during one pass of the scheduler: who is on each, and what is promised."""
+"""The state of each device in one scheduling pass: the jobs on it, and who has reserved it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -6,16 +6,19 @@ from dataclasses import dataclass, field
 
 from core.scheduling.snapshot import Demand, Running, WaitReason, WorkerDevice
 
-# Estimates can be a tenth too low. Alone that costs a job a retry; shared, it costs the others too.
+# Memory estimates can be 10% too low. That costs a job a retry when it has the device to itself,
+# but on a shared device it harms the other jobs too.
 SHARING_MARGIN = 1.15
 
 
 @dataclass(eq=False)
 class DeviceState:
+    """One device during a scheduling pass. Its `tenants` are the jobs that run on it."""
+
     offered: WorkerDevice
     most_jobs: int
     tenants: list[Running] = field(default_factory=list)
-    promised: list[Demand] | None = None  # who will be here once its reservation is met
+    promised: list[Demand] | None = None  # if it is reserved, the jobs that will then run here
     can_lend: bool = False
 
     @property
@@ -23,10 +26,14 @@ class DeviceState:
         return self.offered.device.memory_bytes - self.offered.others_bytes
 
     def suits(self, job: Demand) -> bool:
+        """Returns whether the job could run on this device if it were empty."""
         return job.needs.met_by(self.offered.device) and job.needs.memory_bytes <= self.memory_bytes
 
     def holds(self, job: Demand, beside: list[Demand]) -> bool:
-        """For a job that it suits. A job on several devices runs at the pace of its slowest."""
+        """Returns whether a job that suits this device can share it with the jobs in `beside`.
+
+        A job on several devices never shares, because it runs at the pace of its slowest device.
+        """
         jobs = [job, *beside]
         return not beside or (
             len(jobs) <= self.most_jobs
@@ -38,10 +45,14 @@ class DeviceState:
         return self.holds(job, [tenant.job for tenant in self.tenants]) and self.suits(job)
 
     def is_promised_against(self, job: Demand) -> bool:
+        """Returns whether this device is reserved for jobs that `job` cannot share it with."""
         return self.promised is not None and not self.holds(job, self.promised)
 
     def in_the_way_of(self, job: Demand, first_to_go: list[Running]) -> list[Running]:
-        """The fewest tenants that must leave. Those that would be the last to go are spared."""
+        """Returns the fewest tenants that must leave for `job` to fit.
+
+        Tenants late in `first_to_go` are kept in preference to earlier ones.
+        """
         staying: list[Demand] = []
         blockers = []
         for tenant in reversed(first_to_go):
@@ -60,7 +71,7 @@ def by_worker(device_states: Iterable[DeviceState]) -> list[list[DeviceState]]:
 
 
 class Obstacles:
-    """Why a job could not start even if no other job existed."""
+    """Finds why a job could not start even if no other job existed."""
 
     _MEMORY: dict[WaitReason, Callable[[WorkerDevice], int]] = {
         "no_device": lambda offered: offered.device.memory_bytes,
@@ -83,7 +94,8 @@ class Obstacles:
         )
 
     def _most(self, job: Demand, memory_of: Callable[[WorkerDevice], int]) -> int:
-        """The most memory that enough devices of one worker each have."""
+        """Returns the most memory per device that one worker could give the job, or -1 if none
+        can."""
         any_size, count = job.needs.model_copy(update={"memory_bytes": 0}), job.needs.count
         sizes = defaultdict(list)
         for offered in self._offered:
@@ -93,6 +105,6 @@ class Obstacles:
 
 
 def kind_of(job: Demand) -> tuple[object, ...]:
-    """All that a job asks of devices, but for memory."""
+    """Returns everything but memory that a job needs of its devices, as a key for grouping jobs."""
     needs = job.needs
     return needs.kind, needs.count, needs.capability, needs.flash_attention, job.runs_alone

@@ -1,7 +1,7 @@
 """The scheduling function. docs/reference/queue.md gives its rules, with their reasons.
 
-Waiting jobs are taken in turn. Each starts if it fits; if not, it reserves the devices that will be
-free first, and asks the jobs on them to yield if it has the right to.
+Waiting jobs are considered in order. Each starts if it fits. Otherwise it reserves the devices that
+will be free first, and asks the jobs on them to yield if it has the right to.
 """
 
 import heapq
@@ -22,24 +22,28 @@ from core.scheduling.snapshot import (
     YieldReason,
 )
 
-# Not worth a checkpoint and a reload: this, or a tenth of the time slice if that is less.
+# A wait shorter than this, or than a tenth of the time slice if that is less, is not worth a
+# checkpoint and a reload.
 BRIEF_SECONDS = 180
 
 
 def schedule(snapshot: Snapshot, asking: str | None = None) -> Decision:
-    """`asking` is a worker that is known to be awake, and so wins ties."""
+    """Decides which waiting jobs start and which running jobs yield.
+
+    `asking` is a worker that is known to be awake, so its devices win ties.
+    """
     return _Pass(snapshot, asking).decide()
 
 
 def device_states_after(snapshot: Snapshot, worker: str) -> list[DeviceState]:
-    """A worker's devices, with the jobs that run there or are about to."""
+    """Returns a worker's devices, with the jobs that run there or are about to start."""
     one_pass = _Pass(snapshot, None)
     one_pass.decide()
     return one_pass.states_of[worker]
 
 
 class _Exit(NamedTuple):
-    """When and how a tenant would leave. The lesser is the better one to wait for."""
+    """When and why a running job would leave its device. A smaller one is better to wait for."""
 
     seconds: float
     is_asked: bool = False
@@ -75,14 +79,15 @@ class _Pass:
         for state in device_states.values():
             self.states_of[state.offered.worker].append(state)
         self._held: Counter[str] = Counter()  # devices that count toward an owner's limit
-        self._granted: Counter[str] = Counter()  # and those that count toward their share
+        self._granted: Counter[str] = Counter()  # devices that count toward an owner's fair share
         for running in snapshot.running:
             self._held[running.job.owner] += running.job.needs.count
             self._granted[running.job.owner] += 0 if running.is_leaving else running.job.needs.count
             for device_id in device_states.keys() & running.device_ids:
                 device_states[device_id].tenants.append(running)
         self._at_limit: set[str] = set()
-        # Where a job must wait, so must all after it that need as much. They reserve nothing.
+        # For each kind of job, the least memory that has had to wait. Later jobs that need as much
+        # must wait too, and reserve nothing.
         self._too_large: dict[object, int] = {}
 
     def decide(self) -> Decision:
@@ -95,11 +100,17 @@ class _Pass:
         return self._decision
 
     def _standing(self, owner: str, without: int = 0) -> float:
-        """Less goes first. A device that is granted is counted as if used for a whole slice."""
+        """Returns the owner's usage for fair share. The owner with less goes first.
+
+        Each device granted to the owner, less `without` of them, counts as a whole time slice.
+        """
         return self._snapshot.usage.get(owner, 0) + (self._granted[owner] - without) * self._slice
 
     def _in_turn(self) -> Iterator[Demand]:
-        """By priority, then fair share, then age. A standing rises with each job that is taken."""
+        """Yields the waiting jobs by priority, then fair share, then age.
+
+        An owner's usage rises with each job that is granted devices, so owners take turns.
+        """
         own: dict[str, list[Demand]] = defaultdict(list)
         for job in self._snapshot.waiting:
             own[job.owner].append(job)
@@ -124,7 +135,7 @@ class _Pass:
         if job.needs.count > limit:
             return "device_limit"
         if job.owner in self._at_limit or self._held[job.owner] + job.needs.count > limit:
-            self._at_limit.add(job.owner)  # or the owner's smaller jobs would pass it for ever
+            self._at_limit.add(job.owner)  # or their smaller jobs would always overtake it
             return "device_limit"
         if job.needs.memory_bytes >= self._too_large.get(kind_of(job), math.inf):
             return "behind_others"
@@ -137,7 +148,7 @@ class _Pass:
 
     def _start(self, job: Demand) -> bool:
         def cost(state: DeviceState) -> tuple[bool, int, bool, bool, int]:
-            # An idle device is the fastest; the smallest leaves room for large jobs.
+            # Prefer an idle device for speed, and a small one to keep large ones for large jobs.
             is_elsewhere = state.offered.worker != self._asking
             is_promised, ousts_chat = state.is_promised_against(job), self._ousts_chat(job, state)
             return is_promised, len(state.tenants), ousts_chat, is_elsewhere, state.memory_bytes
@@ -155,7 +166,7 @@ class _Pass:
         ]
         if not offers:
             return False
-        # Of equal workers the fullest, so that others stay whole for jobs on several devices.
+        # Among equal workers take the fullest, to keep others free for multi-device jobs.
         chosen = min(
             offers, key=lambda device_states: (cost(device_states[count - 1]), len(device_states))
         )[:count]
@@ -202,7 +213,7 @@ class _Pass:
             if exit.reason:
                 self._decision.yields_in.setdefault(job_id, last.seconds)
         if last.seconds > 0:
-            return "devices_busy"  # nobody is asked to yield until all can
+            return "devices_busy"  # no job is asked to yield until all of them can be
         for job_id, (exit, tenant) in blockers.items():
             if exit.reason:
                 self._decision.stops[job_id] = exit.reason
@@ -228,7 +239,7 @@ class _Pass:
     def _right_to_ask(
         self, tenant: Running, job: Demand, standing: float
     ) -> tuple[float, YieldReason | None]:
-        """In how many seconds `job` may ask the tenant to yield, and on what ground."""
+        """Returns in how many seconds `job` may ask the tenant to yield, and why (None: never)."""
         other, since = tenant.job, tenant.training_since
         if not tenant.can_yield or other.priority > job.priority:
             return 0, None
@@ -236,7 +247,8 @@ class _Pass:
             return 0, "priority"
         if job.is_reserving and tenant.is_borrowing:
             return 0, "reservation"
-        # Only to a job that would go before it, or it would just get its device back.
+        # A job yields only to one that would go before it, or it would get the device straight
+        # back.
         is_due = job.owner != other.owner and self._standing(job.owner) < standing
         left = self._slice if since is None else max(since + self._slice - self._snapshot.now, 0)
         if not (is_due or job.is_reserving) or other.seconds < left + self._brief:
@@ -245,7 +257,10 @@ class _Pass:
 
 
 def _soonest(vacancies: list[_Vacancy], count: int) -> list[_Vacancy]:
-    """Of the devices that are free by the time enough are, the last: others may use the rest."""
+    """Returns `count` devices that are free at the earliest time when that many are.
+
+    If more are free by then, it takes the last to become free and leaves the rest to other jobs.
+    """
     vacancies.sort(key=lambda vacancy: vacancy.last)
     enough = vacancies[count - 1].last
     return [vacancy for vacancy in vacancies if vacancy.last <= enough][-count:]

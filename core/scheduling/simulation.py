@@ -1,4 +1,4 @@
-"""Playing the scheduling function forward in time, on the estimates of how long jobs take."""
+"""Simulates the scheduler forward in time, using estimates of how long each job takes."""
 
 import math
 from collections import defaultdict, deque
@@ -21,7 +21,7 @@ class Simulation:
         save_seconds: float = 5,
         reload_seconds: float = 15,
     ) -> None:
-        """`awaits` holds some of the waiting jobs back until others have ended."""
+        """`awaits` maps a waiting job to the jobs that must end before it can start."""
         self.now, self.ended_at = start.now, dict[str, float]()
         self._start, self._arrivals, self._awaits = start, deque(arrivals), awaits or {}
         self._save_seconds, self._reload_seconds = save_seconds, reload_seconds
@@ -33,7 +33,7 @@ class Simulation:
     def rounds(
         self, decide: Callable[[Snapshot], Decision] = schedule
     ) -> Iterator[tuple[Snapshot, Decision]]:
-        """One for each moment at which something may change, until nothing more can run."""
+        """Yields a snapshot and a decision for each moment of change, until nothing can run."""
         while True:
             waiting = [job for job in self._waiting.values() if self._is_ready(job)]
             running = list(self._running.values())
@@ -67,7 +67,8 @@ class Simulation:
         for job_id, each in self._running.items():
             moments.append(self._leaves_at.get(job_id, self.now + each.job.seconds))
             if self._waiting and each.training_since is not None:
-                # Past its slice, a job yields whenever its owner's standing passes a waiting one's.
+                # After its time slice, a job yields as soon as its owner's usage passes that of a
+                # waiting owner, so look again regularly.
                 slice_end = each.training_since + time_slice
                 moments.append(slice_end if slice_end > self.now else self.now + time_slice / 4)
         return min(moments)
@@ -97,7 +98,7 @@ class Simulation:
 
 
 def forecast_starts(snapshot: Snapshot, awaits: Mapping[str, set[str]]) -> dict[str, float]:
-    """When each waiting job would start if no other came. One that never would is left out."""
+    """Returns when each waiting job would start if no new job arrived, omitting any that can't."""
     starts: dict[str, float] = {}
     unknown, effort = {job.job_id for job in snapshot.waiting}, 0
     for moment, decision in Simulation(snapshot, awaits=awaits).rounds():
@@ -112,7 +113,10 @@ def forecast_starts(snapshot: Snapshot, awaits: Mapping[str, set[str]]) -> dict[
 
 
 def _by_throughput(moment: Snapshot, decision: Decision, unknown: set[str]) -> dict[str, float]:
-    """For the tail of a long queue: the work ahead of each job, over the devices at work."""
+    """Estimates start times as the work ahead of each job divided by the number of devices.
+
+    This serves the end of a queue that is too long to simulate.
+    """
     devices = max(
         sum(each.job.needs.count for each in moment.running), len(moment.offered_devices), 1
     )

@@ -1,4 +1,4 @@
-"""What the scheduler is given, and what it answers."""
+"""The scheduler's input, `Snapshot`, and its output, `Decision`."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ WaitReason = Literal[
 class WorkerDevice:
     worker: str
     device: Device
-    others_bytes: int = 0  # what programs outside Tunery hold
+    others_bytes: int = 0  # memory in use by programs outside Tunery
     is_draining: bool = False
 
     @property
@@ -36,7 +36,7 @@ class WorkerDevice:
 
 @dataclass(frozen=True)
 class Demand:
-    """A job, as far as the queue cares."""
+    """What the scheduler knows of a job."""
 
     job_id: str
     owner: str
@@ -45,8 +45,8 @@ class Demand:
     needs: DeviceNeeds
     seconds: float  # an estimate of the time that it still needs on its devices
     runs_alone: bool = False
-    is_reserving: bool = False  # devices have stood ready for it, so it keeps its turn
-    host_bytes: int = 0  # the most that it may take of its box's own memory
+    is_reserving: bool = False  # devices have been held for it, so it keeps its turn
+    host_bytes: int = 0  # the most host memory that it may use
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,14 @@ class Running:
     job: Demand
     device_ids: tuple[DeviceId, ...]
     training_since: float | None = None  # None until this attempt has done a step
-    can_yield: bool = True  # not once its last step is done
+    can_yield: bool = True  # False once its last step is done
     is_leaving: bool = False
     is_borrowing: bool = False  # it runs on devices that are reserved for another job
 
 
 @dataclass(frozen=True)
 class ChatReservation:
-    """What a worker's chat process holds."""
+    """The memory that a worker's chat process holds."""
 
     device: str  # a GPU's id, or HOST
     memory_bytes: int
@@ -82,20 +82,22 @@ class Snapshot:
 @dataclass
 class Decision:
     starts: dict[str, tuple[DeviceId, ...]] = field(default_factory=dict)
-    borrowing: set[str] = field(default_factory=set)  # some of `starts`
-    after_chat: set[str] = field(default_factory=set)  # those that must wait for chat to leave
+    # the jobs in `starts` that use reserved devices
+    borrowing: set[str] = field(default_factory=set)
+    after_chat: set[str] = field(default_factory=set)  # those that wait for chat to unload
     stops: dict[str, YieldReason] = field(default_factory=dict)
     # The seconds until a running job is asked to yield, if the queue stays as it is.
     yields_in: dict[str, float] = field(default_factory=dict)
-    reserving: set[str] = field(default_factory=set)  # jobs that begin to
-    reasons: dict[str, WaitReason] = field(default_factory=dict)  # of all that wait, in turn
+    reserving: set[str] = field(default_factory=set)  # jobs that now begin to reserve devices
+    reasons: dict[str, WaitReason] = field(default_factory=dict)  # for each waiting job, in order
 
 
 def decayed(seconds: float, age: float, policy: Policy) -> float:
+    """Returns what `seconds` of device time count for in fair share, `age` seconds later."""
     return seconds * 0.5 ** (max(age, 0) / policy.half_life_seconds)
 
 
 def accrued(seconds: float, policy: Policy) -> float:
-    """What one device counts for now, having been held for the last so many seconds."""
+    """Returns the decayed usage from having held one device for the last `seconds`."""
     mean_life = policy.half_life_seconds / math.log(2)
     return mean_life - decayed(mean_life, seconds, policy)

@@ -1,4 +1,4 @@
-"""Whose a key is, and what each user may see and change."""
+"""Finds the user of an API key, and decides what each user may see and change."""
 
 import hashlib
 import secrets
@@ -29,19 +29,19 @@ def new_secret() -> str:
 
 
 def set_secret(key: ApiKey, secret: str) -> None:
-    """A fast hash will do: a secret has 256 random bits."""
+    """Stores the secret's hash on the key. A fast hash is enough for 256 random bits."""
     key.sha256, key.revoked_at = _digest(secret), None
     key.ending = secret[-4:] if len(secret) >= 32 else None
 
 
 def secret_from(path: Path) -> str:
-    """The key in the file, made on first use and readable by its owner alone."""
+    """Returns the secret in the file. The file is created on first use, readable by its owner."""
     if not path.exists():
         staged = path.with_suffix(f".{secrets.token_hex(4)}")
         staged.touch(mode=0o600)
         staged.write_text(f"{new_secret()}\n")
         flush(staged)
-        if path.exists():  # another request was quicker, and may have used its own
+        if path.exists():  # another request created it first, and may have used that secret
             staged.unlink()
         else:
             staged.rename(path)
@@ -51,7 +51,7 @@ def secret_from(path: Path) -> str:
 
 
 def set_admin_key(tx: Transaction, key: str) -> None:
-    """Make `key` the admin's, in place of the one before. One that was revoked stays so."""
+    """Makes `key` the admin key, replacing the previous one. A revoked key stays revoked."""
     row = tx.get(ApiKey, FIRST_KEY)
     if row is None:
         admin = User(id=new_id("user"), name="admin", is_admin=True, created_at=tx.now)
@@ -92,7 +92,10 @@ def visible_to(user: User, table: Any) -> ColumnElement[bool]:
 
 
 def visible_parts(user: User, table: Any) -> list[ColumnElement[bool]]:
-    """Apart, each can be read from an index."""
+    """Returns the SQL conditions under any of which the user may see a row.
+
+    They are separate so that each can be queried through an index.
+    """
     if user.is_admin:
         return [true()]
     return [
@@ -109,7 +112,10 @@ def require_admin(user: User) -> None:
 def find(
     tx: Transaction, user: User, table: type[Owned], row_id: str, param: str | None = None
 ) -> Owned:
-    """Another user's row is not found, rather than forbidden: its id tells nothing."""
+    """Returns a row that the user may see, or raises.
+
+    Another user's row is reported as not found, not as forbidden, so its id reveals nothing.
+    """
     row = tx.scalar(select(table).where(table.id == row_id, visible_to(user, table)))
     if row is None:
         noun = _NOUNS[table]
@@ -122,7 +128,10 @@ def find(
 
 
 def find_own(tx: Transaction, user: User, table: type[Owned], row_id: str) -> Owned:
-    """To change it. What is shared with the team is theirs to read and to build on, no more."""
+    """Returns a row that the user may change, or raises.
+
+    The team can read a shared row and build on it, but only its owner or an admin can change it.
+    """
     row = find(tx, user, table, row_id)
     if not (user.is_admin or row.owner_id == user.id):
         message = f"{row.id} is shared for reading. Only its owner or an admin may change it."

@@ -18,7 +18,7 @@ OF_JOB = Job.openai["alias"].as_string()
 
 
 def make(job: Job, model: str, suffix: str | None) -> str:
-    """ft:base:owner:suffix:id, where a model that trains on keeps its base."""
+    """Returns a job's alias, `ft:base:owner:suffix:id`. Training from an alias keeps its base."""
     base = model.split(":")[1] if model.startswith("ft:") else model.rstrip("/").rpartition("/")[2]
     parts = [base[:100], job.owner.name, suffix or "", job.id.removeprefix("job-")]
     return ":".join(["ft", *(re.sub(r"[^\w.-]", "-", part) for part in parts)])
@@ -29,7 +29,7 @@ def of_checkpoint(alias: str, step: int) -> str:
 
 
 def resolve(tx: Transaction, user: User, model: str, param: str = "model") -> str:
-    """The id of the job or checkpoint that an alias stands for. Any other name is itself."""
+    """Returns the id of the job or checkpoint behind an alias. Other names come back unchanged."""
     if _HOSTED.fullmatch(model):
         message = f"'{model[:100]}' is OpenAI's, and its weights are closed. {_OPEN_MODEL}."
         raise TuneryError(message, code="model_not_found", param=param)

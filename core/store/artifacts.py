@@ -11,12 +11,16 @@ from core.store.tables import Artifact, Job
 def publish_exports(
     tx: Transaction, storage: Storage, job: Job, exports: Path, names: list[str]
 ) -> None:
-    """Renames under the lease's transaction, so that a stale attempt publishes nothing."""
+    """Moves the exports into the job's artifacts, and records them.
+
+    Call it in the transaction that checks the lease, so that a stale attempt publishes nothing.
+    """
     for name in names:
         # Already moved if this transaction is being tried again.
         if (exports / name).is_dir():
             publish(exports / name, storage.artifact(job.id, name))
-    # A job that starts from a merge that did not exist has written it there itself.
+    # A job that had to merge its parent's adapter before training has already written that merge as
+    # its `base` artifact.
     for name in [*names, *(["base"] if storage.artifact(job.id, "base").is_dir() else [])]:
         folder = storage.artifact(job.id, name)
         tx.add(

@@ -33,11 +33,15 @@ class Entry:
 
 
 def is_trained(model: str) -> bool:
+    """Returns whether a model name is the id of a job or a checkpoint."""
     return bool(references.model_ids({"model": model}))
 
 
 def entries(tx: Transaction, user: User, named: str | None = None) -> list[Entry]:
-    """Base models, then the newest jobs, each with its checkpoints. `named` picks one's job."""
+    """Returns the base models, and then the newest jobs, each with its checkpoints.
+
+    `named` is a job's or a checkpoint's id, and limits the list to that job.
+    """
     is_exported = exists().where(Artifact.job_id == Job.id, Artifact.name != "base")
     columns = select(
         *(Job.id, Job.name, Job.finished_at, User.name.label("owner")),
@@ -72,7 +76,7 @@ def _under_alias(entry: Entry, alias: str) -> Entry:
 
 
 def folders_in(roots: list[Path]) -> list[Entry]:
-    """The models at the top of the operator's folders, as far as this host has them."""
+    """Returns the models that are in the operator's folders or one level below, on this host."""
     configs = [
         path for root in roots for at in ("", "*/") for path in root.glob(f"{at}config.json")
     ]
@@ -80,7 +84,7 @@ def folders_in(roots: list[Path]) -> list[Entry]:
 
 
 def trained(tx: Transaction, storage: Storage, user: User, named: str) -> tuple[Trained, str]:
-    """A job or a checkpoint that the user may see, and the name of the model beneath it."""
+    """Returns a job or checkpoint that the user may see, and the name of the model to load."""
     job = tx.scalar(select(Job).where(references.is_job_of(named), visible_to(user, Job)))
     if job is None:
         raise unknown(named)

@@ -1,7 +1,7 @@
-"""Requests for chat and scores while they are open, and the memory that chat processes hold.
+"""Tracks open requests for chat and scores, and the memory that chat processes hold.
 
-SQL says who answers what. The question and its answer are files, which go when the request ends:
-a database would keep the text in its log and its free pages.
+SQL says which worker serves which request. The request and its response are files, deleted when the
+request ends, because a database would keep the text in its log and its free pages.
 """
 
 import time
@@ -23,12 +23,13 @@ from core.store.tables import Json, OpenChat, StoredChatReservation, User, Worke
 
 QUESTION, ANSWER = "question.json", "answer.jsonl"
 MAX_OPEN_FOR_USER = 16
-HEAD_START_SECONDS = 2  # of a worker that has the model loaded, or else of one with a GPU
+HEAD_START_SECONDS = 2  # for a worker with the model loaded, or else for one with a GPU
 RETRY_SECONDS = (5, 3600)
 ORPHAN_SECONDS = 120
 
 
 def ask(tx: Transaction, user: User, chat_id: str, base: str, lease_seconds: float) -> None:
+    """Opens a request for a worker to claim. Raises at the user's limit, or if no worker runs."""
     own = select(func.count()).where(OpenChat.owner_id == user.id, OpenChat.wanted_until > tx.now)
     if (tx.scalar(own) or 0) >= MAX_OPEN_FOR_USER:
         raise TuneryError(
@@ -53,7 +54,10 @@ def waiting(tx: Transaction) -> list[OpenChat]:
 
 
 def next_for(tx: Transaction, worker_id: str, served_at: Mapping[str, float]) -> OpenChat | None:
-    """Users take turns: `served_at` says when this worker last answered each."""
+    """Returns the next request that this worker should serve, or None.
+
+    Users take turns: `served_at` says when this worker last served each of them.
+    """
     chats = [chat for chat in waiting(tx) if worker_id not in chat.refusals]
     if not chats:
         return None
@@ -85,7 +89,7 @@ def is_wanted(tx: Transaction, chat_id: str) -> bool:
 
 
 def refuse(tx: Transaction, chat_id: str, worker_id: str, error: Json) -> None:
-    """Another worker may have room."""
+    """Records that a worker lacks the memory for a request, and leaves it to other workers."""
     if chat := tx.get(OpenChat, chat_id):
         chat.worker_id, chat.refusals = None, chat.refusals | {worker_id: error}
 
@@ -93,7 +97,8 @@ def refuse(tx: Transaction, chat_id: str, worker_id: str, error: Json) -> None:
 def find_reservation(
     tx: Transaction, worker_id: str, memory_bytes: Mapping[str, int]
 ) -> ChatReservation | None:
-    """Beside the jobs that run on this worker, and those that are about to."""
+    """Returns a chat reservation that fits beside the worker's running and starting jobs, or
+    None."""
     snapshot = queue.read_queue(tx).snapshot
     device_states, present = (
         device_states_after(snapshot, worker_id),
@@ -116,12 +121,13 @@ def release(tx: Transaction, worker_id: str) -> None:
 
 
 def must_leave(tx: Transaction, worker_id: str) -> bool:
+    """Returns whether the worker's chat process must give its memory back."""
     reservation = tx.get(StoredChatReservation, worker_id)
     return reservation is None or reservation.is_leaving
 
 
 def seconds_until_free(tx: Transaction, worker_id: str) -> int:
-    """A guess: when the first of the worker's jobs will end."""
+    """Estimates the seconds until the first of the worker's jobs ends, within `RETRY_SECONDS`."""
     running = queue.read_queue(tx).snapshot.running
     ends = [each.job.seconds for each in running if each.device_ids[0][0] == worker_id]
     least, most = RETRY_SECONDS
@@ -134,7 +140,7 @@ def close(tx: Transaction, storage: Storage, chat_id: str) -> None:
 
 
 def forget_abandoned(tx: Transaction, storage: Storage) -> None:
-    """What an API left open when it was killed."""
+    """Deletes the requests and files that an API left open when it was killed."""
     wanted = set()
     for chat in tx.scalars(select(OpenChat)).all():
         wanted.add(chat.id) if chat.wanted_until > tx.now else close(tx, storage, chat.id)

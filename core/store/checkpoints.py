@@ -1,4 +1,4 @@
-"""Which checkpoints a job has, and which it keeps."""
+"""Records, tags, prunes and deletes a job's checkpoints."""
 
 from functools import partial
 
@@ -24,12 +24,13 @@ def newest_first(tx: Transaction, job_id: str) -> list[Checkpoint]:
 def register(
     tx: Transaction, storage: Storage, job: Job, saved: CheckpointSaved, keep: int
 ) -> None:
+    """Records a checkpoint that training has saved, and prunes older ones down to `keep`."""
     checkpoint = next((c for c in newest_first(tx, job.id) if c.step == saved.step), None)
     path = storage.relative(saved.folder)
     if checkpoint is None:
         checkpoint = Checkpoint(id=new_id("ckpt"), job_id=job.id, step=saved.step)
         tx.add(checkpoint)
-    elif checkpoint.path != path:  # the step was trained again, past a damaged checkpoint
+    elif checkpoint.path != path:  # the step was retrained after its checkpoint was damaged
         tx.after_commit(partial(remove, storage.home / checkpoint.path))
     checkpoint.path, checkpoint.manifest = path, saved.manifest.model_dump()
     checkpoint.created_at = tx.now
@@ -37,7 +38,8 @@ def register(
     is_best = saved.best_step == saved.step
     message = f"Saved a checkpoint at step {saved.step}{', the best so far' * is_best}."
     states.add_event(tx, job, "checkpoint", message, id=checkpoint.id, step=saved.step)
-    # If this one proves damaged, the one before needs the best that it knew.
+    # Keep the earlier best too: a resume from the previous checkpoint needs it, if this one turns
+    # out to be damaged.
     earlier_best = job.progress.get("best_step") if keep > 1 else None
     states.set_progress(job, best_step=saved.best_step)
     if saved.ends_early:
@@ -47,7 +49,7 @@ def register(
 
 
 def result_step(job: Job) -> int | None:
-    """Of the checkpoint that the job's exports are made from."""
+    """Returns the step of the checkpoint that the job's exports are made from."""
     return job.progress.get("best_step") or job.progress["total_steps"]
 
 
@@ -59,8 +61,13 @@ def prune(
     up_to: int,
     spared: int | None = None,
 ) -> None:
+    """Drops all but the newest `keep` checkpoints, counting those up to step `up_to`.
+
+    It also keeps the best, the one at step `spared`, those of `training.keep_epochs`, and any that
+    is tagged or that another job needs.
+    """
     needed = dependencies.needed_checkpoints(tx, job.id)
-    # Any beyond `up_to` are damaged, and must not push out the good ones.
+    # Checkpoints after `up_to` are damaged, and must not push out the good ones.
     sound = [c for c in newest_first(tx, job.id) if c.step <= up_to]
     kept_steps = {job.progress.get("best_step"), spared, *(c.step for c in of_epochs(job, sound))}
     for checkpoint in sound[keep:]:
@@ -70,7 +77,7 @@ def prune(
 
 
 def of_epochs(job: Job, newest: list[Checkpoint]) -> list[Checkpoint]:
-    """Those that `training.keep_epochs` keeps."""
+    """Returns the end-of-epoch checkpoints that `training.keep_epochs` keeps."""
     plan = job.plan.result
     if not plan or not plan["spec"]["training"].get("keep_epochs"):
         return []
@@ -80,7 +87,10 @@ def of_epochs(job: Job, newest: list[Checkpoint]) -> list[Checkpoint]:
 
 
 def tag(tx: Transaction, job: Job, checkpoint: Checkpoint, name: str | None) -> None:
-    """A tag on a job that still writes checkpoints makes it keep one more than was planned."""
+    """Sets or removes a checkpoint's tag, which protects it from pruning.
+
+    An unfinished job then keeps one more checkpoint than planned, so the storage limit is checked.
+    """
     is_new = name is not None and checkpoint.tag is None
     if is_new and job.status not in states.ENDED:
         size = Manifest.model_validate(checkpoint.manifest).total_bytes
@@ -103,7 +113,7 @@ def delete(tx: Transaction, storage: Storage, job: Job, checkpoint: Checkpoint) 
 
 
 def expire(tx: Transaction, storage: Storage, most: int = 200) -> None:
-    """Drops the checkpoints of jobs that ended long ago, but not the best, tagged or needed."""
+    """Drops the checkpoints of jobs that ended long ago, except best, tagged and needed ones."""
     days = current_policy(tx).checkpoint_expiry_days
     if days is None:
         return

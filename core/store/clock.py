@@ -1,4 +1,4 @@
-"""Noticing that the database's clock was set, which makes healthy leases look expired."""
+"""Detects a jump in the database's clock, which would make healthy leases look expired."""
 
 import time
 
@@ -17,7 +17,7 @@ class ClockWatch:
         self._steady_from = 0.0
 
     def step(self, now: float) -> float:
-        """Returns by how many seconds the clock was set since the last reading, or 0."""
+        """Returns how many seconds the clock has jumped since the last reading, or 0."""
         offset, last = now - time.monotonic(), self._offset
         self._offset = offset
         if last is None or abs(offset - last) < self._lease_seconds / 2:
@@ -27,12 +27,12 @@ class ClockWatch:
 
     @property
     def is_steady(self) -> bool:
-        """False for one lease after a step, in which every live worker renews its leases."""
+        """False for one lease period after a jump, while live workers renew their leases."""
         return time.monotonic() >= self._steady_from
 
 
 def shift_attempts(tx: Transaction, worker_id: str, seconds: float) -> None:
-    """Keeps a step of the clock out of the time that a worker's running jobs have used."""
+    """Shifts the start times of a worker's running jobs, so that a clock jump is not charged."""
     for attempt in tx.scalars(select(Attempt).filter_by(ended_at=None, worker_id=worker_id)):
         attempt.started_at = min(attempt.started_at + seconds, tx.now)
         if attempt.training_since:

@@ -1,6 +1,6 @@
-"""Transactions on SQLite and PostgreSQL alike: any number read, and one writes at a time.
+"""Transactions on SQLite and PostgreSQL: any number may read, and one writes at a time.
 
-One lock for all writers makes claims, limits and fences correct without reasoning about row locks.
+A single write lock makes claims, limits and lease checks correct with no need for row locks.
 """
 
 import sqlite3
@@ -26,7 +26,7 @@ class Transaction(Session):
     now: float  # by the database's clock, which workers on other hosts share
 
     def after_commit(self, action: Callable[[], object]) -> None:
-        """For what cannot be rolled back, such as deleting files."""
+        """Runs `action` after the commit. Use it for what cannot be undone, such as deletions."""
         self.info.setdefault("after_commit", []).append(action)
 
 
@@ -59,7 +59,7 @@ class Database:
             action()
 
     def lock(self, connection: Connection) -> float:
-        """Become the one writer until the transaction ends. Returns the time."""
+        """Takes the write lock until the transaction ends, and returns the database's time."""
         if self.is_sqlite:
             connection.exec_driver_sql("BEGIN IMMEDIATE")
             return time.time()
@@ -69,7 +69,7 @@ class Database:
 def _sqlite_engine(url: str) -> Engine:
     if path := make_url(url).database:
         create_private(Path(path))
-    # A connection for each of the API's threads: a new one has to read the whole schema.
+    # Keep a connection for each of the API's threads, as a new one must read the whole schema.
     waits = {"timeout": _WAIT_SECONDS}
     engine = create_engine(url, connect_args=waits, pool_size=45, max_overflow=-1)
 
@@ -84,13 +84,14 @@ def _sqlite_engine(url: str) -> Engine:
 
 
 def create_private(path: Path) -> None:
-    # Closing any descriptor of a file drops this process's SQLite locks on it: open no old file.
+    """Creates an empty file that only its owner can read, unless the file exists."""
+    # Never open an existing file: closing any descriptor drops this process's SQLite locks on it.
     if not path.exists():
         path.touch(mode=0o600)
 
 
 def wal_is_safe(version: tuple[int, ...]) -> bool:
-    """Other versions can corrupt a WAL database that several processes write."""
+    """Returns whether this SQLite has the fix for WAL corruption when several processes write."""
     backports = {(3, 44): 6, (3, 50): 7}
     return version >= (3, 51, 3) or version[2] >= backports.get((version[0], version[1]), 10**6)
 
@@ -102,7 +103,7 @@ def _postgresql_engine(url: str, idle_seconds: float) -> Engine:
 
     @event.listens_for(engine, "connect")
     def configure(connection: Any, _: Any) -> None:
-        # A frozen process must not hold the writers' lock until the others' leases run out.
+        # Otherwise a frozen process could hold the write lock until every other lease ran out.
         connection.execute(f"SET idle_in_transaction_session_timeout = {int(idle_seconds * 1000)}")
         connection.commit()
 

@@ -1,4 +1,4 @@
-"""What stands in the way of deleting a job or a checkpoint, and what deleting a file costs."""
+"""Checks what depends on a job, a checkpoint or a file before it is deleted."""
 
 from sqlalchemy import ColumnElement, delete, select
 
@@ -12,10 +12,10 @@ _JOBS_NAMED = 3
 
 
 def check_dependents(tx: Transaction, job: Job, *conditions: ColumnElement[bool]) -> list[Job]:
-    """Refuses if something needs the job, or the part of it that the conditions pick out.
+    """Raises if another job or plan needs this job, or the part that `conditions` select.
 
-    A teammate's job that failed or was cancelled holds nothing, since the owner of this job could
-    neither see nor delete it. Returns those jobs.
+    A teammate's failed or cancelled job does not block the deletion, because this job's owner could
+    neither see nor delete it. Returns those jobs, for `detach`.
     """
     named = select(Dependency.plan_id).where(Dependency.needed_id == job.id, *conditions)
     given_up = []
@@ -39,7 +39,10 @@ def check_dependents(tx: Transaction, job: Job, *conditions: ColumnElement[bool]
 
 
 def detach(tx: Transaction, children: list[Job], deleted_id: str) -> None:
-    """Tells the jobs what they have lost. A retry checks their spec again, and is refused."""
+    """Removes the jobs' dependencies, and tells each that something it needs was deleted.
+
+    A retry of such a job checks its spec again, and is refused.
+    """
     for child in children:
         states.close_plan(tx, child.plan, child.plan.error)
         tx.execute(delete(Dependency).where(Dependency.plan_id == child.plan.id))
@@ -48,7 +51,7 @@ def detach(tx: Transaction, children: list[Job], deleted_id: str) -> None:
 
 
 def file_warning(tx: Transaction, user: User, file: File) -> str | None:
-    """Returns what is lost with a file that jobs have used. It names only jobs the user can see."""
+    """Returns a warning if jobs have used the file. It names only jobs that the user can see."""
     data = Job.spec["data"]
     uses = (data["train"].as_string() == file.id) | (data["eval"].as_string() == file.id)
     query = select(Job.id, visible_to(user, Job)).where(uses).order_by(Job.number.desc())

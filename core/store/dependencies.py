@@ -35,7 +35,7 @@ def can_be_planned() -> ColumnElement[bool]:
 
 
 def waiting_for(tx: Transaction, job: Job) -> list[PlanRequest]:
-    """Returns the plans that name the job's result and have yet to be made from it."""
+    """Returns the plans that use the job's result and are not yet final."""
     named = _plans_naming(job.id).where(Dependency.checkpoint_id.is_(None))
     return list(tx.scalars(select(PlanRequest).where(PlanRequest.id.in_(named), is_unsettled())))
 

@@ -1,4 +1,4 @@
-"""How long jobs will hold their devices: each plan's estimate, corrected by earlier jobs."""
+"""Estimates how long jobs will hold their devices: the plan's figure, corrected by past jobs."""
 
 import math
 from collections.abc import Iterable
@@ -10,17 +10,17 @@ from core.store.database import Transaction
 from core.store.tables import Job, Json
 
 PEERS = 50
-# For a plan that was stored without an estimate, until a job has run here: the time outside of the
-# steps, and parameters x tokens in a second.
+# Guesses for a plan that was stored without an estimate, used until a job has run here: the seconds
+# outside of the steps, and parameters x tokens per second.
 _FIRST_OVERHEAD_SECONDS = 30
 _FIRST_WORK_PER_SECOND = {"cpu": 1e10, "cuda": 1e13}
 
 
 def pace_of(plan: Json) -> Json:
-    """Returns what makes jobs alike in speed. `step_seconds` is added once a job has done a step.
+    """Returns a job's pace: the figures by which jobs of similar speed are matched.
 
-    The `expected` figures are the plan's, from the hardware alone. The overhead is all the time
-    outside of the steps.
+    `step_seconds` is added once the job has done a step. The `expected` figures are the plan's,
+    from the hardware alone. The overhead is all the time outside of the steps.
     """
     spec, device = plan["spec"], plan["device"]
     tokens = (
@@ -74,7 +74,7 @@ class Durations:
         return max(progress["total_steps"] - progress["step"], 0) * step_seconds + overhead
 
     def step_and_overhead(self, pace: Json) -> tuple[float, float]:
-        """Returns the seconds of one of a job's steps, and of all that it does besides."""
+        """Returns the seconds that one step takes, and the job's seconds outside of its steps."""
         peer = self.nearest_peer(pace) or {}
         if "expected_step" in pace and (not peer or peer.get("expected_step")):
             step_seconds = pace["expected_step"] * _ratio(peer, "step_seconds", "expected_step")

@@ -1,4 +1,4 @@
-"""Feeding a job's history to a tracker: what is next to send, and how the tries went."""
+"""A feed sends one job's metrics to one tracker. This tracks its position and its failures."""
 
 from sqlalchemy import select
 
@@ -31,7 +31,7 @@ def claim(tx: Transaction, job_id: str, kind: str, lease_seconds: float) -> Feed
 
 
 def held(tx: Transaction, claimed: Feed) -> Feed:
-    """The row as it is now, unless the job was deleted or another API has taken over."""
+    """Returns the feed's current row. Raises `LeaseLost` if it was deleted or claimed again."""
     feed = tx.get(Feed, (claimed.job_id, claimed.type))
     if feed is None or feed.attempt != claimed.attempt:
         raise LeaseLost
@@ -46,8 +46,12 @@ def job_of(tx: Transaction, feed: Feed) -> Job:
 
 
 def points_after(tx: Transaction, job_id: str, position: Position) -> list[Point]:
-    """Held-out measures are read from their events: they join a step's metrics later than the step,
-    and step 0 has no metrics. Where only the report measures step 0, the others wait for it."""
+    """Returns the next batch of training and held-out points to send, in step order.
+
+    Held-out measures are read from their events, because they reach a step's metrics later than the
+    step does, and step 0 has no metrics. If only the final report measures step 0, the later
+    held-out points wait for it.
+    """
     status = tx.scalar(select(Job.status).where(Job.id == job_id))
     steps = select(Metric).where(Metric.job_id == job_id, Metric.step > position.training)
     points = [
@@ -73,6 +77,7 @@ def points_after(tx: Transaction, job_id: str, position: Position) -> list[Point
 
 
 def opened(tx: Transaction, feed: Feed, answer: TrackerResponse) -> None:
+    """Records where the tracker keeps the job's run, and tells the user if that is new."""
     if (answer.url, answer.path) != (feed.url, feed.path):
         feed.url, feed.path = answer.url, answer.path
         message = f"The {feed.type} run is at {answer.url or answer.path}"
@@ -81,7 +86,10 @@ def opened(tx: Transaction, feed: Feed, answer: TrackerResponse) -> None:
 
 
 def advance(tx: Transaction, claimed: Feed, position: Position) -> None:
-    """Steps that are only sent again do not show that a tracker works."""
+    """Records how far the feed has been sent.
+
+    Only new steps clear its failures: resending old ones does not show that the tracker works.
+    """
     feed = held(tx, claimed)
     if position.training > Position.model_validate(claimed.position).training:
         _note_recovery(tx, feed)
@@ -89,7 +97,10 @@ def advance(tx: Transaction, claimed: Feed, position: Position) -> None:
 
 
 def closed(tx: Transaction, feed: Feed, as_of: Job) -> None:
-    """It rests until the job's next start or end, unless one came while it was closing."""
+    """Records that the tracker's run was closed, with the job in the state `as_of`.
+
+    The feed is idle until the job next starts or ends. If that has happened since, it is due now.
+    """
     _note_recovery(tx, feed)
     job = job_of(tx, feed)
     is_current = (job.attempt, job.finished_at) == (as_of.attempt, as_of.finished_at)
@@ -97,7 +108,7 @@ def closed(tx: Transaction, feed: Feed, as_of: Job) -> None:
 
 
 def failed(tx: Transaction, feed: Feed, error: str) -> None:
-    """The user is told of the first failure in a row, and of the last."""
+    """Records a failure and schedules a retry. The user is told of the first and the last."""
     feed.failures, feed.error = feed.failures + 1, error
     feed.due_at = backoff.next_try(tx.now, feed.failures)
     if feed.failures == 1 or feed.due_at is None:

@@ -63,7 +63,7 @@ def _has_no_held_out_rows(trial: Trial) -> bool:
 
 
 def _end_as(tx: Transaction, sweep: Sweep, last: list[Trial]) -> None:
-    """Ends a sweep in the way that the last of its trials ended."""
+    """Ends a sweep with the outcome of its last trials."""
     failed = [trial.job for trial in last if trial.job.error]
     if any(trial.job.status == "succeeded" for trial in last):
         sweeps.end(tx, sweep, "succeeded")
@@ -100,7 +100,8 @@ def _decide_round(tx: Transaction, sweep: Sweep, trials: list[Trial]) -> None:
         trial.pause_after = later_rounds[0]["share"] if later_rounds else None
         news = f"It goes on to round {sweep.round + 1} of" if later_rounds else "It has won"
         states.add_event(tx, trial.job, "sweep", f"{news} its sweep.", sweep=sweep.id)
-        if not sweeps.has_finished_round(tx, trial):  # a short job has two rounds end at one step
+        # in a short job, two rounds can end at one step
+        if not sweeps.has_finished_round(tx, trial):
             states.resume(tx, trial.job)
 
 

@@ -60,7 +60,7 @@ def submit(tx: Transaction, user: User, spec: JobSpec, idempotency_key: str | No
 def evaluate_again(
     tx: Transaction, user: User, job: Job, changes: Reevaluation, idempotency_key: str | None
 ) -> Job:
-    """A new job that repeats this one's evaluation: the same rows, settings and starting model."""
+    """Submits a job that repeats this one's evaluation, with the same rows, settings and base."""
     spec = job.plan.result and job.plan.result["spec"]
     if not spec or not from_stored(JobSpec, spec).trains:
         raise TuneryError(
@@ -102,7 +102,7 @@ def _submitted_before(tx: Transaction, user: User, key: str, spec: Json) -> Job 
 
 
 def change(tx: Transaction, job: Job, changes: Json) -> None:
-    """`changes` may hold `shared`, `priority` and `time_limit_seconds`."""
+    """Applies `changes`, which may hold `shared`, `priority` and `time_limit_seconds`."""
     if job.status == "succeeded" and changes.keys() - {"shared"}:
         raise TuneryError("The job has succeeded. Only `shared` can change.", code="conflict")
     for field, value in changes.items():
@@ -111,7 +111,7 @@ def change(tx: Transaction, job: Job, changes: Json) -> None:
             tx, job, "changed", f"{field} is now {json.dumps(value)}.", **{field: value}
         )
     if "time_limit_seconds" in changes and job.stop_reason == "time_limit":
-        job.stop_reason = None  # it is asked again if the new limit is reached too
+        job.stop_reason = None  # it is stopped again if it reaches the new limit
 
 
 def retry(tx: Transaction, job: Job) -> None:
@@ -145,7 +145,7 @@ def delete_job(tx: Transaction, storage: Storage, job: Job) -> None:
 
 
 def delete_file(tx: Transaction, storage: Storage, file: File) -> None:
-    """A planned job has its own copy of the tokens, so only planning holds a file."""
+    """Deletes an upload, unless a plan has yet to read it. A planned job has its own tokens."""
     _check_no_plan_reads(tx, file.id, "this file")
     storage.discard(tx, storage.file(file.id))
     tx.delete(file)

@@ -1,4 +1,4 @@
-"""Leases on jobs and plans. The attempt number fences them: a stale holder can write nothing."""
+"""Leases on jobs and plans. The attempt number is a fencing token: a stale holder cannot write."""
 
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -22,7 +22,7 @@ class Lease(Generic[Leased]):
     attempt: int
 
     def row(self, tx: Transaction) -> Leased:
-        """The leased row, to be changed in this transaction."""
+        """Returns the leased row for changing in this transaction, or raises `LeaseLost`."""
         row = tx.scalar(select(self.table).where(self._is_held()))
         if row is None:
             raise LeaseLost

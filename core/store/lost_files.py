@@ -1,4 +1,4 @@
-"""Getting a job going again when its files are older or newer than the database.
+"""Recovers a job whose files are older or newer than the database.
 
 That happens when the two were copied at different moments, and then restored.
 """
@@ -14,7 +14,7 @@ _SAME_TRAINING = ("spec", "start", "data_sha256", "rows", "tokens", "steps")
 
 
 def plan_again_if_lost(tx: Transaction, storage: Storage, job: Job) -> bool:
-    """Returns whether the tokens of an unfinished job were gone, so that it is planned again."""
+    """Sends an unfinished job back to planning if its tokens are gone. Returns whether it did."""
     plan = job.plan
     if job.status in states.ENDED or plan.status != "succeeded" or not plan.prepared_attempt:
         return False
@@ -34,7 +34,7 @@ def trains_alike(old: Json, new: Json) -> bool:
 
 
 def start_over(tx: Transaction, storage: Storage, job: Job, why: str) -> None:
-    """Drops the checkpoints that training cannot resume from, except tagged or needed ones."""
+    """Resets a job to step 0 and drops its checkpoints, except tagged or needed ones."""
     if not checkpoints.newest_first(tx, job.id):
         return
     needed = dependencies.needed_checkpoints(tx, job.id)

@@ -1,4 +1,4 @@
-"""Bringing the database to this release's schema, at every start."""
+"""Migrates the database to this release's schema, at every start."""
 
 from importlib.resources import files
 
@@ -18,7 +18,10 @@ def alembic_config(connection: Connection) -> Config:
 
 
 def migrate(database: Database) -> None:
-    """One transaction under the writers' lock, so processes may start together or die halfway."""
+    """Applies all pending migrations.
+
+    It is one transaction under the write lock, so processes may start together or die halfway.
+    """
     with database.engine.connect() as connection:
         if database.is_sqlite:
             # Altering a table copies and drops it, which would cascade to its children's rows.

@@ -1,4 +1,4 @@
-"""What a change of a job's status leaves for webhooks and trackers, in the same transaction."""
+"""Queues webhook deliveries and tracker feeds, in the transaction that changes a job's status."""
 
 from datetime import UTC, datetime
 
@@ -54,8 +54,11 @@ def _ending(job: Job) -> Json:
 
 
 def wake_feeds(tx: Transaction, job: Job) -> None:
-    """A job that never got a device has no run. A feed that is at work, or waits to try again,
-    keeps its time."""
+    """Makes the job's tracker feeds due, and creates any that are missing.
+
+    A job that never got a device has no feeds. A feed that is being sent, or is waiting for a
+    retry, keeps its due time.
+    """
     for tracker in job.spec.get("trackers", []) if job.attempt else []:
         feed = tx.get(Feed, (job.id, tracker["type"]))
         if feed is None:

@@ -6,7 +6,7 @@ from core.spec.hardware import Device, MeasuredPeak
 from core.store.database import Transaction
 from core.store.tables import MemoryPeak
 
-# Drivers and libraries change, and one odd job must not hold estimates up for ever.
+# Peaks expire: drivers and libraries change, and one odd job must not raise estimates for ever.
 KEEP_SECONDS = 30 * 24 * 3600
 _READ_FOR_EACH_NAME = 200
 

@@ -9,7 +9,7 @@ from core.store.tables import ApiKey, File, Job, Json, PlanRequest, User, new_id
 
 
 def find_user(tx: Transaction, caller: User, named: str, param: str | None = None) -> User:
-    """By id, by name, or `me`. Only an admin finds others."""
+    """Returns a user by id, by name or as `me`. Only an admin can find other users."""
     named = caller.id if named == "me" else named
     user = tx.scalar(select(User).where((User.id == named) | (User.name == named)))
     if user is None or not (caller.is_admin or user.id == caller.id):
@@ -63,7 +63,7 @@ def _spare_the_first_admin(tx: Transaction, user: User) -> None:
 
 
 def add_key(tx: Transaction, user: User, name: str) -> tuple[ApiKey, str]:
-    """The secret is not stored, and so can be shown only now."""
+    """Creates a key, and returns it with its secret. Only a hash of the secret is stored."""
     key = ApiKey(id=new_id("key"), user=user, name=name, created_at=tx.now)
     set_secret(key, secret := new_secret())
     tx.add(key)

@@ -1,4 +1,4 @@
-"""Sharing the workers' planning slots among users: whose plan is next, and how many may wait."""
+"""Shares the workers' planning slots among users: whose plan is next, and how many may wait."""
 
 from sqlalchemy import ColumnElement, func, select
 
@@ -13,7 +13,7 @@ PLANS_AT_ONCE = 4  # on each worker
 
 
 def holds_a_slot() -> ColumnElement[bool]:
-    """Matches the plans that are being made. One that only downloads weights has left its slot."""
+    """Returns the SQL condition that a plan is being made. Downloading weights takes no slot."""
     is_downloading = func.coalesce(PlanRequest.prepared_attempt, 0) == PlanRequest.attempt
     return (PlanRequest.status == "running") & ~is_downloading
 
@@ -29,7 +29,7 @@ def next_pending(tx: Transaction, worker_id: str | None = None) -> PlanRequest |
     here = [owner for owner, worker in held if worker == worker_id]
     if len(here) >= PLANS_AT_ONCE - 1:
         owners.difference_update(here)
-    # Of one user's, a plan alone goes first, because someone is waiting on the line for it.
+    # A user's plans without a job go first, because the caller is waiting for the response.
     own_order = (PlanRequest.job_id.is_not(None), PlanRequest.created_at)
     first = select(PlanRequest).where(is_ready).order_by(*own_order).limit(1)
     firsts = [tx.scalar(first.where(PlanRequest.owner_id == owner)) for owner in sorted(owners)]
@@ -47,7 +47,7 @@ def _last_turn(tx: Transaction, owner_id: str) -> float:
 
 
 def check_can_ask(tx: Transaction, user: User) -> None:
-    """Refuses a plan alone beyond the user's cap. Jobs' plans fall under `max_queued_jobs`."""
+    """Raises if the user has too many open plans without a job. `max_queued_jobs` caps the rest."""
     most = current_policy(tx).max_open_plans
     own = (PlanRequest.owner_id == user.id) & PlanRequest.job_id.is_(None)
     if (tx.scalar(select(func.count()).where(own, PlanRequest.status.in_(OPEN))) or 0) >= most:

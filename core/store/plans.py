@@ -1,4 +1,4 @@
-"""Plan requests: asked for, claimed under a lease, and answered."""
+"""Creates plan requests, leases them to workers, and records their results."""
 
 from pydantic import ValidationError
 from sqlalchemy import select
@@ -38,7 +38,7 @@ def request(
 
 
 def reopen(tx: Transaction, plan: PlanRequest) -> None:
-    """For a job that is retried, and had no final plan."""
+    """Makes a plan request pending again, for a retried job that had no final plan."""
     references.check(tx, tx.get_one(User, plan.owner_id), plan.spec, can_wait=True)
     plan.status, plan.error, plan.lost_attempts = "pending", None, 0
     plan.result = plan.prepared_attempt = None
@@ -55,7 +55,7 @@ def claim(tx: Transaction, worker_id: str, lease_seconds: float) -> PlanRequest 
 
 
 def check_result(result: Json) -> None:
-    """Refuses to store a plan that resolved a setting to a value that no spec may have."""
+    """Raises if a plan has resolved a setting to a value that a spec may not have."""
     try:
         Plan.model_validate(result)
     except ValidationError as error:
@@ -75,11 +75,15 @@ def check_result(result: Json) -> None:
 def record(
     tx: Transaction, plan: PlanRequest, result: Json, prepared_bytes: int, *, is_provisional: bool
 ) -> None:
-    """Shows the plan while the weights still download."""
+    """Stores a plan's result and checks the owner's limits.
+
+    This comes before `succeed`, so that users can read the plan while the weights download.
+    """
     job = job_of(tx, plan)
     plan.result = with_corrected_estimate(tx, result) if plan.stage == "plan" else result
     if job:
-        job.disk_bytes = job.stored_bytes = 0  # an earlier plan's give way to this one's
+        # so that an earlier plan's figures are not counted too
+        job.disk_bytes = job.stored_bytes = 0
     if plan.stage == "plan":
         owner = tx.get_one(User, plan.owner_id)
         usage.check_devices(tx, owner, result["device"]["count"])
@@ -110,7 +114,7 @@ def fail(tx: Transaction, plan: PlanRequest, error: Json) -> None:
 
 
 def cancel(tx: Transaction, plan: PlanRequest) -> None:
-    """Ends a plan alone at once. Its worker finds the lease gone, and ends the process."""
+    """Cancels a plan that has no job. Its worker finds the lease gone, and ends the process."""
     if plan.job_id:
         message = f"This is the plan of {plan.job_id}. Cancel that job instead."
         raise TuneryError(message, code="conflict")
@@ -126,7 +130,7 @@ def fail_overdue(tx: Transaction, worker_id: str) -> None:
     for plan in _in_the_making(tx, worker_id):
         setting = "max_job_plan_seconds" if plan.job_id else "max_plan_seconds"
         most = getattr(policy, setting)
-        # One may have just failed with its parent.
+        # An earlier plan in this loop may have failed this one, which depends on it.
         if plan.status == "running" and plan.started_at and tx.now - plan.started_at > most:
             message = (
                 f"The plan was not ready after {most:g} s (TUNERY_{setting.upper()}). Use less "
@@ -136,7 +140,7 @@ def fail_overdue(tx: Transaction, worker_id: str) -> None:
 
 
 def shift_starts(tx: Transaction, worker_id: str, seconds: float) -> None:
-    """Keeps a step of the clock out of the time that a worker's plans have taken."""
+    """Shifts the start times of a worker's plans, so that a clock jump is not counted."""
     for plan in _in_the_making(tx, worker_id):
         plan.started_at = min((plan.started_at or tx.now) + seconds, tx.now)
 

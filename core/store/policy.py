@@ -1,4 +1,4 @@
-"""The team's rules. The API stores them at its start, so that every worker applies the same."""
+"""The team's policy. The API stores it at startup, so that every worker applies the same one."""
 
 from core.settings import Policy
 from core.store.database import Transaction

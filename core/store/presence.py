@@ -1,7 +1,7 @@
-"""Knowing at once that a worker on this box has died, without waiting out its leases.
+"""Detects at once that a worker on this host has died, without waiting for its leases to end.
 
-A worker holds a lock on a file for as long as it lives. A lock is believed only on the box that
-took it, since a network file system may not share locks between hosts.
+A worker holds a lock on a file for as long as it lives. A lock is trusted only on the host that
+took it, because a network file system may not share locks between hosts.
 """
 
 import fcntl
@@ -14,16 +14,17 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def announce(path: Path) -> TextIO:
-    """Keep the answer open."""
+    """Locks the file to show that this process is alive. The caller must keep the result open."""
     path.parent.mkdir(exist_ok=True)
     file = path.open("w")
-    with suppress(OSError):  # with no locks here the file stays empty, and leases decide
+    with suppress(OSError):  # without file locks it stays empty, and only leases are used
         fcntl.flock(file, fcntl.LOCK_EX)
         print(*_names_of_this_box(), file=file, flush=True)
     return file
 
 
 def has_died(path: Path) -> bool:
+    """Returns whether the process that announced itself in the file ran on this host and died."""
     try:
         with path.open() as file:
             if _names_of_this_box().isdisjoint(file.read().split()):
@@ -45,5 +46,6 @@ def is_held(path: Path) -> bool:
 
 
 def _names_of_this_box() -> set[str]:
-    """The host name outlasts a reboot, and the boot id a container."""
+    """Returns the host name, which survives a reboot, and the boot id, which survives a
+    container."""
     return {socket.gethostname(), *(_BOOT_ID.read_text().split() if _BOOT_ID.exists() else ())}

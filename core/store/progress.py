@@ -18,7 +18,7 @@ from core.store.storage import Storage
 from core.store.tables import Attempt, Event, Job, Metric, Sample
 
 PROGRESS_EVENT_SECONDS = 5
-_SAID_ONCE = {"loose_reference"}  # each stage and attempt reports it again
+_SAID_ONCE = {"loose_reference"}  # every stage and attempt reports these again
 
 
 def record(tx: Transaction, storage: Storage, job: Job, update: Update, keep_last: int) -> None:
@@ -28,7 +28,7 @@ def record(tx: Transaction, storage: Storage, job: Job, update: Update, keep_las
         case Note():
             add_event(tx, job, update.type, update.message, update.level, **update.data)
         case TrainingStarted(step=step):
-            # Steps past the checkpoint are about to be trained, and reported, again.
+            # The steps after the checkpoint will be trained and reported again.
             for table in (Metric, Sample):
                 tx.execute(delete(table).where(table.job_id == job.id, table.step > step))
             set_progress(job, stage="training", step=step)

@@ -1,4 +1,4 @@
-"""Between SQL and the scheduler: reading a snapshot, and carrying out a decision."""
+"""Connects SQL to the scheduler: reads a snapshot, and carries out the decision."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _COLUMNS = (
     *(Job.progress, Job.pace, Job.runs_alone, Job.is_reserving, Job.stop_reason),
     *(Job.time_limit_seconds, Job.seconds_used, Job.created_at, Attempt),
 )
-_RANK_HOST_BYTES = 2 * 2**30  # Python, the libraries and CUDA's, beside a GPU
+_RANK_HOST_BYTES = 2 * 2**30  # host memory for Python, the libraries and CUDA, per GPU
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,11 @@ class Queue:
     snapshot: Snapshot
     rows: dict[str, Any]  # `_COLUMNS`, by job id
     owners: dict[str, User]
-    demands: dict[str, Demand]  # of every job among them that has a plan
+    demands: dict[str, Demand]  # for each of those jobs that has a plan
 
 
 def read_queue(tx: Transaction, also: tuple[JobStatus, ...] = ()) -> Queue:
-    # One query, since two outside the writers' lock could show a job both waiting and running.
+    # Use one query: without the write lock, two could show a job as both waiting and running.
     current = (Attempt.job_id == Job.id) & (Attempt.number == Job.attempt)
     query = select(*_COLUMNS).outerjoin(Attempt, current)
     rows = tx.execute(query.where(Job.status.in_(("queued", "running", *also)))).all()
@@ -68,11 +68,12 @@ class Orders:
 
     @property
     def change_jobs(self) -> bool:
-        """Beside starting some, which only a worker can."""
+        """Whether the orders stop a job or reserve devices. Starting jobs is left to workers."""
         return bool(self.stops or self.decision.reserving)
 
 
 def decide(tx: Transaction, asking: str | None = None) -> Orders:
+    """Runs the scheduler, and adds stops for jobs past their time limit. It changes nothing."""
     queue = read_queue(tx)
     decision = schedule(queue.snapshot, asking)
     stops: dict[str, StopReason] = dict(decision.stops)
@@ -85,6 +86,7 @@ def decide(tx: Transaction, asking: str | None = None) -> Orders:
 
 
 def give_orders(tx: Transaction, asking: str | None = None) -> Decision:
+    """Runs the scheduler and records its stops and reservations. It starts no job."""
     orders = decide(tx, asking)
     for job_id, reason in orders.stops.items():
         states.ask_to_stop(tx, _job(tx, job_id), reason)
@@ -99,7 +101,10 @@ def give_orders(tx: Transaction, asking: str | None = None) -> Decision:
 def claim(
     tx: Transaction, worker_id: str, lease_seconds: float, unvacated: Collection[str] = ()
 ) -> list[tuple[Job, list[Device]]]:
-    """Starts what belongs on this worker, except on devices where a process is still ending."""
+    """Starts the jobs that the scheduler gives this worker, and returns each with its devices.
+
+    It skips the `unvacated` devices, where an earlier job's process is still exiting.
+    """
     decision, claimed = give_orders(tx, worker_id), []
     devices = {
         offered.device_id: offered.device
@@ -143,11 +148,14 @@ def _demand(tx: Transaction, row: Any, durations: Durations) -> Demand:
 
 
 def _host_bytes(row: Any) -> int:
-    """A job on GPUs may merge or check its model in the box's own memory, in float32."""
+    """Returns the most host memory that a job may use.
+
+    Even a job on GPUs may merge or check its model in host memory, in float32.
+    """
     memory, count = row.needs["memory_bytes"], row.needs.get("count", 1)
     if row.needs["kind"] == "cpu":
         return memory * count
-    # Without the count, the most that its cards could hold, in 4 bits.
+    # If the parameter count is unknown, assume the most that its GPUs could hold in 4 bits.
     parameters = (row.pace or {}).get("parameters", 2 * memory * count)
     return 4 * parameters + _RANK_HOST_BYTES * count
 

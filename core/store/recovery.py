@@ -1,4 +1,4 @@
-"""Taking work back when its worker or its process is lost, and trying again in less memory."""
+"""Requeues work whose worker or process was lost, and retries jobs that ran out of memory."""
 
 import copy
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ KEEP_SECONDS = 24 * 3600
 
 @dataclass(frozen=True)
 class Fault:
-    """A failure that may not come again."""
+    """A failure that may not happen again, so the work is retried."""
 
     code: str
     what: str
@@ -44,7 +44,7 @@ def dead_workers(tx: Transaction, storage: Storage) -> list[Worker]:
 
 
 def reap(tx: Transaction, storage: Storage) -> list[str]:
-    """Returns the ids of the work that was taken back."""
+    """Takes back the work of dead workers and expired leases, and returns its ids."""
     lost = expired(tx)
     for worker in dead_workers(tx, storage):
         worker.alive_until = tx.now
@@ -58,7 +58,10 @@ def reap(tx: Transaction, storage: Storage) -> list[str]:
 
 
 def take_back(tx: Transaction, work: Job | PlanRequest, fault: Fault = WORKER_LOST) -> None:
-    """Only a failure with no checkpoint since the one before counts toward giving up."""
+    """Requeues a job or a plan after a fault, or fails it after `max_failures` of them.
+
+    An attempt that saved a checkpoint does not count as a failure.
+    """
     most = current_policy(tx).max_failures
     error = {
         "message": f"{fault.what} That makes {most} failures with no progress in between. "
@@ -78,7 +81,10 @@ def take_back(tx: Transaction, work: Job | PlanRequest, fault: Fault = WORKER_LO
 
 
 def retry_in_less_memory(tx: Transaction, job: Job) -> bool:
-    """Whether anything was left to try. The batches, and so the gradients, stay what they were."""
+    """Requeues a job with settings that need less memory. Returns False if there are none left.
+
+    The batches stay the same, and so do the gradients.
+    """
     assert job.plan.result
     plan, changes = copy.deepcopy(job.plan.result), []
     is_training = job.progress["stage"] in ("loading", "training")
@@ -124,7 +130,7 @@ def _shared_a_device(tx: Transaction, job: Job) -> bool:
 
 
 def forget_old(tx: Transaction, storage: Storage) -> None:
-    """Plans that belong to no job, and workers that are gone, are kept for a day."""
+    """Deletes plans without a job, and workers that are gone, after a day."""
     old = tx.now - KEEP_SECONDS
     tx.execute(
         delete(PlanRequest).where(PlanRequest.job_id.is_(None), PlanRequest.created_at < old)

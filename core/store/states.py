@@ -63,7 +63,7 @@ def set_progress(job: Job, **changes: Any) -> None:
 
 
 def follow_plan(tx: Transaction, job: Job, why: str = "") -> None:
-    """Gives the job the status that its plan has reached. A paused job's plan goes on alone."""
+    """Gives the job the status that its plan has reached. A paused job stays paused."""
     if job.status != "paused":
         _move_to_plan(tx, job, why)
     elif job.plan.status != "running":
@@ -108,13 +108,13 @@ def start(
 
 
 def ask_to_stop(tx: Transaction, job: Job, reason: StopReason) -> None:
-    """The job runs on until its worker has seen this, and it has saved its step."""
+    """Asks a running job to stop. It runs on until its worker sees this and the step is saved."""
     job.stop_reason = reason
     add_event(tx, job, "stopping", f"{_STOPS[reason]} Stopping after this step.", reason=reason)
 
 
 def stopped(tx: Transaction, job: Job) -> None:
-    """The job has left its devices because it was asked to."""
+    """Records that a job has stopped as asked: it is requeued, paused or, at its limit, failed."""
     if job.stop_reason == "time_limit":
         message = (
             f"The job reached its time limit of {job.time_limit_seconds} s at step "
@@ -147,7 +147,7 @@ def resume(tx: Transaction, job: Job) -> None:
     if job.status == "paused":
         _move_to_plan(tx, job, "Resumed. ")
     elif job.stop_reason == "pause":
-        job.stop_reason = None  # if it is already saving, it queues again
+        job.stop_reason = None  # if it is already saving, it is requeued instead
         add_event(tx, job, "stopping", "Resumed before it had paused.", reason=None)
 
 
@@ -172,7 +172,7 @@ def succeed(tx: Transaction, job: Job, report: Json) -> None:
     _move(tx, job, "succeeded", done)
     usage.recount_bytes(tx, job)
     for plan in dependencies.waiting_for(tx, job):
-        # One that is being made finds for itself that it is out of date.
+        # A plan that is being made will notice for itself that it is out of date.
         if plan.status == "succeeded" and not dependencies.unfinished(tx, plan):
             plan.status, plan.lost_attempts = "pending", 0
             if child := job_of(tx, plan):
@@ -185,7 +185,7 @@ def fail(tx: Transaction, job: Job, error: Json) -> None:
 
 
 def cancel(tx: Transaction, job: Job) -> None:
-    """Takes effect at once: whoever works on the job finds its lease gone, and ends the process."""
+    """Cancels a job at once. Its worker finds the lease gone, and ends the process."""
     if job.status == "cancelled":
         return
     _move(tx, job, "cancelled", "Cancelled.")
@@ -197,19 +197,20 @@ def job_of(tx: Transaction, plan: PlanRequest) -> Job | None:
 
 
 def close_plan(tx: Transaction, plan: PlanRequest, error: Json | None) -> None:
-    """Nothing more will be made of it."""
+    """Marks a plan request as failed, so that no worker takes it again."""
     plan.status, plan.lease_expires_at, plan.error = "failed", None, error
     plan.is_provisional = False
     forget_needs_of_lone(tx, plan)
 
 
 def forget_needs_of_lone(tx: Transaction, plan: PlanRequest) -> None:
+    """Deletes the dependencies of a finished plan that has no job."""
     if plan.job_id is None:
         tx.execute(delete(Dependency).where(Dependency.plan_id == plan.id))
 
 
 def _end_chain(tx: Transaction, first: Job, reason: str) -> None:
-    """Fails all that waits for a job that will give no model, however far down the chain."""
+    """Fails every job and plan that waits, directly or not, for a job that will make no model."""
     if first.plan.status in ("pending", "running") or first.plan.is_provisional:
         close_plan(tx, first.plan, None)
     ended = [first]
@@ -255,7 +256,7 @@ def _move(
 
 def _end_attempt(tx: Transaction, job: Job, outcome: str) -> None:
     attempt = tx.get_one(Attempt, (job.id, job.attempt))
-    # A box that was off all night has cost its users nothing.
+    # Charge only up to the lease's end, so that time when the box was off is not counted.
     attempt.ended_at = max(min(tx.now, job.lease_expires_at or tx.now), attempt.started_at)
     attempt.outcome = outcome
     usage.charge(tx, job, attempt)

@@ -38,7 +38,7 @@ class Storage:
         self.chats.mkdir(mode=0o700, exist_ok=True)
         self.plans = home / "plans"
         self.plans.mkdir(mode=0o700, exist_ok=True)
-        # Others on the box can open an artifact whose path they were given, and list none.
+        # Other users on the box can open an artifact by its path, but cannot list the jobs.
         self.jobs.mkdir(mode=0o711, exist_ok=True)
 
     def file(self, file_id: str) -> Path:
@@ -60,7 +60,7 @@ class Storage:
         return self.plans / user_id
 
     def forget_kept_plans(self) -> None:
-        """Removes the plans that no job has taken in time, and what killed ones left."""
+        """Removes cached plans that no job has used in time, and the leftovers of killed plans."""
         for folder in self.plans.glob("*/*"):
             with suppress(FileNotFoundError):  # A job has just taken it.
                 if time.time() - folder.stat().st_mtime > KEPT_PLAN_SECONDS:
@@ -82,26 +82,30 @@ class Storage:
         return path.relative_to(self.home).as_posix()
 
     def keep_reserve(self) -> None:
-        """With it, a failure can be recorded and a job deleted on a disk that is full."""
+        """Writes the reserve file, if it is missing and there is space.
+
+        Deleting it on a full disk frees enough space to record a failure or to delete a job.
+        """
         reserve = self.home / "reserve"
         if self.is_full() and self.free_bytes() > 2 * RESERVE_BYTES:
-            with suppress(OSError):  # a quota can be spent on a disk that has room
+            with suppress(OSError):  # a quota can run out on a disk that has space
                 reserve.write_bytes(os.urandom(RESERVE_BYTES))  # zeros might be compressed away
 
     def release_reserve(self) -> None:
         (self.home / "reserve").unlink(missing_ok=True)
 
     def is_full(self) -> bool:
-        """Returns whether the reserve is spent, or less than its size is free."""
+        """Returns whether the reserve file is gone or short, or less than its size is free."""
         reserve = self.home / "reserve"
         is_spent = not reserve.exists() or reserve.stat().st_size < RESERVE_BYTES
         return is_spent or self.free_bytes() < RESERVE_BYTES
 
     def discard(self, tx: Transaction, path: Path) -> None:
-        """Removes what a user deletes. Call it after the checks, and before any row is changed.
+        """Removes the files of something that a user deletes.
 
-        The files normally go once the rows have. On a full disk they go first, since the database
-        needs room even to delete a row.
+        Call it after the checks, and before any row is changed. The files are normally removed
+        after the commit. On a full disk they go first, because the database needs space even to
+        delete a row.
         """
         if self.is_full():
             remove(path)

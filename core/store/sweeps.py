@@ -71,7 +71,7 @@ def end(tx: Transaction, sweep: Sweep, status: SweepStatus, error: Json | None =
 
 
 def stop_trial(tx: Transaction, trial: Trial, reason: str) -> None:
-    """Takes a trial out of its sweep. Retried, its job runs to the end like any other."""
+    """Removes a trial from its sweep and cancels its job. If retried, the job runs to its end."""
     trial.pause_after, trial.measures = None, {}
     if trial.job.status not in states.ENDED:
         states.add_event(tx, trial.job, "sweep", reason, sweep=trial.sweep_id)

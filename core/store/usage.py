@@ -21,7 +21,7 @@ def limit_of(tx: Transaction, user: User, limit: Limit) -> int | None:
 
 
 def charge(tx: Transaction, job: Job, attempt: Attempt) -> None:
-    """For an attempt that has ended. The totals are the user's, and outlive the job."""
+    """Adds an ended attempt's time to its job and its owner. The owner's totals outlive the job."""
     assert attempt.ended_at is not None
     user, seconds = job.owner, max(attempt.ended_at - attempt.started_at, 0)
     job.seconds_used += seconds
@@ -30,7 +30,7 @@ def charge(tx: Transaction, job: Job, attempt: Attempt) -> None:
 
 
 def recent_seconds(tx: Transaction, user: User, uncharged: list[Attempt]) -> float:
-    """Device time with the older part fading: the measure of fair share."""
+    """Returns the user's decayed device time, including `uncharged` attempts, for fair share."""
     policy = current_policy(tx)
     seconds = decayed(user.recent_seconds, tx.now - user.recent_at, policy)
     for attempt in uncharged:
@@ -59,7 +59,7 @@ def stored_bytes(tx: Transaction, user: User) -> int:
 
 
 def recount_bytes(tx: Transaction, job: Job) -> None:
-    """Call when a job's tokens, checkpoints or artifacts have changed."""
+    """Recomputes `job.stored_bytes`. Call it when tokens, checkpoints or artifacts change."""
     job.stored_bytes = 0 if job.status == "succeeded" else job.plan.prepared_bytes
     for table in (Checkpoint, Artifact):
         manifests = tx.scalars(select(table.manifest).where(table.job_id == job.id))
@@ -86,7 +86,10 @@ def check_devices(tx: Transaction, user: User, count: int) -> None:
 
 
 def check_can_store(tx: Transaction, user: User, size: int, what: str) -> None:
-    """What unfinished jobs are still to write is counted, so that none has to be stopped later."""
+    """Raises if `size` more bytes would exceed the user's storage limit.
+
+    It counts what unfinished jobs have yet to write, so that none has to be stopped later.
+    """
     most = limit_of(tx, user, "max_stored_bytes")
     if most is None:
         return

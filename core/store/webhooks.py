@@ -1,4 +1,4 @@
-"""Endpoints, and the tries at delivering their messages."""
+"""Stores webhooks, and tracks the attempts to deliver their messages."""
 
 import base64
 import secrets
@@ -39,7 +39,10 @@ def endpoints_due(tx: Transaction) -> list[str]:
 
 
 def claim(tx: Transaction, webhook_id: str, lease_seconds: float) -> Delivery | None:
-    """If no outcome is recorded, as when the API is killed, it falls due again."""
+    """Leases a webhook's next due delivery, and returns it.
+
+    If no outcome is recorded, as when the API is killed, it is due again when the lease ends.
+    """
     delivery = tx.scalar(_due(tx, Delivery).where(Delivery.webhook_id == webhook_id).limit(1))
     if delivery:
         delivery.attempts += 1

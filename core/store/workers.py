@@ -39,7 +39,7 @@ def offered_devices(tx: Transaction) -> list[WorkerDevice]:
 
 
 def running_on(tx: Transaction) -> dict[DeviceId, list[str]]:
-    """The jobs on each busy device, the longest there first."""
+    """Returns the ids of the jobs on each busy device, the earliest started first."""
     jobs = defaultdict(list)
     attempts = tx.scalars(select(Attempt).where(Attempt.ended_at.is_(None)))
     for attempt in sorted(attempts, key=lambda attempt: attempt.started_at):

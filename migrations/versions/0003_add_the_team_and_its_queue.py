@@ -108,7 +108,7 @@ def upgrade() -> None:
 
 
 def _count_past_use() -> None:
-    """Fair share starts level, but the totals take in what earlier jobs used and store."""
+    """Adds earlier jobs' device time and stored bytes to the totals. Fair share starts at zero."""
     connection = op.get_bind()
     seconds: dict[str, float] = {}
     stored: Counter[str] = Counter()

@@ -26,7 +26,7 @@ StopReason = Literal["pause", "drain", "time_limit", "priority", "time_slice", "
 DeliveryStatus = Literal["pending", "delivered", "failed"]
 Json = dict[str, Any]
 
-# SQLite numbers rows by itself only for a key of exactly this type.
+# SQLite auto-increments a primary key only if its type is exactly INTEGER.
 Serial = BigInteger().with_variant(Integer(), "sqlite")
 
 

@@ -9,7 +9,7 @@ from core.store.tables.base import Base, Json
 
 
 class OpenChat(Base):
-    """A request for chat or scores, while its caller waits. Its text is never in SQL."""
+    """A request for chat or scores whose caller is waiting. Its text is never stored in SQL."""
 
     __tablename__ = "open_chats"
 
@@ -17,7 +17,7 @@ class OpenChat(Base):
     owner_id: Mapped[str] = mapped_column(ForeignKey("users.id", ondelete="CASCADE"))
     base: Mapped[str]  # the model that has to be loaded, so that a worker which has it goes first
     worker_id: Mapped[str | None]
-    refusals: Mapped[Json]  # the error of each worker that had no room
+    refusals: Mapped[Json]  # the error from each worker that lacked the memory
     created_at: Mapped[float]
     wanted_until: Mapped[float]  # renewed by the API that holds the caller's connection
 

@@ -47,17 +47,17 @@ class Job(Base):
     priority: Mapped[int]
     spec: Mapped[Json]  # as submitted
     openai: Mapped[Json | None]  # if it came by OpenAI's routes: `model`, `grader` and `alias`
-    needs: Mapped[Json | None]  # from the plan, so that a claim reads no plans
+    needs: Mapped[Json | None]  # copied from the plan, so that scheduling reads no plans
     pace: Mapped[Json | None]  # see durations.py
-    runs_alone: Mapped[bool] = flag()  # since it ran out of memory on a shared device
+    runs_alone: Mapped[bool] = flag()  # set after it runs out of memory on a shared device
     is_reserving: Mapped[bool] = flag()
-    stop_reason: Mapped[StopReason | None]  # why a running job is to checkpoint and leave
+    stop_reason: Mapped[StopReason | None]  # why a running job must checkpoint and stop
     time_limit_seconds: Mapped[int | None]
     seconds_used: Mapped[float] = zero()  # by attempts that have ended
     failures: Mapped[int] = zero()  # since the last checkpoint
     disk_bytes: Mapped[int] = zero()  # the plan's estimate of the peak of `stored_bytes`
     stored_bytes: Mapped[int] = zero()
-    attempt: Mapped[int] = mapped_column(default=0)  # the fence: only this attempt may write
+    attempt: Mapped[int] = mapped_column(default=0)  # only this attempt may write
     lease_expires_at: Mapped[float | None]
     progress: Mapped[Json]
     error: Mapped[Json | None]
@@ -71,7 +71,7 @@ class Job(Base):
 
 
 class JobLabel(Base):
-    """A job's metadata again, one row a key, for filtering by index."""
+    """A copy of a job's metadata with one row per key, so that filters can use an index."""
 
     __tablename__ = "job_labels"
     __table_args__ = (Index(None, "key", "value"),)
@@ -82,7 +82,7 @@ class JobLabel(Base):
 
 
 class PlanRequest(Base):
-    """Light work for a worker: a job's plan, a plan alone, a model's modules, or a grading."""
+    """Light work for a worker: a plan with or without a job, listing modules, or trying graders."""
 
     __tablename__ = "plans"
     __table_args__ = (
@@ -103,9 +103,9 @@ class PlanRequest(Base):
     lost_attempts: Mapped[int] = mapped_column(default=0)
     lease_expires_at: Mapped[float | None]
     result: Mapped[Json | None]
-    prepared_attempt: Mapped[int | None]  # whose folder holds the tokens of `result`
+    prepared_attempt: Mapped[int | None]  # the attempt whose folder holds the tokens
     prepared_bytes: Mapped[int] = zero()
-    # Made from the plans of jobs that have not finished, and to be made again when they have.
+    # True if it was made from the plans of unfinished jobs. It is made again once they succeed.
     is_provisional: Mapped[bool] = mapped_column(default=False, server_default=false(), index=True)
     error: Mapped[Json | None]
     created_at: Mapped[float]
@@ -113,7 +113,7 @@ class PlanRequest(Base):
 
 
 class Dependency(Base):
-    """An earlier job that a plan's spec names. A plan alone holds it only until it is answered."""
+    """An earlier job that a plan's spec names. A plan without a job drops these when it ends."""
 
     __tablename__ = "dependencies"
 
@@ -122,12 +122,12 @@ class Dependency(Base):
     )
     param: Mapped[str] = mapped_column(primary_key=True)
     needed_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), index=True)
-    # No foreign key: the checkpoint's job cannot go, and pruning checks this.
+    # It needs no foreign key: the checkpoint's job cannot be deleted, and pruning checks this.
     checkpoint_id: Mapped[str | None]
 
 
 class Attempt(Base):
-    """One stay of a job on its devices."""
+    """One uninterrupted run of a job on its devices."""
 
     __tablename__ = "attempts"
     __table_args__ = (Index(None, "ended_at"),)
@@ -137,7 +137,7 @@ class Attempt(Base):
     worker_id: Mapped[str]
     devices: Mapped[list[Json]]
     started_at: Mapped[float]
-    training_since: Mapped[float | None]  # its first step, from which its time slice runs
+    training_since: Mapped[float | None]  # its first step, where its time slice starts
     is_borrowing: Mapped[bool] = flag()
     ended_at: Mapped[float | None]
     outcome: Mapped[str | None]

@@ -21,7 +21,7 @@ class Webhook(Base):
     url: Mapped[str]
     events: Mapped[list[str]]
     format: Mapped[str]
-    secret: Mapped[str]  # not a hash, since it signs
+    secret: Mapped[str]  # stored as it is, because it signs each message
     created_at: Mapped[float]
 
     owner: Mapped[User] = relationship(lazy="joined", innerjoin=True)
@@ -43,9 +43,10 @@ class Delivery(Base):
     job_id: Mapped[str | None] = job_key(index=True)  # null for a test
     payload: Mapped[Json]
     status: Mapped[DeliveryStatus]
-    due_at: Mapped[float | None] = mapped_column(index=True)  # while it is sent, its lease's end
-    attempts: Mapped[int] = zero()  # the fence: only the latest attempt's outcome counts
-    failures: Mapped[int] = zero()  # since it was made, or asked for again
+    # When to send it next. While it is being sent, this is the end of the sender's lease.
+    due_at: Mapped[float | None] = mapped_column(index=True)
+    attempts: Mapped[int] = zero()  # only the latest attempt's outcome is recorded
+    failures: Mapped[int] = zero()  # since it was created or last resent by a user
     attempted_at: Mapped[float | None]
     response_status: Mapped[int | None]
     error: Mapped[str | None]
@@ -53,16 +54,17 @@ class Delivery(Base):
 
 
 class Feed(Base):
-    """How much of a job one of its trackers has been given."""
+    """How much of a job's history has been sent to one of its trackers."""
 
     __tablename__ = "feeds"
 
     job_id: Mapped[str] = job_key(primary_key=True)
     type: Mapped[str] = mapped_column(primary_key=True)
-    due_at: Mapped[float | None] = mapped_column(index=True)  # while it is fed, its lease's end
-    attempt: Mapped[int] = zero()  # the fence
+    # When to send more. While it is being sent, this is the end of the sender's lease.
+    due_at: Mapped[float | None] = mapped_column(index=True)
+    attempt: Mapped[int] = zero()  # only the latest attempt may write
     failures: Mapped[int] = zero()  # in a row
-    position: Mapped[Json]  # a tracking.Position
+    position: Mapped[Json]  # a core.protocol.trackers.Position
     url: Mapped[str | None]
     path: Mapped[str | None]
     error: Mapped[str | None]

@@ -23,7 +23,7 @@ class User(Base):
     name: Mapped[str] = mapped_column(unique=True)
     is_admin: Mapped[bool]
     is_active: Mapped[bool] = flag(True)
-    # Null is the policy's limit.
+    # Where a limit is null, the policy's limit applies.
     max_queued_jobs: Mapped[int | None]
     max_running_devices: Mapped[int | None]
     max_stored_bytes: Mapped[int | None]
@@ -72,7 +72,7 @@ class Worker(Base):
     devices: Mapped[list[Json]]
     started_at: Mapped[float]
     alive_until: Mapped[float]
-    others_bytes: Mapped[Json | None]  # what other programs hold, by device
+    others_bytes: Mapped[Json | None]  # memory in use by other programs, by device
     is_draining: Mapped[bool] = flag()
 
 
