@@ -1,4 +1,4 @@
-"""`tunery api`."""
+"""The process behind `tunery api`."""
 
 import argparse
 import json
@@ -51,13 +51,13 @@ def _listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         sys.exit(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port.")
-    # asyncio sets this only on sockets that it made; without it each answer waits 40 ms.
+    # asyncio sets this only on its own sockets. Without it each response waits 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
 def _admin_key(service: Service) -> tuple[str | None, str]:
-    """Returns the key and where it is kept or, if it was revoked, how to get another."""
+    """Returns the admin key and where it is kept, or None and how to replace a revoked one."""
     path, given = service.storage.home / "admin.key", service.settings.admin_key
     try:
         with service.database.write() as tx:

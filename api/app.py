@@ -49,14 +49,14 @@ _operations = APIRouter(tags=["Operations"])
 
 @_operations.get("/healthz", responses={503: {"model": ErrorAnswer}})
 def check_health(service: TheService) -> Health:
-    """Needs no key."""
+    """Check that the service is up, and count its live workers. It needs no key."""
     with service.database.read() as tx:
         return Health(workers=len(live_workers(tx)))
 
 
 @_operations.get("/metrics", response_class=PlainTextResponse)
 def export_metrics(request: Request) -> PlainTextResponse:
-    """Prometheus metrics. Needs no key, and so names no user and no job."""
+    """Export Prometheus metrics. It needs no key, so the metrics name no user and no job."""
     text = request.app.state.monitoring.render()
     return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
 
@@ -80,7 +80,7 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(QuickPolls, database=service.database)
     app.add_middleware(Timing, monitoring=app.state.monitoring)
     handle_errors(app)
-    # The route of the predictions' CSV must come before that of any artifact's file.
+    # The predictions' CSV route must come before the route that serves any artifact's file.
     of_jobs = (
         files,
         file_rows,

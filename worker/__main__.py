@@ -1,4 +1,4 @@
-"""`tunery worker`."""
+"""The process behind `tunery worker`."""
 
 import argparse
 import logging
@@ -44,7 +44,8 @@ def main() -> None:
         time.sleep(0.1)
     logger.info("Stopping. Running jobs checkpoint and return to the queue.")
     runner.stop()
-    # Celery holds only wake-ups, and a clean end would wait on a broker that may be down.
+    # Exit at once: Celery holds only wake-ups, and its shutdown would wait for a broker that is
+    # down.
     os._exit(0 if asked_to_stop.is_set() else 1)
 
 

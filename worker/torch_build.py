@@ -1,4 +1,4 @@
-"""Installs the build of torch that fits this box's NVIDIA driver and cards.
+"""Installs the build of torch that fits this box's NVIDIA driver and GPUs.
 
 On a GPU box it also installs flash-linear-attention's kernels, which Qwen3.5 needs for speed.
 
@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 DEFAULT, LEGACY = "cu130", "cu126"  # the first is the one on PyPI
-# The oldest driver of each major version of CUDA, and the cards that each build has kernels for.
+# The oldest driver for each major version of CUDA, and the GPUs that each build has kernels for.
 CUDA_13_DRIVER, CUDA_12_DRIVER = 580, 525
 TURING, HOPPER = 7.5, 9.0
 # flash-linear-attention publishes its kernels as fla-core. The rest of it is models, which would
@@ -30,7 +30,7 @@ class NoBuildFits(Exception):
 
 
 def fitting_build(driver: str, capabilities: list[float]) -> str:
-    """Returns the build for a driver such as 550.54 and cards of these compute capabilities."""
+    """Returns the build for a driver such as 550.54 and GPUs of these compute capabilities."""
     major = int(driver.partition(".")[0])
     has_old_card, has_new_card = min(capabilities) < TURING, max(capabilities) > HOPPER
     if has_old_card and has_new_card:
@@ -61,7 +61,7 @@ def install_command(version: str, build: str) -> list[str]:
 
 
 def _build_for_this_box() -> str | None:
-    """Returns the build for the cards that nvidia-smi lists, or None on a box without it."""
+    """Returns the build for the GPUs that nvidia-smi lists, or None on a box without it."""
     query = ["nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader"]
     try:
         answer = subprocess.run(query, capture_output=True, text=True)

@@ -1,7 +1,8 @@
-"""The API's background thread: it reaps dead leases, has jobs yield, sends wake-ups, and starts
-the threads that tell webhooks and trackers.
+"""The API's background thread, which keeps the queue moving.
 
-So a request never waits on the broker, and a message that is lost costs a second.
+It takes back work from dead workers, asks jobs to yield, wakes workers, advances sweeps, and starts
+the threads that serve webhooks and trackers. So a request never waits for the broker, and a lost
+wake-up costs only a second.
 """
 
 import logging
@@ -48,7 +49,7 @@ class Sweeper:
         threading.Thread(target=self._run, daemon=True).start()
 
     def notify(self) -> None:
-        """Call after the commit that made new work."""
+        """Runs the sweeper now. Call it after a commit that created work."""
         self._notified.set()
 
     def _run(self) -> None:
@@ -111,7 +112,7 @@ class Sweeper:
         if orders.change_jobs:
             with self._service.database.write() as tx:
                 queue.give_orders(tx)
-        # One each, since a busy worker may take a wake-up that an idle one could have used.
+        # Send one per worker, because a busy worker may take a wake-up meant for an idle one.
         if live and has_chats:
             self._service.broker.wake("chats", live)
         if live and has_plans:

@@ -1,4 +1,4 @@
-"""Threads for work that waits on other people's servers, so that none of it waits for another."""
+"""Runs each call to an outside server in its own thread, so that a slow one delays no other."""
 
 import logging
 import threading
@@ -15,7 +15,10 @@ class BackgroundThreads:
         self._running: dict[str, set[str]] = defaultdict(set)
 
     def start(self, kind: str, key: str, work: Callable[[], None], most: int) -> None:
-        """Unless this one is running, or `most` of its kind are. It is then asked for again."""
+        """Runs `work` in a thread, unless `key` or `most` threads of its kind are already running.
+
+        Work that is skipped stays due, and the sweeper offers it again.
+        """
         running = self._running[kind]
         if key in running or len(running) >= most:
             return
@@ -23,7 +26,7 @@ class BackgroundThreads:
         def run() -> None:
             try:
                 work()
-            except Exception as error:  # its lease runs out, and it is started again
+            except Exception as error:  # it is started again when its lease runs out
                 fault = hide_credentials(repr(error))[:500]
                 logger.warning("Cannot tell %s of %s; trying on: %s", kind, key, fault)
             finally:

@@ -1,4 +1,4 @@
-"""Where webhooks may go. The API reaches hosts that its users may not, so the operator says."""
+"""Checks webhook URLs against the operator's list, as the API can reach hosts that users can't."""
 
 import httpx
 
@@ -7,7 +7,10 @@ from core.settings import WEBHOOK_HOST
 
 
 def allowed_url(text: str, hosts: list[str]) -> httpx.URL:
-    """Send to what this returns: another parser might read another host from the text."""
+    """Returns the parsed URL, or raises if its host is not allowed.
+
+    Send to the returned object, because another parser might read another host from the text.
+    """
     url = _parse(text)
     host = url.raw_host.decode()
     if not any(_covers(entry, host, url) for entry in hosts):
@@ -38,7 +41,10 @@ def _parse(text: str) -> httpx.URL:
 
 
 def _covers(entry: str, host: str, url: httpx.URL) -> bool:
-    """An entry without a port stands for the scheme's own, and not for every service there."""
+    """Returns whether an allowed entry matches the URL.
+
+    An entry without a port allows only the scheme's default port, not every service on the host.
+    """
     parts = WEBHOOK_HOST.fullmatch(entry)
     assert parts
     usual = 443 if url.scheme == "https" else 80

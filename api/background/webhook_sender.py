@@ -1,4 +1,4 @@
-"""Sending an endpoint's messages, signed by the Standard Webhooks scheme."""
+"""Sends webhook deliveries, signed by the Standard Webhooks scheme."""
 
 import asyncio
 import json
@@ -21,7 +21,7 @@ _LEASE_SECONDS = DEADLINE_SECONDS + 10
 
 
 def send_due(service: Service, webhook_id: str) -> None:
-    """One at a time, so a receiver that hangs costs one thread."""
+    """Sends a webhook's due deliveries in turn, so a receiver that hangs costs only one thread."""
     while True:
         with service.database.write() as tx:
             delivery = webhooks.claim(tx, webhook_id, _LEASE_SECONDS)
@@ -36,7 +36,10 @@ def send_due(service: Service, webhook_id: str) -> None:
 def send(
     webhook: Webhook, delivery: Delivery, hosts: list[str], seconds: float = DEADLINE_SECONDS
 ) -> tuple[int | None, str | None]:
-    """The answer's status, and why that is a failure. Nothing else of the answer is kept."""
+    """Posts a delivery, and returns the response's status and, if it failed, the reason.
+
+    Nothing else of the response is kept.
+    """
     body = json.dumps(delivery.payload)
     loop = asyncio.new_event_loop()  # `asyncio.run` would wait for a name lookup that hangs
     try:
@@ -50,7 +53,7 @@ def send(
         return None, "The receiver closed the connection, or did not answer in HTTP."
     except (httpx.HTTPError, OSError) as error:
         return None, f"The connection failed: {hide_credentials(str(error)) or 'it was cut'}."
-    except Exception as error:  # unrecorded, it would be tried again for ever
+    except Exception as error:  # if it were not recorded, it would be retried for ever
         cause = hide_credentials(f"{type(error).__name__}: {error}")[:300]
         return None, f"The API could not send it: {cause}. Tell the operator."
     finally:
@@ -74,7 +77,8 @@ def _headers(webhook: Webhook, delivery: Delivery, body: str) -> dict[str, str]:
 
 
 async def _post(url: httpx.URL, headers: dict[str, str], body: str) -> int:
-    # httpx's own timeouts are for each read, which a receiver that drips would never reach.
+    # The caller sets the deadline. httpx's timeouts are per read, so a trickle of bytes evades
+    # them.
     async with httpx.AsyncClient(verify=_tls(), timeout=None, follow_redirects=False) as client:
         request = client.build_request("POST", url, headers=headers, content=body)
         answer = await client.send(request, stream=True)

@@ -1,4 +1,4 @@
-"""Recording where the API listens, so that commands on the box need no configuration."""
+"""Records where the API listens, so that commands on the box need no configuration."""
 
 import fcntl
 import json
@@ -20,10 +20,10 @@ def url_of(host: str, port: int) -> str:
 
 
 def record_address(home: Path, listener: socket.socket) -> AbstractContextManager[object]:
-    """Returns the open record, which counts for as long as it is open and so holds its lock.
+    """Writes the API's address to a locked file, and returns it. Keep it open while serving.
 
-    It stays behind, which tells a command that the service has stopped and its port may be
-    anyone's.
+    The file stays behind unlocked. That tells a command that the service has stopped, and that
+    another program may now have its port.
     """
     folder = home / "addresses"
     host, port = listener.getsockname()[:2]
@@ -55,7 +55,7 @@ def _write_new(folder: Path, record: bytes) -> BinaryIO:
 
 
 def _write_over_stale(folder: Path, record: bytes) -> AbstractContextManager[object]:
-    """Reuses a stopped API's record, which takes no more room on a full disk."""
+    """Overwrites a stopped API's record, which needs no more space on a full disk."""
     for path in folder.glob("*.json"):
         with suppress(OSError):
             file = path.open("r+b", buffering=0)

@@ -1,4 +1,4 @@
-"""What is settled before a byte of a request's body is read: its key, and its size."""
+"""Checks a request's key and size before any of its body is read."""
 
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers, QueryParams
@@ -17,7 +17,7 @@ MULTIPART_OVERHEAD = 2**16
 
 
 class AuthMiddleware:
-    """Guards all of /v1, so that no route can forget to."""
+    """Authenticates every request under /v1, so that no route can forget to."""
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service = app, service
@@ -74,7 +74,7 @@ def upload_too_large(most: int) -> str:
 
 
 def _limited(receive: Receive, limit: int, too_large: str) -> Receive:
-    """For a body that does not state its length."""
+    """Wraps `receive` to enforce the size limit on a body that does not state its length."""
     received = 0
 
     async def receive_within_limit() -> Message:
@@ -82,7 +82,7 @@ def _limited(receive: Receive, limit: int, too_large: str) -> Receive:
         message = await receive()
         received += len(message.get("body", b""))
         if received > limit:
-            raise HTTPException(413, too_large)  # the one kind that FastAPI lets through here
+            raise HTTPException(413, too_large)  # FastAPI lets only this type through here
         return message
 
     return receive_within_limit

@@ -1,4 +1,4 @@
-"""What routes are given: the service, the caller, and the usual parameters."""
+"""The FastAPI dependencies of routes: the service, the caller, and common parameters."""
 
 from collections.abc import Callable
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""Streaming what is not one finished file: a tar made on the fly, or a log that still grows."""
+"""Streams downloads that are not one finished file: a tar made on the fly, or a growing log."""
 
 import re
 import tarfile
@@ -9,13 +9,13 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.responses import StreamingResponse
 
-Part = bytes | tuple[Path, int]  # bytes, or a file's first so many
+Part = bytes | tuple[Path, int]  # literal bytes, or the first N bytes of a file
 _CHUNK = 2**20
 _BLOCK = tarfile.BLOCKSIZE
 
 
 def tar_parts(folder: Path, top: str, sizes: dict[str, int], mtime: int) -> list[Part]:
-    """The same bytes at every request, so that a download can resume."""
+    """Returns the parts of a tar of these files. They never vary, so a download can resume."""
     parts: list[Part] = []
     for name, size in sizes.items():
         entry = tarfile.TarInfo(f"{top}/{name}")
@@ -27,7 +27,7 @@ def tar_parts(folder: Path, top: str, sizes: dict[str, int], mtime: int) -> list
 def stream(
     parts: list[Part], request: Headers, media_type: str, headers: dict[str, str]
 ) -> StreamingResponse:
-    """The parts in a row, or the one range of them that the request asks for."""
+    """Streams the parts in order, or the single byte range of them that the request asks for."""
     total = sum(map(_size, parts))
     headers = headers | {"Accept-Ranges": "bytes", "X-Content-Type-Options": "nosniff"}
     unchanged = request.get("if-range") in (None, headers.get("ETag"))
@@ -44,13 +44,16 @@ def _size(part: Part) -> int:
 
 
 def _range(header: str, total: int) -> tuple[int, int] | None:
-    """None for a header that is absent or asks for several ranges: HTTP lets those have it all."""
+    """Returns the start and the exclusive end that a Range header asks for.
+
+    None means send everything, which HTTP allows if the header is absent or has several ranges.
+    """
     match = re.fullmatch(r"bytes=(\d{0,20})-(\d{0,20})", header.strip())
     if match is None or not any(match.groups()):
         return None
     first, last = match.groups()
     if total == 0 and not first:
-        return None  # the end of nothing is all of it
+        return None  # the last N bytes of an empty body are the whole body
     start = int(first) if first else max(total - int(last), 0)
     end = min(int(last) + 1, total) if first and last else total
     if start >= end:

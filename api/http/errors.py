@@ -14,7 +14,7 @@ from core.errors import TuneryError, explain
 from core.fixes import Fix
 from core.protocol.tasks import Failed
 
-# Any other code is a request that was understood and cannot be honoured: 422.
+# Any other code is 422: a request that was understood but cannot be honoured.
 _STATUS = {
     "invalid_request": 400,
     "invalid_api_key": 401,
@@ -42,7 +42,7 @@ _SERVERS_FAULT = {
     "worker_lost",
     "export_check_failed",
 }
-# As a `model`, an error would be documented with the media type of its route's success.
+# Given as a `model`, an error would be documented with its route's success media type.
 _AS_JSON = {"application/json": {"schema": {"$ref": "#/components/schemas/ErrorAnswer"}}}
 DOCUMENTED: dict[int | str, dict[str, Any]] = {
     "4XX": {"content": _AS_JSON, "description": "The request is at fault, as the message says."},
@@ -111,7 +111,7 @@ def _invalid(_: Request, error: Any) -> JSONResponse:
 
 
 def invalid_request(details: Sequence[Any]) -> TuneryError:
-    """Of pydantic's findings, whose `loc` starts with the part of the request."""
+    """Turns pydantic's validation errors into one. Each `loc` starts with `body`, `query` etc."""
     details = merge_unions(details)
     problems = [_problem(detail) for detail in details[:10]]
     message = " ".join(f"{param}: {text}" if param else text for param, text in problems)
@@ -121,7 +121,7 @@ def invalid_request(details: Sequence[Any]) -> TuneryError:
 
 
 def _problem(detail: dict[str, Any]) -> tuple[str, str]:
-    """One of pydantic's findings: the field as the user wrote it, and what to do."""
+    """Returns the field of one pydantic error as the user wrote it, and what to do about it."""
     context = detail.get("ctx", {})
     if detail["type"] == "json_invalid":
         return "", f"The body is not JSON: {context['error']} at character {detail['loc'][-1]}."
@@ -130,7 +130,7 @@ def _problem(detail: dict[str, Any]) -> tuple[str, str]:
     path = [str(part) for part in detail["loc"][1:] if not str(part).startswith(("<", "["))]
     outer = [path.pop(0)] if path[:1] == ["spec"] else []  # a sweep holds its job's spec there
     if path[:1] in (["algorithm"], ["quantization"]):
-        del path[1:2]  # the name of the union's member, which is no field
+        del path[1:2]  # pydantic's name for the union's member, not a field
     if path[:2] == ["algorithm", "objective"] or path[:1] == ["trackers"]:
         del path[2:3]
     path = outer + path

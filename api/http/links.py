@@ -1,4 +1,4 @@
-"""Signed download links. A browser streams to disk only from a plain URL, which has no header."""
+"""Signed download links. A browser streams to disk only from a plain URL, with no auth header."""
 
 import hmac
 import re
@@ -32,8 +32,11 @@ def user_of_link(service: Service, token: str, method: str, path: str) -> User:
 
 
 def _signature(service: Service, key: ApiKey, path: str, expires_at: int) -> str:
-    """The secret is kept out of SQL, so that a copy of the database signs nothing. The key's hash
-    ends the links of an admin key that is replaced."""
+    """Returns the signature of a link.
+
+    The secret is kept out of SQL, so a copy of the database cannot sign links. The key's hash is
+    signed too, so replacing the admin key invalidates its links.
+    """
     secret = secret_from(service.storage.home / "links.key")
     signed = f"{key.sha256}\n{expires_at}\n{path}"
     return hmac.new(secret.encode(), signed.encode(), "sha256").hexdigest()

@@ -35,8 +35,11 @@ def newest_first(
     *,
     is_reversed: bool = False,
 ) -> tuple[list[Any], bool]:
-    """A page of the rows that the user may see, and whether more follow. Alternatives are asked
-    for apart, since an OR would have the database read the whole history."""
+    """Returns a page of the rows that the user may see, and whether more follow.
+
+    `queries` are alternatives. Each runs separately, because an OR would make the database scan the
+    whole history.
+    """
     if after is not None:
         last = position(tx, table.number, table.id == after, visible_to(user, table))
         follows = table.number > last if is_reversed else table.number < last
@@ -48,7 +51,7 @@ def newest_first(
 
 
 def by_id(items: list[Any], after: str | None, limit: int) -> Page[Any]:
-    """For a list that is short enough to be made whole."""
+    """Returns a page of a list that is short enough to build in memory."""
     ids = [] if after is None else [item.id for item in items]
     if after is not None and after not in ids:
         raise _unknown_after()
@@ -57,6 +60,7 @@ def by_id(items: list[Any], after: str | None, limit: int) -> Page[Any]:
 
 
 def position(tx: Transaction, column: Any, *where: Any) -> int:
+    """Returns the sort value of the row that `after` names, or raises if there is no such row."""
     found: int | None = tx.scalar(select(column).where(*where))
     if found is None:
         raise _unknown_after()

@@ -1,9 +1,8 @@
-"""A short way to answer the four requests that clients repeat: a job, its metrics and events, and
-the queue.
+"""A fast path for the four requests that clients poll: a job, its metrics, its events, the queue.
 
-Routing, dependencies and their changes of thread cost more than these answers do. So a plain poll
-that succeeds is answered here, by the functions that its route uses. Any other request, and any
-poll that would be refused, goes on to the routes.
+Routing, dependencies and their thread switches cost more than building these responses. So a plain
+poll that succeeds is served here, by the same functions that its route uses. Any other request, and
+any poll that would be refused, goes on to the routes.
 """
 
 import re
@@ -32,7 +31,7 @@ _LIMIT = r"limit=(?:[1-9][0-9]{0,3}|10000)"
 
 @dataclass(frozen=True)
 class _Poll:
-    name: str  # its route's, for the request metrics
+    name: str  # the route's name, for the request metrics
     url: re.Pattern[str]
 
 
@@ -60,7 +59,7 @@ class QuickPolls:
         await respond(scope, receive, send)
 
     def _answerer(self, scope: Scope) -> Callable[[], bytes | None] | None:
-        """Returns the work that answers the request, if it is a plain poll."""
+        """Returns a function that builds the response's body, if the request is a plain poll."""
         headers, query = Headers(scope=scope), scope["query_string"].decode("latin-1")
         scheme, _, key = headers.get("authorization", "").partition(" ")
         is_stream = "last-event-id" in headers or "event-stream" in headers.get("accept", "")
@@ -82,7 +81,7 @@ class QuickPolls:
                 view = job = job_view(tx, user, given["job_id"])
             elif poll.name != "list_queue":
                 view = _history(tx, user, poll.name, given)
-        # The board may read the queue, so it is asked once the connection has been given back.
+        # `queue_view` may need its own connection, so call it after this one is released.
         if poll.name == "list_queue":
             view = queue_view.page(user, None, int(given.get("limit", DEFAULT_ENTRIES)))
         elif poll.name == "get_job" and job:

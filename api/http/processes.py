@@ -1,7 +1,7 @@
-"""Running the API as one process, or as several that share a port (`TUNERY_API_PROCESSES`).
+"""Runs the API as one process, or as several that share a port (`TUNERY_API_PROCESSES`).
 
-Of several, the first answers no requests. It restarts the others and runs the only sweeper, so
-webhooks and trackers are served once. The others wake that sweeper through a socket.
+With several, the parent serves no requests. It restarts its children and runs the only sweeper, so
+webhooks and trackers are served once. The children wake that sweeper through a socket.
 """
 
 import multiprocessing
@@ -26,7 +26,7 @@ from core.service import Service, open_or_exit
 _OPTIONS: dict[str, Any] = {
     "log_level": "warning",
     "timeout_graceful_shutdown": 3,
-    # Longer than clients keep an idle connection, so that none is closed as a request sets out.
+    # Longer than clients keep an idle connection, so that none is closed just as it is reused.
     "timeout_keep_alive": 75,
 }
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -34,7 +34,7 @@ _START_SECONDS = 60  # a process that is silent for longer is replaced
 
 
 def serve(service: Service, listener: socket.socket) -> None:
-    """Answers requests until a signal comes."""
+    """Serves requests until a stop signal arrives."""
     if service.settings.api_processes == 1:
         _serve_alone(service, listener)
     else:
@@ -76,7 +76,7 @@ class _ParentsSweeper:
         self._sender = sender
 
     def notify(self) -> None:
-        with suppress(BlockingIOError, BrokenPipeError):  # it has notices enough, or has ended
+        with suppress(BlockingIOError, BrokenPipeError):  # it has wake-ups waiting, or has ended
             self._sender.send(b"!", socket.MSG_DONTWAIT)
 
 
@@ -98,7 +98,7 @@ def _child_app(sender: socket.socket) -> FastAPI:
 
 
 def _stop_with_parent() -> None:
-    """Frees the port for the next start, even if the first process was killed."""
+    """Stops this child when its parent ends or is killed, so that the port is freed."""
     parent = multiprocessing.parent_process()
     assert parent
     parent.join()

@@ -1,4 +1,4 @@
-"""Handing a question to a worker, and its answer back, for as long as the caller waits."""
+"""Passes a chat or score request to a worker and relays its response, while the caller waits."""
 
 import asyncio
 import time
@@ -47,7 +47,10 @@ class Relay:
         self._request.app.state.sweeper.notify()
 
     async def replies(self) -> AsyncIterator[Began | Piece | Done | None]:
-        """Up to `Done`, with None after a long silence. Raises rather than wait for ever."""
+        """Yields the worker's messages up to `Done`, and None after each long silence.
+
+        It raises if the request fails or times out, so it never waits for ever.
+        """
         heard_at = checked_at = time.monotonic()
         while not await self._request.is_disconnected():
             for line in await run_in_threadpool(self._read):
@@ -70,7 +73,7 @@ class Relay:
         raise TuneryError("The caller hung up.", code="invalid_request")
 
     async def close(self) -> None:
-        """This is also what tells the worker to stop."""
+        """Closes the request, which also tells the worker to stop."""
         if self._is_open:
             self._is_open = False
             with anyio.CancelScope(shield=True):
@@ -98,7 +101,10 @@ class Relay:
             chats.close(tx, self._service.storage, self.id)
 
     def _read(self) -> list[bytes]:
-        """Whole lines. Opened anew, which has a network file system look for more."""
+        """Returns the response file's new whole lines.
+
+        The file is reopened each time, which makes a network file system check for new data.
+        """
         try:
             with (self._folder / chats.ANSWER).open("rb") as file:
                 file.seek(self._bytes_read)
@@ -117,7 +123,7 @@ class Relay:
             chat, now = tx.get(OpenChat, self.id), tx.now
             live = {worker.id for worker in workers.live_workers(tx)}
             self._check_is_allowed(tx)
-        # A worker drops a request whose time has run out, and tells nobody.
+        # A worker drops an expired request without telling anyone.
         if chat is None or chat.wanted_until <= now:
             raise _dropped()
         if chat.worker_id is None:
@@ -132,7 +138,8 @@ class Relay:
                 tx.execute(own.values(wanted_until=tx.now + settings.lease_seconds))
 
     def _check_is_allowed(self, tx: Transaction) -> None:
-        """A key may be revoked, or a job no longer shared, while its answer is written."""
+        """Raises if the key was revoked, or the job unshared, while the response is being
+        written."""
         user = user_of(tx, self._request.state.key)
         if user is None:
             raise TuneryError("The key is no longer valid.", code="invalid_api_key")
@@ -142,6 +149,7 @@ class Relay:
 
 
 def check_waiting(chat: OpenChat, live: set[str], waited: float, most: float) -> None:
+    """Raises if no worker can take an unclaimed request, or if it has waited too long."""
     if not live:
         raise chats.no_worker()
     if live <= chat.refusals.keys():
@@ -176,7 +184,7 @@ def _dropped() -> TuneryError:
 
 
 async def _relay(request: Request, service: TheService, user: Caller) -> AsyncIterator[Relay]:
-    """Closed once the response has been sent, or could not be."""
+    """Provides a request's relay, and closes it once the response has been sent or has failed."""
     relay = Relay(request, service, user)
     try:
         yield relay

@@ -1,4 +1,4 @@
-"""Turning pydantic's findings on each member of a union into one finding on the field."""
+"""Merges pydantic's errors for each member of a union into one error for the field."""
 
 import re
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ def _union_field(finding: Finding, findings: list[Finding]) -> tuple[Any, ...] |
 
 
 def _most_telling(findings: list[Finding], size: int) -> list[Finding]:
-    """Prefers a member of the value's own type. With none, it lists what each would accept."""
+    """Returns the errors from members of the value's own type, or else lists what each accepts."""
     fitting = [
         each
         for each in findings

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from api.http.authentication import upload_too_large
 from core.errors import TuneryError, unsupported
 
-# Refuses a size that there is no room for, or returns the size at which to ask again.
+# Raises if there is no space for this size, or returns the size at which to check again.
 Allow = Callable[[int], int]
 MAX_LABEL_BYTES = 255
 _HOW = "Send multipart/form-data with one `file`, as in: curl -F file=@data.jsonl"
@@ -105,6 +105,7 @@ async def receive_upload(request: Request, path: Path, max_bytes: int, allow: Al
 
 
 def label(raw: bytes | bytearray) -> str:
+    """Decodes a file name or another short form value. Raises if it is too long or has a NUL."""
     if len(raw) > MAX_LABEL_BYTES or b"\0" in raw:
         raise _invalid(f"A name in the form is over {MAX_LABEL_BYTES} bytes, or holds a NUL.")
     return raw.decode(errors="replace")

@@ -1,4 +1,4 @@
-"""What OpenAI's clients expect back."""
+"""The response bodies that OpenAI's clients expect."""
 
 from typing import Any, Literal
 
@@ -13,15 +13,15 @@ class FineTuningError(Record):
     """Why a job failed."""
 
     code: str
-    """As in a job's own error."""
+    """The same code as in the error under `/v1/jobs`."""
     message: str
-    """The cause and the mend."""
+    """The cause and the fix."""
     param: str | None
     """The field of the request at fault, such as `training_file`."""
 
 
 class ResolvedHyperparameters(Record):
-    """What the job trains with. A method adds its own."""
+    """The hyperparameters that the job trains with. Each method adds some of its own."""
 
     model_config = {"extra": "allow"}
 
@@ -30,7 +30,7 @@ class ResolvedHyperparameters(Record):
     batch_size: int
     """Rows per step."""
     learning_rate_multiplier: float
-    """The learning rate, over Tunery's own for the algorithm."""
+    """The learning rate, as a multiple of Tunery's default for the algorithm."""
 
 
 class ResolvedSettings(Record):
@@ -44,7 +44,8 @@ class ResolvedReinforcement(ResolvedSettings):
     """The settings of reinforcement fine-tuning."""
 
     grader: dict[str, Any]
-    """As it was given. A multi grader has its first in `graders`, and all in `graders_by_name`."""
+    """The grader as it was given. A multi grader shows its first part in `graders`, and all of them
+    in `graders_by_name`."""
 
 
 class ResolvedMethod(Record):
@@ -53,11 +54,11 @@ class ResolvedMethod(Record):
     type: MethodType
     """The method."""
     supervised: ResolvedSettings | None = None
-    """For that type."""
+    """The settings, if `type` is `supervised`."""
     dpo: ResolvedSettings | None = None
-    """For that type."""
+    """The settings, if `type` is `dpo`."""
     reinforcement: ResolvedReinforcement | None = None
-    """For that type, if the grader is one of OpenAI's."""
+    """The settings, if `type` is `reinforcement` and the grader is one of OpenAI's."""
 
 
 class FineTuningJob(Record):
@@ -68,27 +69,27 @@ class FineTuningJob(Record):
     object: Literal["fine_tuning.job"] = "fine_tuning.job"
     """The kind of object."""
     model: str
-    """What it starts from."""
+    """The model that it starts from."""
     fine_tuned_model: str | None
-    """Once it has succeeded: give this as `model`, here or in chat."""
+    """The trained model's name, once the job has succeeded. Give it as `model`, here or in chat."""
     status: Status
     """A job that is paused, or waits for another, is `queued`."""
     tunery_status: JobStatus
-    """The job's own status. Not part of OpenAI's API."""
+    """The status under `/v1/jobs`. Not part of OpenAI's API."""
     error: FineTuningError | None
     """Why it failed."""
     training_file: str
-    """A file's id. Empty if the data is not an upload."""
+    """The training file's id. Empty if the data is not an upload."""
     validation_file: str | None
-    """A file's id."""
+    """The validation file's id."""
     result_files: list[str]
     """Once it has succeeded, the id of its metrics as a file."""
     method: ResolvedMethod | None
-    """Null for an algorithm that OpenAI did not have."""
+    """How it learns. Null for an algorithm that OpenAI did not have."""
     hyperparameters: ResolvedHyperparameters
-    """The older place for those of `method`."""
+    """The hyperparameters of `method`, repeated where older clients read them."""
     seed: int
-    """Its seed."""
+    """The random seed."""
     trained_tokens: int | None
     """Once it has succeeded, the tokens of all its steps, prompts included."""
     organization_id: str
@@ -115,15 +116,15 @@ class FineTuningEvent(Record):
     object: Literal["fine_tuning.job.event"] = "fine_tuning.job.event"
     """The kind of object."""
     type: Literal["message", "metrics"]
-    """Which of the two."""
+    """Whether this is a message or a step's metrics."""
     level: str
     """`info`, `warn` or `error`."""
     message: str
-    """For people."""
+    """What happened, in words."""
     data: dict[str, Any]
     """A step's metrics. Empty for a message."""
     created_at: int
-    """When."""
+    """When it happened."""
 
 
 class FineTuningCheckpoint(Record):
@@ -140,6 +141,6 @@ class FineTuningCheckpoint(Record):
     step_number: int
     """The step."""
     metrics: dict[str, int | float | None]
-    """Of that step."""
+    """The metrics of that step."""
     created_at: int
     """When it was saved."""

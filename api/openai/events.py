@@ -14,7 +14,7 @@ from core.spec.stored import from_stored
 from core.store.database import Transaction
 from core.store.tables import Event, Job, Json, Metric
 
-# At the same time, a step comes before the events that it led to.
+# At equal times, a step sorts before the events that it caused.
 _STEP, _EVENT = 0, 1
 _SAID = {
     "train_loss": "training loss",
@@ -33,7 +33,7 @@ def page(tx: Transaction, job: Job, after: str | None, limit: int) -> Page[FineT
 
 
 def _history(tx: Transaction, job: Job, after: str | None, most: int) -> list[FineTuningEvent]:
-    # Steps from before their times were kept stand at the job's start.
+    # Steps stored by older releases have no time, so they take the job's start.
     step_time = func.coalesce(Metric.created_at, job.started_at or job.created_at)
     steps = select(Metric, step_time).where(Metric.job_id == job.id)
     events = select(Event).where(Event.job_id == job.id, Event.type != "progress")
@@ -61,7 +61,10 @@ def _history(tx: Transaction, job: Job, after: str | None, most: int) -> list[Fi
 
 
 def awaits_validation(job: Job, metric: Metric) -> bool:
-    """A script reads each event once, so a step is not shown until it has all its figures."""
+    """Returns whether a step's held-out measures are still to come.
+
+    Scripts read each event only once, so such a step is not shown yet.
+    """
     is_latest = (job.progress["stage"], job.progress["step"]) == ("training", metric.step)
     if not is_latest or any(name.startswith("eval_") for name in metric.values):
         return False
@@ -70,7 +73,7 @@ def awaits_validation(job: Job, metric: Metric) -> bool:
 
 
 def _ending(job: Job) -> list[FineTuningEvent]:
-    """Scripts wait for these very words, in the newest events."""
+    """Returns the two closing events of a succeeded job. Scripts wait for these exact words."""
     if not (model := model_of(job)):
         return []
     time = job.finished_at or 0
@@ -81,12 +84,14 @@ def _ending(job: Job) -> list[FineTuningEvent]:
 
 
 def _id(job: Job, within: str) -> str:
-    """With the job's, since a script that watches several keeps one set of the ids it has seen."""
+    """Returns an event id. It includes the job's, as scripts keep one set of seen ids for all
+    jobs."""
     return f"ftevent-{job.id.removeprefix('job-')}-{within}"
 
 
 def _message(job: Job, within: str, text: str, time: float, level: str = "info") -> FineTuningEvent:
-    """With no `data`: scripts take an event that has any for a step."""
+    """Returns a message event. Its `data` is empty, as scripts take any event with data for a
+    step."""
     return FineTuningEvent(
         id=_id(job, within),
         type="message",

@@ -19,7 +19,8 @@ from core.spec.grader_trial import GraderTrial, GraderTrialResult
 router = APIRouter(
     prefix="/fine_tuning/alpha/graders", tags=["OpenAI fine-tuning"], route_class=OpenAiRoute
 )
-# The client requires each. A fault is an error here, and never a score of 0 with a flag.
+# The client requires all of these flags. They are always false here, because a grader's failure is
+# an error and never a score of 0.
 _FLAGS = (
     "formula_parse", "invalid_variable", "model_grader_parse", "model_grader_refusal",
     "model_grader_server", "other", "python_grader_runtime", "python_grader_server",
@@ -35,23 +36,23 @@ class GraderToValidate(OpenAiSection):
 
 
 class GraderToRun(GraderToValidate):
-    """A grader, and an answer to try it on."""
+    """A grader, and a completion to try it on."""
 
     model_sample: str = Field(max_length=1_000_000)
-    """What a model might write."""
+    """The completion to score."""
     item: dict[str, Any] = {}
-    """The row."""
+    """The data row, which the grader reads as `item`."""
 
 
 class ValidGrader(Record):
     """A grader that a job would accept."""
 
     grader: dict[str, Any]
-    """As a job shows it."""
+    """The grader, as a job would show it."""
 
 
 class GraderRun(Record):
-    """What a grader made of an answer."""
+    """A grader's scores for one completion."""
 
     reward: float
     """The score."""
@@ -73,14 +74,14 @@ def validate_openai_grader(asked: GraderToValidate, _: Caller) -> ValidGrader:
 async def run_openai_grader(
     request: Request, asked: GraderToRun, service: TheService, user: Caller, notify: Notify
 ) -> Any:
-    """Score one answer as a job would, by way of `POST /v1/graders/try`."""
+    """Score one completion as a job would, by way of `POST /v1/graders/try`."""
     grader, began = asked.grader, time.monotonic()
     trial = {"graders": grader.panel(), "completion": asked.model_sample, "columns": asked.item}
     result = await try_graders(request, GraderTrial.model_validate(trial), service, user, notify)
     if not isinstance(result, GraderTrialResult):
         if result.status_code == 202:
             raise TuneryError("No worker was free to grade it in time. Try again.", code="busy")
-        if result.status_code == 422:  # its `param` is a place in the translated panel
+        if result.status_code == 422:  # its `param` points into the translated graders
             error = json.loads(result.body)["error"]
             raise TuneryError(error["message"], code=error["code"], param="grader")
         return result

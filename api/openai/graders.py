@@ -1,4 +1,4 @@
-"""OpenAI's graders, and the panel of Tunery's that scores as each does."""
+"""OpenAI's graders, and their translation into a Tunery grader set that scores the same."""
 
 import itertools
 import re
@@ -104,12 +104,13 @@ class _Comparison(OpenAiSection):
 
 
 class StringCheck(_Comparison):
-    """1 or 0, by comparing two texts without the white space around them."""
+    """Scores 1 or 0 by comparing two texts, ignoring the white space around them."""
 
     type: Literal["string_check"]
-    """The grader."""
+    """The kind of grader."""
     operation: Literal["eq", "ne", "like", "ilike"]
-    """Equal, not equal (or `neq`), `input` contains `reference`, or does so in any case."""
+    """`eq`: equal. `ne` (or `neq`): not equal. `like`: `input` contains `reference`. `ilike`: the
+    same, ignoring case."""
 
     def _scoring(self) -> Json:
         return _OPERATIONS[self.operation]
@@ -121,14 +122,14 @@ class StringCheck(_Comparison):
 
 
 class TextSimilarity(_Comparison):
-    """How near two texts are, from 0 to 1, in any case."""
+    """Scores how similar two texts are, from 0 to 1, ignoring case."""
 
     type: Literal["text_similarity"]
-    """The grader."""
+    """The kind of grader."""
     evaluation_metric: Literal["fuzzy_match", WordMetric]
     """As in the `similarity` grader."""
     pass_threshold: float | None = None
-    """It marks a pass in OpenAI's evals. A job warns that it does not change the reward."""
+    """The pass mark in OpenAI's evals. It does not change the reward, and a job warns of that."""
 
     def _scoring(self) -> Json:
         return {"type": "similarity", "metric": self.evaluation_metric.removesuffix("_match")}
@@ -142,7 +143,7 @@ class TextSimilarity(_Comparison):
 
 
 def _tag(given: Any) -> str:
-    """In angle brackets, which keeps it out of the path of a field in errors."""
+    """Returns the union tag of a grader. Its angle brackets keep it out of errors' field paths."""
     return f"<{given.get('type') if isinstance(given, dict) else getattr(given, 'type', None)}>"
 
 
@@ -170,11 +171,11 @@ class Multi(OpenAiSection):
     """Arithmetic over other graders' scores."""
 
     type: Literal["multi"]
-    """The grader."""
+    """The kind of grader."""
     name: Name = "multi"
     """Its name in metrics."""
     graders: dict[Name, _Part] = Field(min_length=1, max_length=31)
-    """Each under the name that the formula knows it by."""
+    """The graders to combine, each under the name that the formula uses for it."""
     calculate_output: str = Field(min_length=1, max_length=2000)
     """As in the `formula` grader."""
 
@@ -183,7 +184,10 @@ class Multi(OpenAiSection):
         return [*parts, {"type": "formula", "formula": self.calculate_output, "name": self.name}]
 
     def shown(self) -> Json:
-        """The client's type for `graders` is one grader, and its strict mode refuses a map."""
+        """Returns the grader for a response, with its first part in `graders`.
+
+        The client types `graders` as a single grader, and its strict mode refuses a map.
+        """
         parts = {key: part.shown() for key, part in self.graders.items()}
         first = next(iter(parts.values()))
         return self.model_dump() | {"graders": first, "graders_by_name": parts}
@@ -217,7 +221,8 @@ class Multi(OpenAiSection):
             for name in sorted(names.difference(known)) if known else ():
                 fix = did_you_mean(name, known) or f" Its keys: {', '.join(known)}."
                 raise invalid(None, f"`graders` has no '{name}'.{fix}")
-            # Answers will get these scores, and a fault would then fail the job.
+            # Try each mix of 0s and 1s now. Completions will get these scores, and an error in the
+            # formula would then fail the job.
             corners = itertools.product((0.0, 1.0), repeat=len(names))
             for scores in [*itertools.islice(corners, _MOST_CORNERS), [1.0] * len(names)]:
                 work_out(formula, dict(zip(sorted(names), scores, strict=True)))

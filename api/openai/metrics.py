@@ -2,7 +2,8 @@
 
 from core.store.tables import Json
 
-# OpenAI measured `valid_` on one batch and `full_valid_` on the file. Here both are of the file.
+# OpenAI measured `valid_` on one batch and `full_valid_` on the whole file. Here both use the whole
+# file.
 _OF_LOSS = {"train_loss": "loss", "valid_loss": "eval_loss", "full_valid_loss": "eval_loss"}
 _OF_REPLIES = {
     "train_loss": "loss",
@@ -23,7 +24,7 @@ _OF_REWARDS = {
 
 
 def renamed(values: Json) -> dict[str, float | None]:
-    """Every step of a job has the same names. What was not measured at this one is None."""
+    """Returns a step's metrics under OpenAI's names, with None for any not measured at it."""
     errors = {
         f"{side}error_rate": 1 - accuracy
         for side in ("", "eval_")

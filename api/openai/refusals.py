@@ -18,10 +18,11 @@ Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 
 
 class OpenAiRoute(APIRoute):
-    """A request that is bad, or does not suit the job's status, is a 400: BadRequestError.
+    """A route that reports errors as OpenAI's client expects.
 
-    The client sends a request again after a 429 or 5xx, with no idempotency key, and so could make
-    a job twice. It is told not to, except where the request only reads.
+    A bad request, or one that does not suit the job's status, is a 400 (BadRequestError). The
+    client retries after a 429 or 5xx with no idempotency key, which could create a job twice, so it
+    is told to retry only GET requests.
     """
 
     def get_route_handler(self) -> Handler:

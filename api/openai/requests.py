@@ -1,4 +1,4 @@
-"""What OpenAI's clients send. As there, null is the same as leaving a field out."""
+"""The request bodies that OpenAI's clients send. As at OpenAI, null means a field is left out."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -27,7 +27,7 @@ Factor = Annotated[_Factor | None, _or_auto(_Factor)]
 
 
 class Hyperparameters(OpenAiSection):
-    """Each is `auto` unless it is given."""
+    """How to train. Each setting is `auto` unless it is given."""
 
     n_epochs: Count = None
     """Passes over the file. `auto` is 3; more below 34 rows, and fewer above 8,333."""
@@ -38,23 +38,23 @@ class Hyperparameters(OpenAiSection):
 
 
 class DpoHyperparameters(Hyperparameters):
-    """Each is `auto` unless it is given."""
+    """How to train with DPO. Each setting is `auto` unless it is given."""
 
     beta: Factor = None
     """Higher keeps the model nearer to where it started. `auto` is 0.1."""
 
 
 class ReinforcementHyperparameters(Hyperparameters):
-    """Each is `auto` unless it is given."""
+    """How to train with reinforcement. Each setting is `auto` unless it is given."""
 
     compute_multiplier: Annotated[_Compute | None, _or_auto(_Compute)] = None
-    """Each prompt gets 8 answers times this. `auto` is 1."""
+    """The completions sampled for each prompt, as a multiple of 8. `auto` is 1."""
     eval_interval: Count = None
     """Steps between validations. `auto` is up to 10 of them, and one after each epoch."""
     eval_samples: Count = None
-    """Answers to each validation prompt. Only 1 is honoured."""
+    """Completions for each validation prompt. Only 1 is supported."""
     reasoning_effort: str | None = None
-    """Only `default` is honoured."""
+    """Only `default` is supported."""
 
     @field_validator("eval_samples")
     @classmethod
@@ -93,11 +93,11 @@ class ReinforcementMethod(OpenAiSection):
     """Reinforcement fine-tuning, by GRPO."""
 
     grader: Grader
-    """What scores an answer."""
+    """What scores a completion."""
     hyperparameters: ReinforcementHyperparameters | None = None
     """How to train."""
     response_format: dict[str, Any] | None = None
-    """Only `{"type": "text"}` is honoured."""
+    """Only `{"type": "text"}` is supported."""
 
     @field_validator("response_format")
     @classmethod
@@ -117,11 +117,11 @@ class Method(OpenAiSection):
     type: MethodType
     """The method."""
     supervised: SupervisedMethod | None = None
-    """For that type."""
+    """The settings, if `type` is `supervised`."""
     dpo: DpoMethod | None = None
-    """For that type."""
+    """The settings, if `type` is `dpo`."""
     reinforcement: ReinforcementMethod | None = None
-    """Required for that type."""
+    """The settings, required if `type` is `reinforcement`."""
 
     @property
     def hyperparameters(self) -> Hyperparameters | None:
@@ -167,15 +167,16 @@ class FineTuningRequest(OpenAiSection):
     model: ModelName
     """An open model, as in a job spec, or the `ft:` name of a model or checkpoint made here."""
     training_file: str = Field(min_length=1, max_length=100)
-    """A file's id. Every row of it is trained on."""
+    """The training file's id. Every row of it is trained on."""
     validation_file: str | None = Field(None, min_length=1, max_length=100)
-    """A file's id. Without it nothing is held out, and the report has no verdict."""
+    """The validation file's id. Without it nothing is held out, and the report has no verdict."""
     method: Method = Method(type="supervised")
     """How to learn."""
     hyperparameters: Hyperparameters | None = None
-    """The older place for those of `method`. One that is in both must be the same."""
+    """Where older clients send the hyperparameters of `method`. A value given in both must
+    match."""
     seed: int | None = Field(None, ge=0, lt=2**32)
-    """Null draws one."""
+    """The random seed. If null, one is chosen at random."""
     suffix: str | None = Field(None, max_length=64)
     """Part of the model's name, and the job's name."""
     metadata: Metadata = Field({}, max_length=32)
@@ -187,7 +188,8 @@ class FineTuningRequest(OpenAiSection):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The hyperparameters of both places, without those that are `auto`."""
+        """The hyperparameters from the top level and from `method`, except those that are
+        `auto`."""
         return _given(self.hyperparameters) | _given(self.method.hyperparameters)
 
     @model_validator(mode="after")

@@ -18,7 +18,7 @@ from core.store.tables import Job, Metric, User
 PURPOSE = "fine-tune-results"
 FILENAME = "step_metrics.csv"
 _PREFIX = "file-results-"
-_MOST_LISTED = 100  # each is written out, for its size
+_MOST_LISTED = 100  # each must be generated to learn its size
 _HAS_RESULTS = (Job.status == "succeeded") & (Job.progress["step"].as_integer() > 0)
 
 
@@ -32,7 +32,7 @@ def is_id(file_id: str) -> bool:
 
 
 def job_of(tx: Transaction, user: User, file_id: str) -> Job | None:
-    """None if the id is not that of a result file which the user may see."""
+    """Returns the job of a result file, or None if the user can see no result file with this id."""
     if not is_id(file_id):
         return None
     is_named = Job.id == _job_id(file_id)
@@ -46,7 +46,7 @@ def refuse_change(tx: Transaction, user: User, file_id: str) -> None:
 
 
 def content(tx: Transaction, job: Job, *, is_plain: bool = False) -> bytes:
-    """In base64 unless `is_plain`: OpenAI sent it so, and scripts decode it."""
+    """Returns the CSV, in base64 unless `is_plain`. OpenAI sent base64, and scripts decode it."""
     steps = select(Metric.step, Metric.values).where(Metric.job_id == job.id).order_by(Metric.step)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")

@@ -41,7 +41,7 @@ def create_fine_tuning_job(
     user: Caller,
     notify: Notify,
 ) -> FineTuningJob:
-    """Translate the request into a job spec, and submit that. What cannot be honoured is a 400."""
+    """Translate the request into a job spec, and submit it. An unsupported setting is a 400."""
     named = asked.model_dump(include={"training_file", "validation_file"}, exclude_none=True)
     with service.database.read() as tx:
         model = aliases.resolve(tx, user, asked.model)
@@ -106,7 +106,7 @@ def cancel_fine_tuning_job(
 def pause_fine_tuning_job(
     job_id: JobId, service: TheService, user: Caller, notify: Notify
 ) -> FineTuningJob:
-    """Hold a job. A running one first saves a checkpoint. It is then `queued`, and its
+    """Pause a job. A running one first saves a checkpoint. Its `status` is then `queued`, and its
     `tunery_status` is `paused`."""
     return _control(states.pause, job_id, service, user, notify)
 
@@ -142,7 +142,7 @@ def list_fine_tuning_events(
     after: After = None,
     limit: LongLimit = 20,
 ) -> Page[FineTuningEvent]:
-    """What has happened, with the metrics of each step, newest first."""
+    """List a job's events and the metrics of each step, newest first."""
     with service.database.read() as tx:
         return events.page(tx, find(tx, user, Job, job_id), after, limit)
 
@@ -151,7 +151,7 @@ def list_fine_tuning_events(
 def list_fine_tuning_checkpoints(
     job_id: JobId, service: TheService, user: Caller, after: After = None, limit: Limit = 10
 ) -> Page[FineTuningCheckpoint]:
-    """Those of the last three epochs, and the latest, newest first."""
+    """List the latest checkpoint and those of the last three epochs, newest first."""
     with service.database.read() as tx:
         return by_id(checkpoint_views(tx, find(tx, user, Job, job_id)), after, limit)
 

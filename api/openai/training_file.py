@@ -1,4 +1,4 @@
-"""What the start of a training file tells, before a plan has read it all."""
+"""Reads the start of a training file, to estimate its rows and guess its method before planning."""
 
 import json
 from dataclasses import dataclass
@@ -13,19 +13,20 @@ _FIRST_ROW_BYTES = 2**20
 
 @dataclass(frozen=True)
 class Glance:
-    rows: int  # of JSONL, and for a large file judged by its start. 0 for another format
-    made_for: MethodType | None  # where the first row can only be meant for one method
+    rows: int  # JSONL rows, extrapolated for a large file. 0 for other formats
+    made_for: MethodType | None  # set if the first row suits only one method
 
     @classmethod
     def at(cls, path: Path) -> Self:
         with path.open("rb") as file:
             start = file.read(_READ_BYTES).removeprefix(b"\xef\xbb\xbf").lstrip()
             share = path.stat().st_size / max(file.tell(), 1)
-        later = start.count(b"\n{")  # with none, it is one object that may hold any number of rows
+        later = start.count(b"\n{")  # if 0, it is one object that may hold many rows
         rows = round((later + 1) * share) if later and start.startswith(b"{") else 0
         try:
             return cls(rows, _method_of(json.loads(start[:_FIRST_ROW_BYTES].partition(b"\n")[0])))
-        except (ValueError, RecursionError):  # another format, or a fault that the plan will name
+        # another format, or an error that the plan will report
+        except (ValueError, RecursionError):
             return cls(rows, None)
 
 

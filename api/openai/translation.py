@@ -13,7 +13,7 @@ from core.spec.job import JobSpec
 from core.store.tables import Json
 
 GROUP_SIZE = 8
-# Any field beside `messages` is the graders', whatever detection would take it for.
+# Every column but `messages` is for the graders, so stop column detection from using any.
 _ONLY_MESSAGES = {"messages": "messages"} | dict.fromkeys(
     ["completion", "system", "history", "chosen", "rejected", "ranked", "label"], ""
 )
@@ -47,7 +47,10 @@ def method_of(spec: JobSpec) -> MethodType | None:
 
 
 def to_spec(asked: FineTuningRequest, model: str, files: dict[str, Glance]) -> JobSpec:
-    """`tunery` overrides what is left to the service, and may not contradict what was said."""
+    """Returns the job spec for an OpenAI request.
+
+    Its `tunery` field may override the defaults, but may not contradict OpenAI's own fields.
+    """
     own = dict(asked.tunery)
     if isinstance(own.get("algorithm"), str):
         own["algorithm"] = {"name": own["algorithm"]}
@@ -73,7 +76,10 @@ def to_spec(asked: FineTuningRequest, model: str, files: dict[str, Glance]) -> J
 
 
 def _refuse_another_methods_rows(files: dict[str, Glance]) -> None:
-    """Detection would find something to imitate in such a file, where OpenAI refused it."""
+    """Raises if a supervised job's file is made for DPO or reinforcement, as OpenAI did.
+
+    Column detection would otherwise find something in the file to imitate.
+    """
     for field, file in files.items():
         if file.made_for:
             raise TuneryError(
@@ -85,6 +91,7 @@ def _refuse_another_methods_rows(files: dict[str, Glance]) -> None:
 
 
 def their_name(param: str | None) -> str | None:
+    """Returns OpenAI's name for a field of the spec, or its path under `tunery` if it has none."""
     for ours, theirs in _THEIR_NAMES.items():
         if f"{param}.".startswith(f"{ours}."):
             return theirs
@@ -96,7 +103,10 @@ def in_their_terms(error: TuneryError) -> TuneryError:
 
 
 def _defaults(asked: FineTuningRequest, rows: int) -> Json:
-    """OpenAI trained on every row whole, validated on all of a file, and kept three epochs."""
+    """Returns the spec defaults that match OpenAI's service.
+
+    It trained on every row in full, validated on a whole file, and kept three epochs' checkpoints.
+    """
     training = {
         "epochs": _auto_epochs(rows),
         "batch_size": min(max(rows // 100, 1), 32) if rows else 8,
@@ -114,14 +124,14 @@ def _defaults(asked: FineTuningRequest, rows: int) -> Json:
 
 
 def _auto_epochs(rows: int) -> int:
-    """By the rule that OpenAI published: 3, moved towards 100 to 25,000 examples in all."""
+    """Returns epochs by OpenAI's published rule: 3, adjusted towards 100 to 25,000 examples."""
     if 0 < rows * 3 < 100:
         return min(100 // rows, 25)
     return 3 if rows * 3 <= 25_000 else max(25_000 // rows, 1)
 
 
 def _said(asked: FineTuningRequest, model: str) -> Json:
-    """By the spec's field. None is `auto`, or was left out."""
+    """Returns the request's values by spec field. None means `auto` or left out."""
     given = asked.settings
     compute, reinforcement = given.get("compute_multiplier"), asked.method.reinforcement
     return {
@@ -154,7 +164,7 @@ def _nested(path: str, value: Any) -> Json:
 
 
 def _holds(own: Json, path: str) -> bool:
-    """A section that is no object stands in the way of all its fields."""
+    """Returns whether `own` sets this field. A section that is not an object counts for all."""
     section, _, field = path.partition(".")
     if section not in own:
         return False

@@ -1,4 +1,4 @@
-"""Any job and its checkpoints, as OpenAI's clients read them."""
+"""Shows any job and its checkpoints in the form that OpenAI's clients read."""
 
 import math
 from collections.abc import Sequence
@@ -101,7 +101,10 @@ def _method(job: Job, spec: JobSpec, common: Json) -> Json | None:
 
 
 def _integration(wandb: Wandb) -> Json:
-    """The client needs a project, and only a worker knows the operator's default."""
+    """Returns a W&B integration. Its project is "" if the job leaves it to the operator's default.
+
+    The client requires a string there.
+    """
     settings = wandb.model_dump(exclude={"type"}) | {"project": wandb.project or ""}
     return {"type": "wandb", "wandb": settings}
 
@@ -117,7 +120,10 @@ def _error(job: Job) -> FineTuningError | None:
 
 
 def checkpoint_views(tx: Transaction, job: Job) -> list[FineTuningCheckpoint]:
-    """Newest first. Beside those of epochs, one that only served to resume is left out."""
+    """Returns the job's checkpoints, newest first.
+
+    If the job keeps epoch checkpoints, those that only served for resuming are left out.
+    """
     saved = checkpoints.newest_first(tx, job.id)
     if epochs := checkpoints.of_epochs(job, saved):
         chosen = (saved[0].step, checkpoints.result_step(job))

@@ -1,4 +1,4 @@
-"""A job's metrics as columns, thinned so that a long run is quick to draw and keeps its spikes."""
+"""A job's metrics as columns, downsampled so that a long run draws fast and keeps its spikes."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,12 +16,13 @@ _ROWS_AT_ONCE = 4096
 
 
 class Curve(Record):
-    """One measure. The lists are of one length, with an item for each run of `width` steps."""
+    """One measure. The lists have the same length, with an item for each bucket of `width`
+    steps."""
 
     step: list[int]
-    """The last step of the run at which it was measured."""
+    """The last step in the bucket at which it was measured."""
     mean: list[float | None]
-    """The mean of the run's finite values. Null if it has none."""
+    """The mean of the bucket's finite values. Null if it has none."""
     min: list[float | None]
     """The lowest of them."""
     max: list[float | None]
@@ -34,7 +35,7 @@ class Curves(Record):
     object: Literal["curves"] = "curves"
     """The kind of object."""
     width: int
-    """Steps to a point. Runs end at its multiples."""
+    """The steps in each bucket. Buckets end at multiples of it."""
     last_step: int
     """The last step in the range that has been trained; `after` if there is none."""
     revision: str
@@ -69,8 +70,11 @@ def _before_training(tx: Transaction, job: Job) -> Json:
 
 
 def _steps(tx: Transaction, job: Job, after: int, until: int) -> Iterator[tuple[int, Json]]:
-    """In short queries, which hold up no writer. Each gives one text: row by row, requests for
-    several jobs would spend their time handing the interpreter's lock to each other."""
+    """Yields each step with its metrics, in short queries that hold up no writer.
+
+    Each query returns one JSON string. Fetched row by row, concurrent requests for several jobs
+    would spend their time handing the GIL to each other.
+    """
     member = '"' + cast(Metric.step, Text) + '":' + cast(Metric.values, Text)
     of_job = select(func.aggregate_strings(member, ",")).where(Metric.job_id == job.id)
     for start in range(after, until, _ROWS_AT_ONCE):

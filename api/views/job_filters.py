@@ -34,9 +34,11 @@ Search = Annotated[
 def narrowed(
     tx: Transaction, name: str | None, labels: dict[str, str], search: str | None = None
 ) -> Iterator[Any]:
-    """Yields the conditions for these filters.
+    """Yields the SQL conditions for these filters.
 
-    A rare name or label leads to its jobs. A common one is soon met among the newest."""
+    A rare name or label is looked up by index first. A common one is tested job by job, because the
+    newest jobs soon fill a page.
+    """
     for word in (search or "").split():
         yield Job.name.icontains(word, autoescape=True) | Job.id.startswith(word, autoescape=True)
     searches: list[tuple[Select[int], ColumnElement[bool]]] = []
@@ -52,7 +54,10 @@ def narrowed(
 
 
 def labels_in(parameters: list[tuple[str, str]], other_filters: list[str]) -> dict[str, str]:
-    """A misspelt filter is refused: ignored, it would list every job."""
+    """Returns the `metadata[key]` filters among the query parameters.
+
+    An unknown parameter is refused, because ignoring a misspelt filter would list every job.
+    """
     labels = {}
     for parameter, value in parameters:
         if label := re.fullmatch(r"metadata\[(.+)\]", parameter, re.DOTALL):

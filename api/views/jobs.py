@@ -49,7 +49,7 @@ def job_views(tx: Transaction, user: User, jobs: Sequence[Job]) -> list[JobView]
 
 
 def job_view(tx: Transaction, user: User, job_id: str) -> JobView | None:
-    """Returns None if there is no such job that the user may see."""
+    """Returns a job's view, or None if the user can see no such job."""
     rows = tx.connection().execute(_ONE_ROW, as_caller(user, job_id=job_id)).all()
     return _views(tx, user, rows)[0] if rows else None
 
@@ -62,7 +62,10 @@ def _views(tx: Transaction, user: User, rows: Sequence[Any]) -> list[JobView]:
 
 @lru_cache(maxsize=256)
 def _plan(stored: str) -> PlanWithFixes:
-    """Plans are the bulk of a job and seldom change, so views share them. Do not change one."""
+    """Parses a stored plan. The result is cached and shared between views, so do not change it.
+
+    Plans are most of a job's size, and seldom change.
+    """
     return from_stored(PlanWithFixes, json.loads(stored))
 
 

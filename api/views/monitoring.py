@@ -97,7 +97,7 @@ def _devices(tx: Transaction) -> Iterator[Metric]:
 
 
 class Timing:
-    """Labels are routes' names, never paths: those hold ids, and are without number."""
+    """Times each request. It labels by route name, because paths hold ids and so are unbounded."""
 
     def __init__(self, app: ASGIApp, monitoring: Monitoring) -> None:
         self._app, self._requests = app, monitoring.requests

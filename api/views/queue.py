@@ -1,4 +1,4 @@
-"""The queue as people see it. It is worked out once for all who ask at about the same time."""
+"""The queue as users see it. One result is cached for all who ask at about the same time."""
 
 import threading
 import time
@@ -21,7 +21,7 @@ from core.store.tables import Event, User
 
 DEFAULT_ENTRIES = 100
 FRESH_SECONDS = 1.0
-# A queue so long that it is dear to work out takes at most this share of the API's time.
+# A queue that takes over DEAR_SECONDS to compute gets at most TIME_SHARE of the API's time.
 DEAR_SECONDS, TIME_SHARE = 0.1, 0.1
 _REASONS = {
     "starting": "A device is free, and its worker is about to start the job.",
@@ -45,7 +45,7 @@ _ORDER = ["running", "queued", "waiting", "validating", "paused"]
 class _Drawing:
     entries: dict[str, QueueEntry]
     shared: set[str]
-    event: int  # the latest that it takes in
+    event: int  # the number of the latest event that it reflects
     made_at: float
     cost_seconds: float
 
@@ -58,7 +58,8 @@ class QueueView:
         self._latest_event, self._event_read_at = 0, 0.0
 
     def forget(self) -> None:
-        """Call after a commit that may have changed the queue."""
+        """Marks the cached queue as stale. Call it after a commit that may have changed the
+        queue."""
         self._changed_at = time.monotonic()
 
     def page(self, user: User, after: str | None, limit: int) -> Page[QueueEntry]:
@@ -74,7 +75,7 @@ class QueueView:
         return page
 
     def with_positions(self, views: list[JobView]) -> list[JobView]:
-        """Call outside a transaction."""
+        """Fills in each waiting job's `queue` field. Call it outside a transaction."""
         in_line = {view.id: view.status for view in views if view.status in ("queued", "waiting")}
         entries = self._current(statuses=in_line).entries if in_line else {}
         for view in views:
@@ -82,7 +83,7 @@ class QueueView:
             if entry and entry.status == view.status and entry.reason:
                 view.queue = QueuePlace(**{f: getattr(entry, f) for f in QueuePlace.model_fields})
             elif view.status in _ORDER[1:]:
-                # A queued job that the drawing lacks has since started, or has only just come.
+                # The job is not queued in the cached queue: it has just started or just arrived.
                 code = _BY_STATUS.get(view.status) or (
                     "starting" if entry and entry.status == "running" else "behind_others"
                 )
@@ -90,7 +91,7 @@ class QueueView:
         return views
 
     async def latest_event(self) -> int:
-        """Of any job, as of at most a fifth of a second ago."""
+        """Returns the number of the latest event of any job, cached for a fifth of a second."""
         if time.monotonic() - self._event_read_at > 0.2:
             self._event_read_at = time.monotonic()
             self._latest_event = await run_in_threadpool(self._read_latest_event)

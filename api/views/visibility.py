@@ -22,5 +22,5 @@ def as_caller(user: User, **others: Any) -> dict[str, Any]:
 
 
 def visible_status(tx: Transaction, user: User, job_id: str) -> JobStatus | None:
-    """Returns None if there is no such job that the user may see."""
+    """Returns a job's status, or None if the user can see no such job."""
     return tx.connection().scalar(_STATUS, as_caller(user, job_id=job_id))

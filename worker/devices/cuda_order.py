@@ -1,7 +1,7 @@
-"""Which cards the numbers in CUDA_VISIBLE_DEVICES mean.
+"""Finds which GPUs the numbers in CUDA_VISIBLE_DEVICES mean.
 
-nvidia-smi numbers cards by their place on the bus, and CUDA by default puts the fastest first. Only
-CUDA knows its order, and a process that has started CUDA cannot fork, so another process asks.
+nvidia-smi numbers GPUs in bus order, but CUDA by default puts the fastest first. Only CUDA knows
+its order, and a process that has started CUDA cannot fork, so a separate process asks it.
 """
 
 import ctypes

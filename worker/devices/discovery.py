@@ -20,7 +20,7 @@ logger = logging.getLogger("tunery")
 def find_devices(
     asked: str | None, slots: int | None = None, warn: Callable[[str], None] = logger.warning
 ) -> list[Device]:
-    """Returns the devices to work on. `warn` hears of each card that is skipped.
+    """Returns the devices to work on, and calls `warn` for each GPU that is skipped.
 
     `asked` is `cpu`, or GPUs by their UUIDs or their numbers in nvidia-smi. The default is every
     visible GPU, or the CPU if there is none.
@@ -66,12 +66,12 @@ def _devices_of(physical_gpus: list[PhysicalGpu], warn: Callable[[str], None]) -
 
 
 def _in_cudas_order(visible: str, physical_gpus: list[PhysicalGpu]) -> list[str]:
-    """Returns the entries of CUDA_VISIBLE_DEVICES as names that mean the same cards to NVML."""
+    """Returns the entries of CUDA_VISIBLE_DEVICES as names that mean the same GPUs to NVML."""
     names = [name.strip() for name in visible.split(",")]
     is_bus_order = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
     are_alike = (
         len({physical.name for physical in physical_gpus}) == 1
-    )  # then CUDA too goes by the bus
+    )  # then CUDA uses bus order too
     if is_bus_order or are_alike or not any(name.isdecimal() for name in names):
         return names
     ids = [gpu.id for physical in physical_gpus for gpu in physical.devices] + [
@@ -81,7 +81,7 @@ def _in_cudas_order(visible: str, physical_gpus: list[PhysicalGpu]) -> list[str]
 
 
 def _named(name: str, physical_gpus: list[PhysicalGpu]) -> PhysicalGpu:
-    """Returns the card, with only the named instance if the name is a MIG instance's."""
+    """Returns the GPU with this number or UUID. For a MIG name, it has only that instance."""
     for physical in physical_gpus:
         if name == str(physical.number) or (
             name.startswith("GPU-") and physical.uuid.startswith(name)
@@ -101,14 +101,14 @@ def _named(name: str, physical_gpus: list[PhysicalGpu]) -> PhysicalGpu:
 
 
 def _slots(count: int) -> list[Device]:
-    """Each has an equal part of the memory, so that the jobs in all of them fit together."""
+    """Divides the CPU into devices with equal shares of memory, so that their jobs fit together."""
     cpu = _cpu()
     part = {"memory_bytes": cpu.memory_bytes // count}
     return [cpu.model_copy(update=part | {"id": f"cpu-{n}" if n else "cpu"}) for n in range(count)]
 
 
 def threads_for(devices: list[Device]) -> int | None:
-    """Of each job, where slots share the cores."""
+    """Returns the threads for each job if several CPU slots share the cores, and otherwise None."""
     if devices[0].kind != "cpu" or len(devices) == 1:
         return None
     cores = min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity() or [0]))

@@ -34,5 +34,5 @@ def lock_devices(home: Path, devices: list[Device], *, may_share_cpu: bool) -> l
         except OSError as error:
             logger.warning("Cannot tell whether another worker has %s: %s", device.name, error)
             continue
-        fcntl.flock(file, fcntl.LOCK_SH)  # so that a later worker sees each one before it
+        fcntl.flock(file, fcntl.LOCK_SH)  # shared, so that every later worker is warned too
     return held

@@ -1,4 +1,4 @@
-"""What NVIDIA's management library reports of this box's cards. Asking it does not start CUDA."""
+"""Reads this box's GPUs from NVIDIA's management library (NVML), which does not start CUDA."""
 
 import importlib.util
 import re
@@ -13,8 +13,8 @@ import pynvml
 from core.errors import TuneryError
 from core.spec.hardware import Device
 
-# These cards have no memory of their own, and NVML reports none. Nothing but the name tells them
-# from a card whose memory it cannot read.
+# These GPUs have no memory of their own, and NVML reports none. Only the name tells them from a GPU
+# whose memory NVML cannot read.
 _UNIFIED_MEMORY_NAMES = re.compile(r"\b(GB10|Thor|Orin|Spark)\b")
 # The share of unified memory that is left to the system and to the jobs' own processes.
 _HOST_SHARE = 1 / 8
@@ -22,7 +22,7 @@ _HOST_SHARE = 1 / 8
 
 @dataclass
 class PhysicalGpu:
-    """A physical card. It gives one device, one for each MIG instance, or none and a reason."""
+    """A physical GPU. It gives one device, one per MIG instance, or none and a `problem`."""
 
     number: int  # as nvidia-smi shows it
     uuid: str = ""
@@ -63,7 +63,7 @@ def used_bytes(handle: Any, gpu: Device) -> int:
     """Returns how much of the device's memory all programs hold."""
     if gpu.unified_memory:
         return max(gpu.memory_bytes - psutil.virtual_memory().available, 0)
-    # The first version counts what the driver keeps for itself, which the plan allows for.
+    # Version 1 of this call includes the driver's own memory, which the plan already allows for.
     return int(pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2).used)
 
 
@@ -94,7 +94,7 @@ def _physical_gpu(number: int, host_memory_bytes: int) -> PhysicalGpu:
 
 
 def _is_mig(handle: Any) -> bool:
-    with suppress(pynvml.NVMLError):  # most cards have no such mode
+    with suppress(pynvml.NVMLError):  # most GPUs have no MIG mode
         return bool(pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
     return False
 

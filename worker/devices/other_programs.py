@@ -21,7 +21,10 @@ class Neighbours:
             pynvml.nvmlInit()
 
     def held_bytes(self, planned: Mapping[str, int]) -> dict[str, int]:
-        """`planned` is the estimate of this worker's own jobs on each device."""
+        """Returns the bytes that other programs hold on each GPU.
+
+        `planned` is the estimated memory of this worker's own jobs on each device.
+        """
         if not self._gpus:
             return {}
         ours = {process.pid for process in psutil.Process().children(recursive=True)}

@@ -1,4 +1,4 @@
-"""`tunery doctor`: is this box, with this environment, fit to run the service?"""
+"""The process behind `tunery doctor`, which checks that this box can run the service."""
 
 import json
 import os
@@ -19,8 +19,8 @@ Check = Callable[[], Iterable[Finding]]
 
 
 def main() -> None:
-    """Prints JSON, which the command shows."""
-    # Each reads the settings under its own deadline, since that resolves paths.
+    """Runs the checks and prints their results as JSON, for the command to display."""
+    # Each check reads the settings under its own deadline, because resolving a path can hang.
     checks: dict[str, Check] = {
         "settings": check_settings,
         "database": lambda: check_database(usable_settings()),
@@ -37,7 +37,10 @@ def main() -> None:
 
 
 def run_checks(checks: dict[str, Check], seconds: dict[str, int]) -> list[dict[str, Any]]:
-    """All at once, each with a deadline: a dead mount or a wedged driver heeds no timeout."""
+    """Runs the checks in parallel, and returns a row for each finding.
+
+    Each check has a deadline here, because a dead mount or a stuck driver ignores timeouts.
+    """
     found: dict[str, list[Finding]] = {}
 
     def run(name: str) -> None:

@@ -1,4 +1,4 @@
-"""Trying torch on each card, in a process of its own that can be ended if the driver hangs."""
+"""Tries torch on each GPU, in a separate process that can be killed if the driver hangs."""
 
 import importlib.metadata
 import json
@@ -17,7 +17,7 @@ from worker.process.environment import stage_environment
 
 logger = logging.getLogger("tunery")
 SECONDS = 180
-# CUDA's words for a card that another program has filled, or holds in exclusive mode.
+# CUDA's messages for a GPU that another program has filled, or holds in exclusive mode.
 _TAKEN = ("out of memory", "busy or unavailable")
 
 
@@ -33,7 +33,7 @@ class Trial:
 
 
 def try_devices(gpus: list[Device], *, train: bool) -> list[Trial]:
-    """Runs a matrix product on each card, and with `train` also a tiny job."""
+    """Runs a matrix product on each GPU, and with `train` also a tiny job."""
     with ThreadPoolExecutor(len(gpus)) as pool:
         return list(pool.map(lambda gpu: _try_device(gpu, train), gpus))
 
@@ -58,7 +58,7 @@ def usable(devices: list[Device]) -> list[Device]:
 
 
 def how_to_reinstall(gpus: list[Device]) -> str:
-    """Returns a sentence with the command that installs the build of torch for these cards."""
+    """Returns a sentence with the command that installs the build of torch for these GPUs."""
     version = importlib.metadata.version("torch").partition("+")[0]
     try:
         build = torch_build.fitting_build(nvml.driver_versions()[0], [g.capability for g in gpus])

@@ -1,4 +1,4 @@
-"""The inside of a card's trial. It sees one card, and prints the result as a line of JSON."""
+"""The process that tries one GPU. It prints the result as a line of JSON."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""The worker's side of its child processes: starting one, hearing it, and ending it."""
+"""The worker's side of its child processes: starting one, reading its messages, and ending it."""
 
 import json
 import logging
@@ -33,7 +33,7 @@ class ForkServer:
         self, stage: str, task: Any, gpus: list[str], log: Callable[[bytes], None]
     ) -> "Child":
         lifeline, keepers_end = socket.socketpair()
-        # Not a pipe, since the chat process also takes its orders on it.
+        # A socket and not a pipe, because the chat process also receives requests on it.
         messages, messages_in = (end.detach() for end in socket.socketpair())
         output, output_in = os.pipe()
         child = Child(lifeline, messages, output, log)
@@ -95,7 +95,7 @@ class Child:
     def __init__(
         self, lifeline: socket.socket, messages: int, output: int, log: Callable[[bytes], None]
     ) -> None:
-        self.ending: str | None = None  # from the keeper, once the process has ended
+        self.ending: str | None = None  # its exit code or LAPSED, once the keeper reports it
         self.pid: int | None = None  # from the process, in its first line
         self._lifeline, self._messages, self._output, self._log = lifeline, messages, output, log
         self._lines = {messages: Redactor(), output: Redactor()}
@@ -108,12 +108,12 @@ class Child:
         return self.ending is None
 
     def receive(self, seconds: float) -> list[Update | Outcome]:
-        """What has arrived, waiting up to `seconds` for something to."""
+        """Returns the messages that have arrived, waiting up to `seconds` if there are none."""
         return [MESSAGE.validate_json(line) for line in self.receive_lines(seconds)]
 
     def receive_lines(self, seconds: float) -> list[bytes]:
         ready = [key.fd for key, _ in self._selector.select(seconds)]
-        # The keeper speaks last, so the pipes are drained before it is heard.
+        # Read the keeper's report of the exit only once both pipes are drained.
         if ready == [self._lifeline.fileno()]:
             with suppress(OSError):
                 self.ending = self._lifeline.recv(64).decode()
@@ -126,11 +126,12 @@ class Child:
         return lines
 
     def send_line(self, line: bytes) -> None:
-        """To the process itself. Short, so that one which does not read holds up nobody."""
+        """Sends a line to the stage. Keep it short, or a stage that is not reading blocks this."""
         with suppress(OSError):  # it has ended, which `receive` will find
             os.write(self._messages, line + b"\n")
 
     def say(self, word: bytes) -> None:
+        """Sends bytes, such as `BEAT` or `STOP`, to the stage's keeper."""
         with suppress(OSError):  # it has ended, which `receive` will find
             self._lifeline.sendall(word)
 
@@ -140,7 +141,7 @@ class Child:
         return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
 
     def close(self) -> None:
-        """Returns once the process is dead, so that its device is really free."""
+        """Kills the process, and returns once it is dead, so that its device is really free."""
         with suppress(OSError):
             self._lifeline.shutdown(socket.SHUT_WR)
             self._lifeline.settimeout(30)

@@ -8,14 +8,15 @@ _FIXED = {
     "DISABLE_MLFLOW_INTEGRATION": "TRUE",  # or TRL imports MLflow, which takes seconds
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    # Libraries ask at import whether CUDA is there; by NVML, asking does not start it.
+    # Libraries check for CUDA at import. Checking through NVML does not start CUDA.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
 }
-# Freed memory goes back or is reused whole, so that the peak is what the plan estimated.
+# These make freed memory be returned or reused, so that the peak matches the plan's estimate.
 _ALLOCATORS = {
     "PYTORCH_ALLOC_CONF": "expandable_segments:True",
-    # torch aligns its blocks, and glibc's caches keep the offcuts, so that no freed block can
-    # serve the next of its size. Huge pages make it cheap to give memory back and take it again.
+    # torch aligns its blocks, and glibc's caches keep the leftover pieces, so a freed block cannot
+    # serve the next request of its size. Huge pages make it cheap to release memory and take it
+    # again.
     "GLIBC_TUNABLES": ":".join(
         f"glibc.malloc.{setting}" for setting in ("tcache_count=0", "mxfast=0", "hugetlb=1")
     ),

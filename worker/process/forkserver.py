@@ -34,7 +34,7 @@ def serve(control: socket.socket) -> None:
     can_fork = not _cuda_has_started()
     if not can_fork:
         print("An import started CUDA, so each stage must import anew.", file=sys.stderr)
-    gc.freeze()  # a collection in a child would copy every page that it looks at
+    gc.freeze()  # or a child's collection would copy every page that it visits
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it ends when its socket closes
     control.sendall(READY)
@@ -73,7 +73,7 @@ def _keep(lifeline_fd: int, messages: int, log: int, can_fork: bool) -> None:
 
 
 def _kill_orphans() -> None:
-    """Those that left the stage's process group, as torchrun's ranks do."""
+    """Kills the descendants that left the stage's process group, as torchrun's ranks do."""
     while orphans := psutil.Process().children():
         for orphan in orphans:
             with suppress(ProcessLookupError, ChildProcessError):
@@ -91,7 +91,7 @@ def _warm_up() -> None:
 
 
 def _watch(pid: int, lifeline: socket.socket, patience_seconds: float) -> str:
-    """Returns the stage's exit code, or LAPSED."""
+    """Waits for the stage and returns its exit code, or LAPSED if the worker dies or goes quiet."""
     heard_at = time.monotonic()
     while time.monotonic() - heard_at < patience_seconds:
         ended, status = os.waitpid(pid, os.WNOHANG)
@@ -125,7 +125,8 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _exit_after(function: Callable[..., None], *arguments: Any) -> NoReturn:
-    """A forked process must never return into its parent's code."""
+    """Calls the function and exits, as a forked process must never return into its parent's
+    code."""
     try:
         function(*arguments)
     except BaseException:

@@ -1,4 +1,4 @@
-"""Keeping the worker's hub token out of all that its children say."""
+"""Removes the worker's hub token from its children's logs and messages."""
 
 import os
 import re
@@ -7,7 +7,8 @@ _HUB_TOKEN = rb"hf_[A-Za-z0-9]{30,}"  # also one that `hf auth login` stored
 
 
 class Redactor:
-    """Passes on whole lines only, so that a token cannot slip through in two halves."""
+    """Hides tokens in a stream. It passes on only whole lines, so no token gets through in
+    halves."""
 
     def __init__(self) -> None:
         tokens = [

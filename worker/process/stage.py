@@ -1,4 +1,4 @@
-"""The inside of a stage's process: run the stage, and write what it reports as lines of JSON."""
+"""The entry point of a stage's process: it runs the stage, and writes its reports as JSON lines."""
 
 import json
 import os
@@ -43,8 +43,8 @@ def run(request: dict[str, Any], messages: int) -> None:
 
 def _limit(stage: str) -> None:
     with suppress(OSError):
-        # If the box runs out of memory, the kernel should end this and not the service;
-        # and chat before any job.
+        # If the box runs out of memory, the kernel should kill chat first, then a job, and not the
+        # service.
         Path("/proc/self/oom_score_adj").write_text("1000" if stage == "chat" else "500")
         if stage == "chat":
             Path("/proc/self/comm").write_text("tunery-chat")

@@ -13,11 +13,13 @@ from core.store.recovery import Fault
 from worker.devices.discovery import kernel_file
 from worker.process.children import Child
 
-# Between steps a hang may spin, as a stuck collective does, so there only reports count.
+# During training a hang may keep the processor busy, as a stuck collective does, so only reported
+# steps count. A stage may be silent for this many times its longest step, plus
+# TUNERY_STALL_SECONDS.
 LONGEST_GAPS = 10
-# Elsewhere a stage may be silent for long, but then it computes, reads or writes.
+# Outside training a stage may be silent for long, as long as it computes, reads or writes.
 BUSY_CORES, BUSY_BYTES_PER_SECOND = 0.01, 1000
-# A checkpoint can take many steps' time. A stage that moves this much is writing or hashing one.
+# A checkpoint can take as long as many steps. A stage with this much I/O is writing or hashing one.
 SAVING_BYTES_PER_SECOND = 20_000
 # While a stage waits for a flush its own counters stand still, and the kernel's disk writes go on.
 FLUSHING_BYTES_PER_SECOND = 2**20
@@ -41,6 +43,7 @@ class Vitals:
         self._reported_at = self._busy_at = now
 
     def stall(self) -> Fault | None:
+        """Returns a fault if the stage seems to hang, and otherwise None."""
         now = time.monotonic()
         if now - self._looked_at >= self._stall_seconds / 4:
             self._look(now)
@@ -58,7 +61,8 @@ class Vitals:
         return Fault("stalled", f"The job's process {what}, and was ended.", fix)
 
     def worry(self) -> str | None:
-        """Once, for a stage that is busy and says nothing: it may be right to."""
+        """Returns a warning, only once, if a busy stage has long been silent. That may be
+        harmless."""
         if self._has_worried or self._silence < 2 * self._stall_seconds:
             return None
         self._has_worried = True
@@ -76,7 +80,7 @@ class Vitals:
 
     def _look(self, now: float) -> None:
         work, passed = _work_of(self._child.pid), now - self._looked_at
-        # Not only more: a helper process that has ended takes its counts with it.
+        # A drop counts as activity too: a helper process that ends takes its counters with it.
         seconds, size = (abs(new - old) for new, old in zip(work, self._work, strict=True))
         if seconds > BUSY_CORES * passed or size > BUSY_BYTES_PER_SECOND * passed:
             self._busy_at = now
@@ -90,7 +94,8 @@ class Vitals:
 
 
 def _work_of(pid: int | None) -> tuple[float, int]:
-    """The processor seconds and the bytes moved so far, of a process and all below it."""
+    """Returns the processor seconds and the bytes of I/O so far, of a process and its
+    descendants."""
     seconds, size = 0.0, 0
     for process in _with_descendants(pid):
         with suppress(psutil.Error, AttributeError, ValueError):  # not every system counts I/O
@@ -124,7 +129,7 @@ def _written_to_disks() -> int:
 
 
 def oom_kills() -> int:
-    """How many processes the kernel has killed for memory: in this control group, if it says."""
+    """Returns the kernel's count of out-of-memory kills: this cgroup's, or else the whole box's."""
     own = re.search(r"^0::(.*)", kernel_file("/proc/self/cgroup"), re.MULTILINE)
     for path in (f"/sys/fs/cgroup{own[1] if own else ''}/memory.events", "/proc/vmstat"):
         if count := re.search(r"^oom_kill (\d+)", kernel_file(path), re.MULTILINE):

@@ -1,5 +1,5 @@
-"""Trackers are fed from SQL by the API, so none of them can touch a job or its devices.
+"""Sends jobs' metrics from SQL to trackers. The API does this, so no tracker can harm a job.
 
-`feeder` runs in a thread for each run, and talks through `child` to a `process` of its own, which
-holds the tracker's library: one `*_run` module each.
+`feeder` runs in one thread per run. Through `child` it talks to a separate `process`, which loads
+the tracker's library. Each tracker has a `*_run` module.
 """

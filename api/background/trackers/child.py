@@ -1,4 +1,4 @@
-"""The API's end of a tracker's process, which may crash or hang at any point."""
+"""The API's side of a tracker's process, which may crash or hang at any point."""
 
 import os
 import socket
@@ -27,15 +27,15 @@ _DEFAULTS = {
 
 
 class TrackerFailed(Exception):
-    """Its text is fit for the job's owner to read."""
+    """A tracker failed. The message is safe to show to the job's owner."""
 
 
 class TrackerProcess:
-    """`meanwhile` is called several times a second during every wait."""
+    """A child process for one tracker run. It calls `meanwhile` several times a second in waits."""
 
     def __init__(self, meanwhile: Callable[[], None], seconds: float = ANSWER_SECONDS) -> None:
         self._meanwhile, self._seconds = meanwhile, seconds
-        # Compose passes a variable that is not set as an empty one, which the libraries misread.
+        # Docker Compose passes unset variables as empty ones, which the libraries misread.
         given = {k: v for k, v in os.environ.items() if v and not k.startswith(SERVICE_VARIABLES)}
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(_TICK_SECONDS)

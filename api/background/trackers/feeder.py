@@ -1,4 +1,4 @@
-"""Giving one tracker one attempt of a job, from where it was left."""
+"""Sends one attempt of a job to one tracker, starting from where the feed last stopped."""
 
 import time
 from contextlib import suppress
@@ -45,13 +45,13 @@ class _Feeder:
         attempt, answer = self._open(child)
         while True:
             with self._database.read() as tx:
-                job = feeds.job_of(tx, self._feed)  # first, so that its last points are not missed
+                job = feeds.job_of(tx, self._feed)  # read first, or its last points could be missed
                 points = feeds.points_after(tx, job.id, answer.position)
             if points:
                 answer = child.ask(Log(points=points))
                 with self._database.write() as tx:
                     feeds.advance(tx, self._feed, answer.position)
-            # The next attempt opens the run anew, since its spec may have changed.
+            # The next attempt reopens the run, because the job's spec may have changed.
             is_over = job.status != "running" or job.attempt != attempt
             if is_over and not points:
                 break

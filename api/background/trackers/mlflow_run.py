@@ -1,4 +1,4 @@
-"""MLflow. The run is found by a tag, so that it is made once wherever this process is killed."""
+"""Logs a job to MLflow. The run is found by a tag, so a killed process never creates a second."""
 
 import os
 import re
@@ -30,7 +30,7 @@ class MlflowRun(Run):
         tags |= {"tunery.job_id": job.job_id, "mlflow.user": job.owner}
         run = found[0] if found else self._client.create_run(experiment, None, tags, job.name)
         self._id, self.position = run.info.run_id, job.position if found else Position()
-        # A batch may have arrived, whole or in part, with no word of it getting back.
+        # Part or all of a batch may have arrived unacknowledged. Do not log those steps twice.
         self._last_steps = {metric.key: metric.step for metric in run.to_proto().data.metrics}
         self._locate(experiment)
         self._client.update_run(self._id, "RUNNING")
@@ -58,7 +58,10 @@ class MlflowRun(Run):
             self.path = uri.path.removeprefix("/" if uri.scheme == "sqlite" else "")
 
     def _describe(self, spec: dict[str, Any], stored: dict[str, str]) -> None:
-        """A parameter cannot change, as the spec does after running out of memory. A tag can."""
+        """Logs the spec as parameters, and values that have changed since as `changed.*` tags.
+
+        MLflow's parameters cannot change, but a spec does after the job runs out of memory.
+        """
         given = {_key(name): str(value)[:_LONGEST_VALUE] for name, value in flatten(spec).items()}
         params = [Param(name, value) for name, value in given.items() if name not in stored]
         changed = {f"changed.{k}": v for k, v in given.items() if stored.get(k, v) != v}
@@ -88,5 +91,8 @@ class MlflowRun(Run):
 
 
 def _key(name: str) -> str:
-    """As MLflow allows it. Its file store cannot hold both `reward` and `reward/exact`."""
+    """Returns a name that MLflow accepts.
+
+    Slashes become dots, because its file store cannot hold both `reward` and `reward/exact`.
+    """
     return re.sub(r"[^\w.\- ]|^\.", "_", name.replace("/", "."))[:250]

@@ -1,4 +1,4 @@
-"""A process that holds one run of one tracker, and does as the API asks over a socket."""
+"""A process that holds one run of one tracker, and serves the API's requests over a socket."""
 
 import os
 import queue
@@ -21,7 +21,7 @@ _GRACE_SECONDS = 10
 def main() -> None:
     os.nice(5)
     connection = socket.socket(fileno=int(sys.argv[1]))
-    connection.set_inheritable(False)  # or a library's own process would hide the end of this one
+    connection.set_inheritable(False)  # or the library's children would keep it open after a crash
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(
         target=_listen, args=(connection.makefile("rb"), requests), daemon=True
@@ -41,7 +41,7 @@ def main() -> None:
 
 
 def _listen(lines: BinaryIO, requests: queue.SimpleQueue[bytes]) -> None:
-    """When the API is gone, this process follows, even if the library hangs."""
+    """Queues the API's requests. Once the API is gone it kills this process, even if it hangs."""
     with suppress(ConnectionError):
         for line in lines:
             requests.put(line)

@@ -6,7 +6,10 @@ from core.protocol.trackers import Close, Point, Position
 
 
 class Run(ABC):
-    """Made from an `Open`. It sets `position` back if the tracker has less than was stored."""
+    """One job's run in one tracker, constructed from an `Open` request.
+
+    The constructor moves `position` back if the tracker has received less than SQL recorded.
+    """
 
     position: Position
     url: str | None = None
@@ -19,4 +22,4 @@ class Run(ABC):
     def close(self, ending: Close) -> None: ...
 
     def abandon(self) -> None:  # noqa: B027
-        """The API is gone. For a library that holds back what it was given."""
+        """Called when the API is gone. Override it if the library buffers what it is given."""

@@ -1,4 +1,4 @@
-"""A job's spec and result as the flat names and values that trackers show in tables."""
+"""Flattens a job's spec and result into the names and values that trackers show in tables."""
 
 import json
 from typing import Any
@@ -7,7 +7,7 @@ _FIGURES = ("verdict", "decided_by", "held_out", "perplexity", "general_text", "
 
 
 def summary_of(status: str, error: dict[str, Any] | None, report: Any) -> dict[str, float | str]:
-    """Without the report's answers, which are the user's data."""
+    """Returns a job's status, error and main figures. Completions are user data, so stay out."""
     figures = {name: report.get(name) for name in _FIGURES} if report else None
     summary = flatten({"status": status, "error": error, "report": figures})
     return {name: value for name, value in summary.items() if value is not None}

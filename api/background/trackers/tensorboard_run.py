@@ -1,4 +1,4 @@
-"""TensorBoard: one event file a job. What lies past its stored length is written again."""
+"""Logs a job to one TensorBoard event file. Bytes past the recorded length are rewritten."""
 
 import json
 import os
@@ -48,7 +48,7 @@ class TensorboardRun(Run):
         self._write(Event(step=step, summary=Summary(value=scalars)))
 
     def _write_text(self, tag: str, content: object) -> None:
-        """As a block of code, since TensorBoard would render users' text as Markdown."""
+        """Writes JSON as a code block, because TensorBoard would render users' text as Markdown."""
         text = textwrap.indent(json.dumps(content, indent=2, ensure_ascii=False), "    ")
         self._write(Event(step=self.position.training, summary=text_pb(tag, text)))
 

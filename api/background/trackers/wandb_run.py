@@ -1,4 +1,4 @@
-"""Weights & Biases. The run's id is the job's, so every attempt resumes one run."""
+"""Logs a job to Weights & Biases. The run has the job's id, so every attempt resumes one run."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,7 @@ from core.spec.trackers import Wandb
 
 _WAIT_SECONDS = 120
 _POSITION = "tunery_position/"
-# The machine, code and console of this process are not the job's.
+# W&B must not record this process's machine, code or console: the job runs elsewhere.
 _NOTHING_OF_THIS_PROCESS = {
     "console": "off",
     "disable_git": True,
@@ -42,7 +42,7 @@ class WandbRun(Run):
             dir=os.environ.get("WANDB_DIR", job.folder),
             settings=_NOTHING_OF_THIS_PROCESS | waits,
         )
-        # W&B's own step may only rise, and the held-out measure of step 0 may come last.
+        # Use our own step axis: W&B's may only rise, and step 0's held-out measure may come last.
         self._run.define_metric("*", step_metric="step")
         self._run.define_metric(f"{_POSITION}*", hidden=True)
         if self._run.offline:
@@ -55,7 +55,10 @@ class WandbRun(Run):
                 del self._run.summary[name]
 
     def _position_on_the_server(self) -> Position:
-        """`log` only queues a row, so the rows themselves say how many have arrived."""
+        """Returns the last steps that W&B has received.
+
+        `log` only queues a row, so each row carries its position, which is read back here.
+        """
         steps = {name: self._run.summary.get(_POSITION + name) for name in get_args(Series)}
         return Position(**{name: step for name, step in steps.items() if step is not None})
 

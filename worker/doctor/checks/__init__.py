@@ -1,4 +1,4 @@
-"""What `tunery doctor` looks at. A check changes nothing, and needs no part of the service up."""
+"""The checks of `tunery doctor`. None changes anything or needs the service to be running."""
 
 from dataclasses import dataclass
 from typing import Literal

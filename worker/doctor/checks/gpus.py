@@ -43,14 +43,18 @@ def judge(
     errors: list[str | None],
     reinstall: str = "Install the build of torch for this driver and these cards.",
 ) -> Iterator[Finding]:
-    """`driver_cuda` is NVML's number, 12040 for 12.4; `cuda` is the version of torch's build."""
+    """Yields findings on the driver, the torch build and each GPU, given the trials' `errors`.
+
+    `driver_cuda` is NVML's number, such as 12040 for 12.4. `cuda` is torch's CUDA version.
+    """
     offered = f"Driver {driver} serves CUDA {driver_cuda // 1000}.{driver_cuda % 1000 // 10}"
     if cuda is None:
         detail = f"{offered}, but torch is not a CUDA build, or does not start: {errors[0]}."
         yield Finding("fail", detail, reinstall)
         return
     versions = f"{offered}, and torch is built for {cuda}."
-    # The trial has the last word: a compatibility package lets an old driver serve a new build.
+    # Versions matter only if a trial failed: a compatibility package lets an old driver run a newer
+    # build.
     if any(errors) and int(cuda.partition(".")[0]) > driver_cuda // 1000:
         yield Finding("fail", versions, reinstall)
         return

@@ -1,4 +1,4 @@
-"""The database and the broker. Neither is opened as the service does, which would make files."""
+"""Checks the database and the broker. It opens them its own way, so as to create no files."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,7 +42,7 @@ def _sqlite(file: Path, *, is_default: bool) -> Finding:
         return Finding("fail", f"There is no folder {file.parent}.", "Make it.")
     if not file.exists():
         return Finding("ok", f"SQLite at {file} will be made at the first start.")
-    # With no log beside it the file is whole, and reading it this way makes none.
+    # Without a journal the file is complete, and opening it as immutable creates no journal.
     has_log = any(Path(f"{file}-{log}").exists() for log in ("wal", "journal"))
     options = {"uri": "true"} | ({"mode": "ro"} if has_log else {"immutable": "1"})
     url = URL.create("sqlite", database=f"file:{quote(str(file))}", query=options)
@@ -89,7 +89,7 @@ def check_broker(settings: Settings) -> Iterator[Finding]:
 
 
 def _connect(broker: str) -> str:
-    if broker.startswith("sqla+"):  # kombu would not connect until it made its tables
+    if broker.startswith("sqla+"):  # kombu would connect only to create its tables
         with create_engine(broker.removeprefix("sqla+"), poolclass=NullPool).connect() as to:
             return f"{to.engine.name} at {to.engine.url.host}"
     waits = {"socket_timeout": _SECONDS, "socket_connect_timeout": _SECONDS}

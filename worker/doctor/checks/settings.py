@@ -17,7 +17,7 @@ _READ_ELSEWHERE = ("URL", "API_KEY", "LISTEN")  # by clients, and by the compose
 
 
 def usable_settings() -> Settings:
-    """A bad value gives way to its default, so that the other checks can run."""
+    """Returns the settings with each bad value replaced by its default, so other checks can run."""
     fields = Settings.model_fields
     return Settings(**{n: fields[n].get_default(call_default_factory=True) for n in _bad_values()})
 
@@ -45,7 +45,7 @@ def _unknown_names() -> Iterator[Finding]:
     for variable in sorted(os.environ):
         name = variable.upper().removeprefix(_PREFIX)
         if variable.upper().startswith(_PREFIX) and name not in known:
-            # Without the prefix, which would make any two names look alike.
+            # Compare without the prefix, which would make any two names look alike.
             nearest = did_you_mean(name, known).strip().replace("'", f"'{_PREFIX}", 1)
             fix = nearest or "Unset it. docs/guides/deployment.md lists the settings."
             yield Finding("warn", f"{variable} is no setting, and is ignored.", fix)
@@ -60,7 +60,7 @@ def _missing_roots(settings: Settings) -> Iterator[Finding]:
 
 
 def check_trackers() -> Iterator[Finding]:
-    """An extra that nobody has asked for is no fault."""
+    """Reports on each tracker. One that is not installed fails only if it has been configured."""
     for kind in get_args(TrackerType):
         step = trackers.missing_step(kind)
         if step is None:

@@ -1,4 +1,4 @@
-"""TUNERY_HOME: who may write it, how much room it has, and who may read its secrets."""
+"""Checks TUNERY_HOME: whether it is writable, its free space, and who may read its secrets."""
 
 import os
 import shlex
@@ -41,7 +41,8 @@ def check_folder(folder: Path, variable: str, inside: tuple[str, ...] = ()) -> F
 
 
 def why_not_writable(path: Path) -> str | None:
-    """Asks the kernel, since to try would leave a trace."""
+    """Returns why the path cannot be written, or None. It makes no trial write, to leave no
+    trace."""
     nearest = _nearest(path)
     if nearest != path and not nearest.is_dir():
         return f"{path} cannot be made, since {nearest} is not a folder."
