@@ -54,7 +54,7 @@ _SECTIONS: dict[str, list[base.Command | typer.Typer]] = {
 
 
 class _InSections(TyperGroup):
-    """Typer draws its panels only with rich, which --help must not wait for."""
+    """Lists the commands in sections. Typer's own panels need rich, which would slow --help."""
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         for title, members in _SECTIONS.items():
@@ -102,7 +102,8 @@ def _prepare_streams() -> None:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # closed, as by `2>&-`
             setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
-    # The locale may not suit a user's text. The service refuses what could not be decoded.
+    # The locale may not fit a user's text. Undecodable input is passed on for the service to
+    # refuse.
     for stream, errors in ((sys.stdin, "surrogateescape"), (sys.stdout, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors=errors)
@@ -114,7 +115,7 @@ def main() -> None:
         sys.exit(app(prog_name="tunery", standalone_mode=False))
     except typer.Abort:
         base.fail(TuneryError("Aborted.", code="aborted"))
-    except typer.TyperException as error:  # the arguments, which may hold --json, were not read
+    except typer.TyperException as error:  # parsing failed, so look for --json by hand
         output.is_json = "--json" in sys.argv
         base.emit_error(base.UsageError(error.format_message()))
         error.show()  # type: ignore[attr-defined]

@@ -54,15 +54,16 @@ Messages = str | Sequence[Mapping[str, Any]]
 
 
 class Client(SweepMethods, PredictionMethods):
-    """A Tunery service. Wherever a job is asked for, its id will do.
+    """A client of a Tunery service. Any method that takes a job also takes its id.
 
     `url` and `api_key` default to TUNERY_URL and TUNERY_API_KEY, then to what `tunery login` has
-    stored, then to the service on this box. `timeout` bounds the silence within one request.
-    Once the service has answered, an outage of up to `retry_seconds` is sat out.
+    stored, then to the service on this box. `timeout` is the longest silence within one request.
+    Once the service has been reached, requests are retried through an outage of up to
+    `retry_seconds`.
     """
 
     def plan(self, spec: Spec) -> Plan:
-        """What a job would train on. Local data files are uploaded; nothing is queued."""
+        """Returns what a job would train on. It uploads local data files, but queues nothing."""
         answer = self._transport.call(
             "POST", "/plans", json=self._uploaded(spec), timeout=UNHURRIED
         )
@@ -85,8 +86,11 @@ class Client(SweepMethods, PredictionMethods):
         return PlanEntry(**self._transport.call("POST", route("plans", plan_id, "cancel")))
 
     def submit(self, spec: Spec, *, idempotency_key: str | None = None) -> Job:
-        """Uploads local data files, and queues one job, however many answers are lost. With a key
-        of the caller's own, that also holds across runs of the program."""
+        """Uploads local data files and submits a job.
+
+        Retries never create a second job. With your own `idempotency_key`, neither does running the
+        program again.
+        """
         headers = idempotency_header(idempotency_key)
         spec = self._uploaded(spec)
         return Job(**self._transport.call("POST", "/jobs", json=spec, headers=headers))
@@ -131,13 +135,13 @@ class Client(SweepMethods, PredictionMethods):
         name: str | None = None,
         metadata: Mapping[str, str] | None = None,
     ) -> Iterator[Job]:
-        """Newest first. Pages are fetched as they are needed."""
+        """Lists jobs, newest first. Pages are fetched as they are needed."""
         labels = {f"metadata[{key}]": value for key, value in (metadata or {}).items()}
         items = self.pages("/jobs", status=status, owner=owner, name=name, **labels)
         return (Job(**item) for item in items)
 
     def watch(self, job: Job | str, *, timeout: float | None = None) -> Iterator[Job]:
-        """The job twice a second, up to the first time that it has ended."""
+        """Yields the job twice a second, until it has ended."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         with waiting_until(max(deadline, time.monotonic() + FIRST_CONTACT_SECONDS), job):
             now = self.job(job)
@@ -161,8 +165,11 @@ class Client(SweepMethods, PredictionMethods):
     def events(
         self, job: Job | str, *, after: str | None = None, follow: bool = False
     ) -> Iterator[Event]:
-        """Oldest first. With `follow`, as they happen until the job ends: a stream that breaks
-        goes on after its last event, so that each comes once."""
+        """Lists a job's events, oldest first.
+
+        With `follow`, it yields them as they happen until the job ends. A broken stream resumes
+        after its last event, so each comes once.
+        """
         path, outage = _of(job, "events"), Outage(self._transport)
         while follow and not self.job(job).has_ended:
             headers = {"Accept": "text/event-stream"} | ({"Last-Event-ID": after} if after else {})
@@ -172,22 +179,22 @@ class Client(SweepMethods, PredictionMethods):
                     for event in map(Event.model_validate_json, sent_events(answer)):
                         after = event.id
                         yield event
-                time.sleep(0.1)  # an API that is stopping also closes its streams in good order
+                time.sleep(0.1)  # a stopping API also closes its streams without an error
             except TuneryError as error:
                 outage.sit_out(error)
         yield from (Event(**item) for item in self.pages(path, after=after, limit=1000))
 
     def metrics(self, job: Job | str, *, after: int = 0) -> list[Metric]:
-        """One for each optimizer step after that one."""
+        """Returns the metrics of each optimizer step after step `after`."""
         items = self.pages(_of(job, "metrics"), "step", after=after, limit=10_000)
         return [Metric(**item) for item in items]
 
     def logs(self, job: Job | str) -> str:
-        """What the job's processes have printed so far."""
+        """Returns what the job's processes have printed so far."""
         return self._log_from(job, 0).decode(errors="replace")
 
     def follow_logs(self, job: Job | str) -> Iterator[str]:
-        """The log from its start, in pieces, until the job ends."""
+        """Yields the log from its start, in pieces, until the job ends."""
         decoder, size = codecs.getincrementaldecoder("utf-8")(errors="replace"), 0
         for now in self.watch(job):
             more = self._log_from(job, size)
@@ -199,7 +206,7 @@ class Client(SweepMethods, PredictionMethods):
         return Report(**self.request("GET", _of(job, "report")))
 
     def pause(self, job: Job | str) -> Job:
-        """A running job first saves its step; until then it is `running`, with `stopping` set."""
+        """Pauses a job. Until it has saved a checkpoint, it stays `running` with `stopping` set."""
         return Job(**self._transport.call("POST", _of(job, "pause")))
 
     def cancel(self, job: Job | str) -> Job:
@@ -235,7 +242,8 @@ class Client(SweepMethods, PredictionMethods):
         return [Artifact(**item) for item in self.pages(_of(job, "artifacts"), "name")]
 
     def artifact(self, job: Job | str, name: str | None = None) -> Artifact:
-        """By default `merged`, or else `adapter` or `predictions`, if the job made only that."""
+        """Returns one artifact: by default the first there is of merged, adapter and
+        predictions."""
         made = {artifact.name: artifact for artifact in self.artifacts(job)}
         for wanted in [name] if name else ["merged", "adapter", "predictions"]:
             if wanted in made:
@@ -254,8 +262,11 @@ class Client(SweepMethods, PredictionMethods):
         overwrite: bool = False,
         on_progress: OnProgress | None = None,
     ) -> Path:
-        """Puts an artifact's files into a folder, each checked by its SHA-256. Called again, it
-        goes on where it stopped. A file there with other content is refused, unless `overwrite`."""
+        """Downloads an artifact's files into a folder, and checks each by its SHA-256.
+
+        Called again, it resumes where it stopped. It raises if a file there has other content,
+        unless `overwrite` is set.
+        """
         found = self.artifact(job, artifact)
         downloads.check_no_other_model(Path(to), found.files)
         base = _of(job, "artifacts", found.name)
@@ -267,14 +278,14 @@ class Client(SweepMethods, PredictionMethods):
         return Path(to)
 
     def chat(self, model: Job | str, messages: Messages, **settings: Any) -> ChatCompletion:
-        """`settings` are those of OpenAI's chat route, such as `temperature` and `max_tokens`."""
+        """Returns a chat completion. `settings` are OpenAI's, such as `temperature`."""
         request = _chat_request(model, messages, settings)
         return ChatCompletion(**self._transport.call("POST", "/chat/completions", **request))
 
     def stream_chat(
         self, model: Job | str, messages: Messages, **settings: Any
     ) -> Iterator[ChatPiece]:
-        """The answer as it is written. One that breaks off raises, and is not begun again."""
+        """Yields a completion as it is generated. A broken stream raises, and is not retried."""
         request = _chat_request(model, messages, settings | {"stream": True})
         with ExitStack() as stack:
             ask = partial(self._transport.open, "POST", "/chat/completions", **request)
@@ -290,7 +301,7 @@ class Client(SweepMethods, PredictionMethods):
         raise Unreachable("The answer broke off. Ask again.", was_sent=True)
 
     def queue(self) -> list[QueueEntry]:
-        """Everyone's unfinished jobs."""
+        """Returns everyone's unfinished jobs."""
         return [QueueEntry(**item) for item in self.pages("/queue", limit=10_000)]
 
     def _control(self, job: Job | str, action: str, took_effect: Callable[[Job, Job], bool]) -> Job:

@@ -58,11 +58,12 @@ class BaseClient:
         name: str | None = None,
         on_progress: OnProgress | None = None,
     ) -> File:
-        """Stores a file, or bytes. If the caller has stored the same bytes, that is the result."""
+        """Uploads a file or bytes. If you have already uploaded the same bytes, returns that
+        file."""
         return uploads.upload(self._transport, source, name, on_progress)
 
     def files(self) -> Iterator[File]:
-        """Newest first."""
+        """Lists files, newest first."""
         return (File(**item) for item in self.pages("/files"))
 
     def file(self, file_id: str) -> File:
@@ -81,20 +82,22 @@ class BaseClient:
         self._delete(route("files", file_id))
 
     def request(self, method: str, path: str, **request: Any) -> Any:
-        """The JSON of any route under /v1; `request` goes to httpx. After a lost answer, only GET
-        and PATCH are sent again."""
+        """Calls any route under /v1, and returns its JSON. Keyword arguments go to httpx.
+
+        If a response is lost, only GET and PATCH requests are sent again.
+        """
         if method.upper() in ("GET", "PATCH"):
             return self._transport.call(method, path, **request)
         return self._transport.once(lambda: self._transport.send(method, path, **request))
 
     def pages(self, path: str, cursor: str = "id", /, **filters: Any) -> Iterator[dict[str, Any]]:
-        """Every item of any list under /v1. Each may be deleted as it comes."""
+        """Yields every item of any list under /v1. It is safe to delete each as it comes."""
         asked = {"limit": 100} | {key: value for key, value in filters.items() if value is not None}
         page = self.request("GET", path, params=asked)
         while page["has_more"]:
             *others, last = page["data"]
             yield from others
-            # Asked for now, while the item that it follows is still there.
+            # Fetch the next page first, because the caller may delete the item that is its cursor.
             page = self.request("GET", path, params=asked | {"after": last[cursor]})
             yield last
         yield from page["data"]
@@ -110,7 +113,7 @@ class BaseClient:
                 return True
             return None
 
-        self.request("GET", path)  # a wrong id must not pass for one that was deleted
+        self.request("GET", path)  # so that a wrong id raises, and does not look deleted
         self._transport.once(lambda: self._transport.send("DELETE", path), is_gone)
 
 

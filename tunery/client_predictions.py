@@ -51,7 +51,7 @@ class PredictionMethods(BaseClient):
         return path
 
     def _save_csv(self, job: Job | str, path: Path) -> None:
-        """Gives the file its name only once it is whole."""
+        """Downloads the CSV under a temporary name, and renames it once it is complete."""
         source = _of(job, "artifacts", PREDICTIONS, "predictions.csv")
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f"{downloads.PARTIAL}-{uuid.uuid4().hex}")

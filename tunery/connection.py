@@ -1,4 +1,4 @@
-"""Which service to call, and with which key."""
+"""Finds which service to call, and with which key."""
 
 import json
 import os
@@ -26,7 +26,11 @@ class Connection:
     may_move: bool = False
 
     def current_url(self) -> str:
-        """Asked before each request: once an API has stopped, anyone may take its port."""
+        """Returns the URL for the next request.
+
+        With a home's admin key, it first checks that the API is still live: once it has stopped,
+        another program may have its port.
+        """
         if self.home is None or self.url in (live := live_urls(self.home)):
             return self.url
         if not (live and self.may_move):
@@ -38,7 +42,7 @@ class Connection:
 def find_connection(url: str | None = None, key: str | None = None) -> Connection:
     named, hint = named_url() if url is None else url, _url_hint(url)
     url = find_url(named)
-    if key is not None:  # an empty one must not give way to the admin's
+    if key is not None:  # an empty key is an error, and must not fall back to the admin's
         return Connection(url, _checked_key(key, GIVEN), GIVEN, hint)
     key, source = os.environ.get("TUNERY_API_KEY"), "TUNERY_API_KEY"
     if not key:
@@ -59,7 +63,7 @@ def _url_hint(given: str | None) -> str:
 
 
 def find_url(url: str | None = None) -> str:
-    url = named_url() if url is None else url  # an empty one is a slip, and is refused
+    url = named_url() if url is None else url  # an empty URL is a mistake, and is refused
     return next(iter(live_urls(home())), DEFAULT_URL) if url is None else _checked_url(url)
 
 
@@ -76,7 +80,7 @@ def is_loopback(url: str) -> bool:
 
 
 def live_urls(folder: Path) -> list[str]:
-    """An API holds a lock on the record of its address for as long as it lives."""
+    """Returns the URLs of a home's live APIs on this host. Each locks its address file."""
     found = []
     for path in _records(folder):
         import fcntl  # here, since a client may run on Windows
@@ -104,8 +108,8 @@ def _as_admin(url: str, hint: str, *, may_move: bool) -> Connection:
     for recorded in live:
         if key and url.replace("//localhost:", "//127.0.0.1:") == recorded:
             return Connection(recorded, _checked_key(key, source), source, hint, folder, may_move)
-    # Under Docker Compose the API leaves no record here, and an earlier `serve` may have left one.
-    # And TUNERY_URL may name a proxy in front of the live one.
+    # Trust TUNERY_URL in two cases. Under Docker Compose the API leaves no record here, though an
+    # earlier `serve` may have. And TUNERY_URL may name a proxy in front of the live API.
     is_named = url == _plain(os.environ.get("TUNERY_URL", ""))
     is_paired = is_named and (source == "TUNERY_ADMIN_KEY" or bool(live))
     if key and is_loopback(url) and (is_paired or not live):
@@ -144,7 +148,7 @@ def _plain(url: str) -> str:
 
 
 def _checked_key(key: str, source: str) -> str:
-    """httpx would refuse such a header with an error that quotes the key."""
+    """Returns the key, or raises if it cannot be a header. httpx's own error would quote it."""
     if not ((key := key.strip()) and key.isascii() and key.isprintable()):
         message = f"The key from {source} is empty, or has characters that no key has."
         raise AuthenticationError(message, code="invalid_api_key")

@@ -1,4 +1,4 @@
-"""Downloading files so that each is whole and checked before it has its name."""
+"""Downloads files, and gives each its final name only once it is complete and checked."""
 
 import hashlib
 import os
@@ -30,7 +30,8 @@ class Wanted:
 
     @property
     def partial_name(self) -> str:
-        """Other content under the same name never continues this one's bytes."""
+        """The name of the partial file. It depends on the hash, so only the same content resumes
+        it."""
         return hashlib.sha256(f"{self.sha256} {self.name}".encode()).hexdigest()
 
 
@@ -58,7 +59,7 @@ def download(
         for file, part in parts.items():
             _fetch_checked(transport, file, part, report)
             done += file.bytes
-        # Only now, so that a folder with a config and half of its weights is never seen.
+        # Rename only now, so that the folder never has a config with half of its weights.
         _check_names_are_free(missing, folder, overwrite)
         for file, part in parts.items():
             (folder / file.name).parent.mkdir(parents=True, exist_ok=True)
@@ -66,7 +67,8 @@ def download(
 
 
 def check_no_other_model(folder: Path, files: list[ArtifactFile]) -> None:
-    """A stale adapter or index would be loaded in place of the new model, or on top of it."""
+    """Raises if the folder has another model's files, which could be loaded with or for this
+    one."""
     there = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
     if stale := sorted(filter(_MODEL_FILES.fullmatch, there - {file.name for file in files})):
         raise TuneryError(
@@ -77,7 +79,7 @@ def check_no_other_model(folder: Path, files: list[ArtifactFile]) -> None:
 
 
 def holds(folder: Path, files: list[ArtifactFile]) -> bool:
-    """Whether the folder can be read, and has these very files."""
+    """Returns whether the folder can be read, and has these files with this content."""
     try:
         return all(_is_whole(_inside(folder, file.name), file) for file in files)
     except PermissionError:
@@ -126,7 +128,7 @@ def _staging(folder: Path) -> Iterator[Path]:
     try:
         with FileLock(staging / "lock", timeout=0):
             yield staging
-            with suppress(OSError):  # another download's parts may wait there
+            with suppress(OSError):  # another download's partial files may be there
                 (staging / "lock").unlink()
                 staging.rmdir()
     except Timeout:

@@ -9,9 +9,12 @@ if TYPE_CHECKING:
 
 
 class TuneryError(Exception):
-    """`code` is a stable word for programs, `param` the field at fault, and `status` the HTTP
-    status, if the service answered with one. `fixes` are the settings that the message proposes,
-    each with a `field` and a `value`."""
+    """The base of the client's errors.
+
+    `code` is a stable word for programs, `param` the field at fault, and `status` the HTTP status,
+    if there was a response. `fixes` are the settings that the message proposes, each with a `field`
+    and a `value`.
+    """
 
     fixes: Sequence[dict[str, Any]] = ()
 
@@ -30,7 +33,7 @@ class TuneryError(Exception):
 
 
 class Unreachable(TuneryError):
-    """No whole answer came, however often it was safe to ask."""
+    """No complete response came, even after all the retries that were safe."""
 
     def __init__(self, message: str, *, code: str = "unreachable", was_sent: bool = False) -> None:
         super().__init__(message, code=code)
@@ -38,10 +41,10 @@ class Unreachable(TuneryError):
 
 
 class APIError(TuneryError):
-    """The service answered with an error."""
+    """The service responded with an error."""
 
     retry_after: float | None = None
-    """The seconds after which the service says that it may go better."""
+    """The seconds that the service says to wait before retrying."""
 
 
 class InvalidRequestError(APIError):
@@ -80,7 +83,7 @@ class JobCancelled(TuneryError):
 
 
 class WaitTimeout(TuneryError):
-    """The time to wait is over. The job goes on."""
+    """The wait timed out. The job itself goes on."""
 
     def __init__(self, job: "Job") -> None:
         message = f"The time to wait is over, and {job.id} is still {job.status}."

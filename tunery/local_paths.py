@@ -14,7 +14,7 @@ MODEL_FIELDS = ("model", "base_model", "algorithm.baseline")
 
 
 def anchored(spec: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """A copy as plain JSON, in which local paths are absolute, counted from `folder`."""
+    """Returns a copy of the spec as plain JSON, with local paths resolved against `folder`."""
     try:
         copy: dict[str, Any] = json.loads(json.dumps(spec, default=_plain, allow_nan=False))
     except (TypeError, ValueError, RecursionError) as error:
@@ -25,7 +25,7 @@ def anchored(spec: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def with_uploads(spec: Mapping[str, Any], upload: Callable[[Path], str]) -> dict[str, Any]:
-    """A copy with file ids in place of local data files."""
+    """Uploads the spec's local data files, and returns a copy with their ids in place of paths."""
 
     def uploaded(field: str, name: str) -> str:
         if is_file_id(name):
@@ -45,7 +45,10 @@ def with_uploads(spec: Mapping[str, Any], upload: Callable[[Path], str]) -> dict
 
 
 def model_name(name: str, folder: Path) -> str:
-    """As in transformers, a model's folder goes before a hub id of the same spelling."""
+    """Returns the absolute path if the name is a local folder, and otherwise the name.
+
+    As in transformers, a model's folder wins over a hub id of the same spelling.
+    """
     path = folder / os.path.expanduser(name)  # noqa: PTH111 (Path's raises for an unknown user)
     is_model = any(os.access(path / f, os.F_OK) for f in ("config.json", "adapter_config.json"))
     is_relative = name.startswith(("./", "../", "~")) or (is_model and not name.startswith("/"))

@@ -11,7 +11,10 @@ STARTUP_SECONDS = 15
 
 
 def run_together(commands: dict[str, list[str]]) -> int:
-    """Keeps each command running until a signal; a second kills them. Returns the exit code."""
+    """Runs the commands, and restarts any that ends, until a signal. Returns the exit code.
+
+    The first signal asks them to stop, and a second kills them.
+    """
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup
@@ -40,7 +43,7 @@ def run_together(commands: dict[str, list[str]]) -> int:
 
 
 def _start(command: list[str]) -> subprocess.Popen[bytes]:
-    # In a session of its own, a child hears of Ctrl-C once, from here.
+    # In its own session a child misses the terminal's Ctrl-C, and so is signalled only once, by us.
     return subprocess.Popen(command, start_new_session=True, preexec_fn=_stop_with_parent)
 
 

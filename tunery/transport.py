@@ -23,10 +23,10 @@ from tunery.types import Job
 
 T = TypeVar("T")
 log = logging.getLogger("tunery.client")
-# A service that has never answered is more likely misnamed than restarting.
+# A service that has never responded more likely has a wrong URL than is restarting.
 FIRST_CONTACT_SECONDS = 2
 LONGEST_PAUSE_SECONDS = 5
-# For a plan or a chat, whose wait the service bounds: it may include a model's download.
+# For plans and chat, which may wait for a model's download. The service has its own limits.
 UNHURRIED = httpx.Timeout(3600, connect=10)
 _ERRORS: dict[int, type[APIError]] = {
     **dict.fromkeys([400, 413, 422], errors.InvalidRequestError),
@@ -40,7 +40,7 @@ _deadline = ContextVar("deadline", default=math.inf)
 
 @contextmanager
 def waiting_until(deadline: float, job: Job | str) -> Iterator[None]:
-    """Within it, neither an outage nor a silent service holds a wait past its deadline."""
+    """Makes the requests in the block give up at the deadline, even in an outage or a hang."""
     before = _deadline.set(deadline)
     try:
         yield
@@ -68,7 +68,7 @@ class Transport:
 
     @contextmanager
     def open(self, method: str, path: str, **request: Any) -> Iterator[httpx.Response]:
-        """One try, whose body is still to be read."""
+        """Sends a request once, and yields the response with its body unread."""
         url = self.connection.current_url()
         if "json" in request:  # as ASCII, so that the service can name a lone surrogate's field
             request["content"] = json.dumps(request.pop("json"))
@@ -94,7 +94,7 @@ class Transport:
             raise Unreachable(message, was_sent=was_sent) from error
 
     def send(self, method: str, path: str, **request: Any) -> Any:
-        """One try, and its JSON."""
+        """Sends a request once, and returns its JSON."""
         with self.open(method, path, **request) as answer:
             with suppress(ValueError):
                 if isinstance(found := json.loads(answer.read()), dict):
@@ -102,7 +102,7 @@ class Transport:
             raise _not_tunery(answer, self.connection)
 
     def call(self, method: str, path: str, **request: Any) -> Any:
-        """For a request that does no harm if it arrives twice."""
+        """Sends a request with retries. Use it only for one that is safe to receive twice."""
         return self.retrying(lambda: self.send(method, path, **request))
 
     def retrying(self, attempt: Callable[[], T]) -> T:
@@ -114,8 +114,11 @@ class Transport:
                 outage.sit_out(error)
 
     def once(self, act: Callable[[], T], outcome: Callable[[], T | None] | None = None) -> T:
-        """For a request that must not take effect twice. After a lost answer, `outcome` looks for
-        its effect; without one, the request is repeated only if it never left."""
+        """Calls `act` with retries, for a request that must not take effect twice.
+
+        After a lost response, `outcome` checks whether it took effect. Without `outcome`, the
+        request is repeated only if it was never sent.
+        """
         outage, is_in_doubt = Outage(self), False
         while True:
             try:
@@ -125,7 +128,7 @@ class Transport:
                 if is_in_doubt and outcome is None:
                     error.message += " The request may have been carried out: look, then repeat it."
                     raise
-                # A conflict may be with the first try, which was still on its way.
+                # A conflict may be with the first try, which arrived late.
                 is_refused = isinstance(error, ConflictError | NotFoundError)
                 if not is_refused:
                     outage.sit_out(error)
@@ -152,7 +155,7 @@ class Outage:
         self._tries = count()
 
     def sit_out(self, error: TuneryError) -> None:
-        """Pauses, or raises the error if it will not pass or has lasted too long."""
+        """Waits before the next try. Raises the error if it is permanent or has lasted too long."""
         now, tries = time.monotonic(), next(self._tries)
         self._began = self._began or now
         left = min(self._began + self._transport.patience, _deadline.get()) - now
@@ -166,7 +169,7 @@ class Outage:
 
 
 def route(*parts: str) -> str:
-    """Ids stay within their part of the path, whatever they hold."""
+    """Returns a URL path from parts, escaped so that no id can reach another route."""
     for part in parts:
         if part in ("", ".", ".."):
             raise NotFoundError(f"'{part}' is not an id.", code="not_found")

@@ -1,4 +1,4 @@
-"""Uploading bytes once."""
+"""Uploads a file, unless the service already has the same bytes."""
 
 import hashlib
 import io
@@ -14,7 +14,7 @@ from tunery.transport import Transport
 from tunery.types import File
 
 OnProgress = Callable[[int, int], None]
-"""Gets the bytes done, and the bytes in all."""
+"""Called with the bytes done and the total bytes."""
 Source = str | os.PathLike[str] | bytes
 
 
@@ -39,7 +39,7 @@ def upload(
 
 
 def _stored(transport: Transport, sha256: str) -> File | None:
-    """Only the caller's own: someone else could delete theirs."""
+    """Returns the caller's own upload with this hash, if any. Another user might delete theirs."""
     asked = {"sha256": sha256, "purpose": "fine-tune", "limit": 100}
     listed = transport.call("GET", "/files", params=asked)["data"]
     same = [File(**file) for file in listed if file["sha256"] == sha256]
@@ -65,8 +65,10 @@ def _opened(source: Source) -> Iterator[io.BufferedIOBase]:
 
 
 class _Counted:
-    """A file that says how far it has been read. It keeps to the size that it had at first, which
-    the request has stated."""
+    """Wraps a file to report how far it has been read.
+
+    It reads only the file's original size, because the request has already stated that.
+    """
 
     def __init__(self, file: io.BufferedIOBase, on_progress: OnProgress | None) -> None:
         self._file, self._on_progress = file, on_progress

@@ -37,7 +37,7 @@ CheckpointId = Annotated[str, Path(description="The checkpoint's id.")]
 def list_checkpoints(
     job_id: JobId, service: TheService, user: Caller, after: After = None, limit: LongLimit = 100
 ) -> Page[CheckpointView]:
-    """The checkpoints that are kept, by step."""
+    """List the checkpoints that are kept, in step order."""
     of_job = Checkpoint.job_id == job_id
     with service.database.read() as tx:
         job = find(tx, user, Job, job_id)
@@ -54,7 +54,7 @@ def tag_checkpoint(
     service: TheService,
     user: Caller,
 ) -> CheckpointView:
-    """Tag a checkpoint, so that `training.keep_checkpoints` and expiry spare it."""
+    """Tag a checkpoint, so that neither `training.keep_checkpoints` nor expiry removes it."""
     with service.database.write() as tx:
         job = find_own(tx, user, Job, job_id)
         checkpoint = _checkpoint(tx, job, checkpoint_id)
@@ -88,7 +88,7 @@ def list_artifacts(
     after: Annotated[str | None, Query(description="The last name of the page before.")] = None,
     limit: LongLimit = 100,
 ) -> Page[ArtifactView]:
-    """The exports, which appear when the job succeeds, and then the checkpoints."""
+    """List the exports, which appear when the job succeeds, and then the checkpoints."""
     artifacts = _artifacts(service, user, job_id)
     if after is not None and after not in artifacts:
         raise _missing("artifact", after, list(artifacts))
@@ -104,7 +104,7 @@ def list_artifacts(
 def download_artifact(
     job_id: JobId, name: Name, request: Request, service: TheService, user: Caller
 ) -> StreamingResponse:
-    """A tar that unpacks into one folder of this name. `Range` works."""
+    """Download an artifact as a tar that unpacks into one folder of this name. `Range` works."""
     artifact = whole_artifact(service, user, job_id, name)
     sizes = {file.name: file.bytes for file in artifact.files}
     parts = downloads.tar_parts(Folder(artifact.path), name, sizes, artifact.created_at)
@@ -123,7 +123,7 @@ def download_artifact_file(
     service: TheService,
     user: Caller,
 ) -> FileResponse:
-    """One file of an artifact. `Range` works."""
+    """Download one file of an artifact. `Range` works."""
     artifact = whole_artifact(service, user, job_id, name)
     names = [entry.name for entry in artifact.files]
     if file not in names:
@@ -142,7 +142,7 @@ def _artifacts(service: Service, user: User, job_id: str) -> dict[str, ArtifactV
 
 
 def whole_artifact(service: Service, user: User, job_id: str, name: str) -> ArtifactView:
-    """Returns an artifact. One that lacks a file is refused here, before any byte is sent."""
+    """Returns an artifact. Raises if a file is missing or has changed size, before any is sent."""
     artifacts = _artifacts(service, user, job_id)
     if name not in artifacts:
         raise _missing("artifact", name, list(artifacts))
@@ -167,7 +167,7 @@ def _artifact_view(service: Service, row: Artifact | Checkpoint) -> ArtifactView
     return ArtifactView(
         name=row.name,
         path=str(service.storage.home / row.path),
-        bytes=manifest.total_bytes,  # what counts as stored, which the manifest does not
+        bytes=manifest.total_bytes,  # the stored size, which leaves out the manifest
         files=[ArtifactFile(name=name, **dict(file)) for name, file in files.items()],
         created_at=int(row.created_at),
     )

@@ -51,8 +51,8 @@ _STATUS = {"limit_reached": 429, "model_not_found": 404, "out_of_memory": 500}
 async def create_chat_completion(
     asked: Annotated[ChatRequest, Body(examples=[_HELLO])], relay: TheRelay
 ) -> Any:
-    """Answer a conversation with a base model, a job or a checkpoint, as OpenAI's route does. With
-    no memory to spare beside the jobs: 503, with `Retry-After`."""
+    """Complete a conversation with a base model, a job or a checkpoint, as OpenAI's route does. If
+    jobs leave too little memory for it, the response is a 503 with `Retry-After`."""
     head = {"id": relay.id, "created": int(time.time()), "model": asked.model}
     try:
         await relay.ask(asked)
@@ -74,7 +74,7 @@ async def create_chat_completion(
 
 @router.post("/scores", response_model=Scores)
 async def score_replies(asked: ScoreRequest, relay: TheRelay) -> Any:
-    """Score replies to one prompt with a reward model. It is run, and refused, as chat is."""
+    """Score completions of one prompt with a reward model. It runs and fails as chat does."""
     try:
         await relay.ask(asked)
         replies = relay.replies()
@@ -93,8 +93,8 @@ async def score_replies(asked: ScoreRequest, relay: TheRelay) -> Any:
 def list_models(
     service: TheService, user: Caller, after: After = None, limit: LongLimit = 10_000
 ) -> Page[ModelView]:
-    """Base models that jobs have named or that lie in `TUNERY_MODEL_ROOTS`; then, of the newest
-    1,000 jobs that the caller can see, those that have succeeded, and all their checkpoints."""
+    """List the base models that jobs have named or that are in `TUNERY_MODEL_ROOTS`. Then, from the
+    newest 1,000 jobs that the caller can see, list the succeeded jobs and all checkpoints."""
     return by_id(_models(service, user), after, limit)
 
 
@@ -104,7 +104,7 @@ def get_model(
     service: TheService,
     user: Caller,
 ) -> Any:
-    """One model of that list, or an older job or checkpoint."""
+    """Get one model from that list, or an older job or checkpoint."""
     try:
         with service.database.read() as tx:
             named = aliases.resolve(tx, user, model)
@@ -135,7 +135,10 @@ def _models(service: Service, user: User, named: str | None = None) -> list[Mode
 
 
 async def _fingerprint(replies: Replies) -> str:
-    """Waits until the model is loaded, so that most faults still get their own status."""
+    """Waits until the model is loaded, and returns its fingerprint.
+
+    No response has started by then, so most errors still get their own HTTP status.
+    """
     while not isinstance(reply := await anext(replies), Began):
         pass
     return reply.fingerprint
@@ -173,7 +176,7 @@ async def _events(asked: ChatRequest, head: Json, replies: Replies) -> AsyncIter
                 yield chunk(_delta(asked, reply))
             elif isinstance(reply, Done) and getattr(asked.stream_options, "include_usage", False):
                 yield chunk(usage=_usage(reply).model_dump())
-    except Exception as error:  # a stream that just ended would pass for a whole answer
+    except Exception as error:  # a stream that simply ended would look like a whole completion
         yield format_sse_event(data_str=bytes(_refusal(known_error(error)).body).decode())
         if not isinstance(error, TuneryError):
             raise
@@ -198,7 +201,10 @@ def _usage(done: Done) -> Usage:
 
 
 def _refusal(error: TuneryError) -> JSONResponse:
-    """The `openai` client tries again after any 5xx, unless it is told not to."""
+    """Returns an error response that says whether to retry, and when.
+
+    The `openai` client retries after any 5xx unless it is told not to.
+    """
     seconds = error.seconds if isinstance(error, TryLater) else _RETRY_SECONDS.get(error.code)
     if seconds:
         return error_response(error, _STATUS.get(error.code, 503), {"Retry-After": str(seconds)})

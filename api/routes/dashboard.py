@@ -11,7 +11,7 @@ from core.spec.algorithms import JOB_KINDS
 
 router = APIRouter(include_in_schema=False)
 _FOLDER = Path(__file__).parents[1] / "dashboard"
-# `mimetypes` would follow the machine's own tables, and a browser refuses a module of a wrong type.
+# `mimetypes` depends on the machine's own tables, and browsers refuse a module of the wrong type.
 _TYPES = {
     ".html": "text/html",
     ".js": "text/javascript",
@@ -67,7 +67,7 @@ def _names() -> set[str]:
 
 
 def _served(content: bytes, suffix: str, request: Request) -> Response:
-    """Returns a file with its hash as its ETag: an upgrade may keep a file's size and time."""
+    """Returns a file with its hash as the ETag, as an upgrade may keep a file's size and time."""
     headers = _HEADERS | {"ETag": f'"{hashlib.sha256(content).hexdigest()[:32]}"'}
     if headers["ETag"] in request.headers.get("if-none-match", ""):
         return Response(status_code=304, headers=headers)

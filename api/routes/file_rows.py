@@ -1,4 +1,4 @@
-"""A look at the rows of an uploaded file."""
+"""Shows the rows of an uploaded file."""
 
 import asyncio
 import json
@@ -63,8 +63,8 @@ class FileRows(Record):
 async def show_rows(
     file_id: FileId, wanted: Annotated[RowsWanted, Query()], service: TheService, user: Caller
 ) -> FileRows:
-    """A file's columns and first rows, for choosing `data.columns`; or the rows on given lines,
-    such as those that a plan leaves out."""
+    """Show a file's columns and first rows, for choosing `data.columns`. Or show the rows on given
+    lines, such as those that a plan leaves out."""
 
     def locate() -> Path:
         with service.database.read() as tx:
@@ -79,7 +79,7 @@ async def show_rows(
 
 
 def _read(path: Path, wanted: RowsWanted) -> Any:
-    """Reads in another process, so that a large or damaged file cannot hold up the API."""
+    """Reads the rows in another process, so that a large or damaged file cannot block the API."""
     data = wanted.model_dump(exclude={"limit", "line"})
     asked = {"path": str(path), "data": data, "lines": wanted.line, "limit": wanted.limit}
     try:

@@ -46,7 +46,8 @@ _FORM = {
     },
 )
 async def upload_file(request: Request, service: TheService, user: Caller) -> FileView:
-    """Store JSONL, JSON, CSV, TSV, Parquet, xlsx or plain text, gzipped or not. A plan reads it."""
+    """Upload JSONL, JSON, CSV, TSV, Parquet, xlsx or text, gzipped or not. A plan checks its
+    rows."""
     file_id = new_id("file")
     staged = service.storage.file(file_id).with_suffix(f".{user.id}.partial")
     stated = int(request.headers.get("content-length", 0))
@@ -65,7 +66,7 @@ async def upload_file(request: Request, service: TheService, user: Caller) -> Fi
 
 
 def _check_room(service: Service, user: User, own_name: str, size: int) -> int:
-    """Refuses an upload that has outgrown the user's room. Returns the size to check again at."""
+    """Raises if an upload exceeds the user's storage limit. Returns the size to check again at."""
     with service.database.read() as tx:
         room = usage.room_left(tx, user)
         if room is None:
@@ -109,8 +110,8 @@ def list_files(
     ] = None,
     order: Annotated[Literal["asc", "desc"], Query(description="`asc` is oldest first.")] = "desc",
 ) -> Page[FileView]:
-    """The caller's own and the team's shared files, newest first. With the purpose
-    `fine-tune-results`, the result files of jobs follow any uploads, up to 100 a page."""
+    """List the caller's own and the team's shared files, newest first. With the purpose
+    `fine-tune-results`, jobs' result files follow any uploads, up to 100 a page."""
     query = select(File)
     if purpose is not None:
         query = query.where(File.purpose == purpose)
@@ -132,7 +133,7 @@ def list_files(
 
 @router.get("/{file_id}")
 def get_file(file_id: FileId, service: TheService, user: Caller) -> FileView:
-    """One file's record."""
+    """Get one file's details."""
     with service.database.read() as tx:
         if job := results.job_of(tx, user, file_id):
             return results.view(tx, job)
@@ -147,7 +148,7 @@ def download_file(
     user: Caller,
     plain: Annotated[bool, Query(description="Send a result file as CSV, not in base64.")] = False,
 ) -> Response:
-    """The bytes as they were uploaded, or a job's result file. `Range` works."""
+    """Download the bytes as they were uploaded, or a job's result file. `Range` works."""
     with service.database.read() as tx:
         if job := results.job_of(tx, user, file_id):
             sent = results.content(tx, job, is_plain=plain)
@@ -171,7 +172,7 @@ def change_file(file_id: FileId, change: FileChange, service: TheService, user: 
 
 @router.get("/{file_id}/usage")
 def get_file_usage(file_id: FileId, service: TheService, user: Caller) -> FileUsage:
-    """What deleting the file would cost, to ask before doing so."""
+    """Show which jobs used a file, and what they would lose if it were deleted."""
     with service.database.read() as tx:
         file = find(tx, user, File, file_id)
         return FileUsage(id=file_id, warning=deleting.file_warning(tx, user, file))
@@ -179,7 +180,7 @@ def get_file_usage(file_id: FileId, service: TheService, user: Caller) -> FileUs
 
 @router.delete("/{file_id}", response_model_exclude_none=True)
 def delete_file(file_id: FileId, service: TheService, user: Caller) -> DeletedFile:
-    """Jobs that are already planned keep their own copy of the tokens, and go on."""
+    """Delete a file. Jobs that are already planned have their own copy of the tokens, and go on."""
     with service.database.write() as tx:
         results.refuse_change(tx, user, file_id)
         file = find_own(tx, user, File, file_id)

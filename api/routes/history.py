@@ -61,8 +61,8 @@ def list_events(
         str | None, Header(pattern=_EVENT_ID, description="Where a stream that broke goes on.")
     ] = None,
 ) -> Page[EventView] | EventSourceResponse:
-    """Oldest first. With `stream=true` or `Accept: text/event-stream`, each event is sent as it
-    happens, and the stream closes when the job ends."""
+    """List a job's events, oldest first. With `stream=true` or `Accept: text/event-stream`, each
+    event is sent as it happens, and the stream closes when the job ends."""
     with service.database.read() as tx:
         find(tx, user, Job, job_id)
     after = last_event_id or after
@@ -94,7 +94,7 @@ async def _follow(
     sent_at, checked_at, seen = time.monotonic(), time.monotonic(), None
     while not request.app.state.is_stopping():
         is_due = time.monotonic() - checked_at > RECHECK_SECONDS
-        # Most of the time nothing has happened to any job, which all streams learn by one query.
+        # Usually no job has a new event. All streams share one query to find that out.
         latest = await request.app.state.queue_view.latest_event()
         if latest == seen and not is_due:
             await asyncio.sleep(POLL_SECONDS)
@@ -125,8 +125,8 @@ def list_metrics(
     after: AfterStep = 0,
     limit: LongLimit = DEFAULT_METRICS,
 ) -> Page[MetricView]:
-    """One item for each optimizer step, from step 1. The held-out loss before training is in the
-    events and the report."""
+    """List the metrics of each optimizer step, from step 1. The held-out loss before training is in
+    the events and the report."""
     with service.database.read() as tx:
         find(tx, user, Job, job_id)
         return metrics_page(tx, job_id, after, limit)
@@ -144,9 +144,9 @@ def get_curves(
         int, Query(ge=1, le=2**31, description="Steps to a point; doubled until `points` suffice.")
     ] = 1,
 ) -> Curves:
-    """The metrics as columns, for drawing. Each point has the mean, the lowest and the highest
-    value of a run of steps, so no spike is lost. To follow a job, ask again with the same `width`
-    from the start of the last run, and for everything when `revision` changes."""
+    """Get the metrics as columns, for drawing. Each point has the mean, the lowest and the highest
+    value of a bucket of steps, so no spike is lost. To follow a job, ask again with the same
+    `width` from the start of the last bucket. When `revision` changes, ask for everything."""
     with service.database.read() as tx:
         job = find(tx, user, Job, job_id)
         return read_curves(tx, job, after=after, until=until, points=points, width=width)
@@ -161,7 +161,7 @@ def list_samples(
     step: Annotated[int | None, Query(ge=1, le=2**31, description="Only this step's.")] = None,
     limit: Limit = 100,
 ) -> Page[SampleView]:
-    """Some of the completions that RL sampled, with each grader's score, oldest first."""
+    """List some of the completions that RL sampled, with each grader's score, oldest first."""
     query = select(Sample).where(Sample.job_id == job_id).order_by(Sample.step, Sample.number)
     if after:
         last = tuple(map(int, after.split("-")[1:]))
@@ -183,7 +183,7 @@ def _sample_view(row: Sample) -> SampleView:
 def get_logs(
     job_id: JobId, request: Request, service: TheService, user: Caller
 ) -> StreamingResponse:
-    """What the job's processes have printed so far. `Range: bytes=-4096` gives the end."""
+    """Get what the job's processes have printed so far. `Range: bytes=-4096` gives the end."""
     with service.database.read() as tx:
         path = service.storage.log(find(tx, user, Job, job_id).id)
     parts: list[downloads.Part] = [(path, path.stat().st_size)] if path.exists() else []

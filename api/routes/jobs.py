@@ -44,8 +44,8 @@ def submit_job(
     notify: Notify,
     idempotency_key: IdempotencyKey = None,
 ) -> JobView:
-    """Store a job and answer at once. A worker then plans it against the model and all of the
-    data; it fails with the cause, or queues."""
+    """Submit a job. The response comes at once. A worker then plans the job against the model and
+    all of the data, and it either joins the queue or fails with the cause."""
     with service.database.write() as tx:
         views = job_views(tx, user, [jobs.submit(tx, user, spec, idempotency_key)])
     notify()
@@ -65,7 +65,7 @@ def list_jobs(
     name: Annotated[str | None, Query(description="Only jobs with exactly this name.")] = None,
     search: Search = None,
 ) -> Page[JobView]:
-    """The caller's own and the team's shared jobs, newest first."""
+    """List the caller's own and the team's shared jobs, newest first."""
     labels = labels_in(request.query_params.multi_items(), _FILTERS)
     query = select(Job)
     if owner is not None:
@@ -80,7 +80,7 @@ def list_jobs(
 
 @router.get("/{job_id}")
 def get_job(job_id: JobId, service: TheService, user: Caller, queue_view: TheQueue) -> JobView:
-    """One job, with its status, progress, place in the queue and plan."""
+    """Get one job, with its status, progress, position in the queue and plan."""
     with service.database.read() as tx:
         views = job_views(tx, user, [find(tx, user, Job, job_id)])
     return queue_view.with_positions(views)[0]
@@ -120,8 +120,8 @@ def cancel_job(control: Control) -> JobView:
 
 @router.post("/{job_id}/pause")
 def pause_job(control: Control) -> JobView:
-    """Hold a job in any state. A running job first saves its step; until then it is `running`,
-    with `stopping` set."""
+    """Pause a job that has not ended. A running job first saves a checkpoint; until then it is
+    `running`, with `stopping` set."""
     return control(states.pause)
 
 
@@ -139,8 +139,8 @@ def retry_job(control: Control) -> JobView:
 
 @router.delete("/{job_id}")
 def delete_job(job_id: JobId, service: TheService, user: Caller) -> Deleted:
-    """Delete a job that has ended, with its checkpoints and artifacts. Refused while another job
-    starts from it or grades by it."""
+    """Delete a job that has ended, with its checkpoints and artifacts. This is refused while
+    another job starts from it or uses it as a grader."""
     with service.database.write() as tx:
         jobs.delete_job(tx, service.storage, find_own(tx, user, Job, job_id))
     return Deleted(id=job_id, object="job")
@@ -148,8 +148,8 @@ def delete_job(job_id: JobId, service: TheService, user: Caller) -> Deleted:
 
 @router.get("/{job_id}/report")
 def get_report(job_id: JobId, service: TheService, user: Caller) -> Report:
-    """The verdict, each held-out figure before and after with its interval, answers side by side,
-    and the check of each export."""
+    """Get a job's report: the verdict, each held-out figure before and after with its interval,
+    completions side by side, and the check of each export."""
     with service.database.read() as tx:
         job = find(tx, user, Job, job_id)
     if job.report is None:
@@ -169,7 +169,7 @@ def evaluate_job(
     idempotency_key: IdempotencyKey = None,
 ) -> JobView:
     """Run a job's evaluation again, on the same held-out rows and against the same starting model.
-    The answer is a new job, which gets its own report."""
+    The response is a new job, which gets its own report."""
     with service.database.write() as tx:
         job = find(tx, user, Job, job_id)
         again = jobs.evaluate_again(tx, user, job, changes or Reevaluation(), idempotency_key)

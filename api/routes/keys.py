@@ -17,7 +17,7 @@ router = APIRouter(prefix="/keys", tags=["Team"])
 
 @router.post("")
 def create_key(new: NewKey, response: Response, service: TheService, caller: Caller) -> CreatedKey:
-    """Make a key. Its secret is in this answer, and never again."""
+    """Create a key. Its secret is in this response, and is never shown again."""
     with service.database.write() as tx:
         key, secret = people.add_key(tx, people.find_user(tx, caller, new.user, "user"), new.name)
     response.headers["Cache-Control"] = "no-store"
@@ -32,7 +32,7 @@ def list_keys(
     limit: Limit = 100,
     user: Annotated[str | None, Query(description="Only this user's, by name or id.")] = None,
 ) -> Page[KeyView]:
-    """Newest first. An admin sees everyone's; others see their own."""
+    """List keys, newest first. An admin sees everyone's; others see their own."""
     query = select(ApiKey).order_by(ApiKey.created_at.desc(), ApiKey.id)
     with service.database.read() as tx:
         if user is not None or not caller.is_admin:

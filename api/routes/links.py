@@ -22,7 +22,7 @@ class NewLink(Section):
     )
 
     path: str = Field(max_length=2000, pattern=DOWNLOADS)
-    """The route of an artifact, of one of its files, of a log or of an upload's content."""
+    """The URL path of an artifact, one of its files, a log or an upload's content."""
     expires_in: int = Field(600, ge=1, le=3600)
     """Seconds within which the download must begin, or resume."""
 
@@ -42,8 +42,9 @@ class Link(Record):
 def create_link(
     new: NewLink, request: Request, response: Response, service: TheService, _: Caller
 ) -> Link:
-    """A URL that GETs one path as the caller, with no `Authorization` header: for a browser, or
-    for `wget` on another box. Whether the caller may read that path is decided when it is used."""
+    """Create a URL that downloads one path as the caller, with no `Authorization` header: for a
+    browser, or for `wget` on another box. Whether the caller may read that path is decided when the
+    link is used."""
     with service.database.read() as tx:
         key = key_of(tx, request.state.key)
     path, expires_at = unquote(new.path), int(tx.now) + new.expires_in

@@ -1,4 +1,4 @@
-"""Light work that a worker does while the caller waits: a plan, a model's modules, a grading."""
+"""Light work that a worker does while the caller waits: planning, listing modules, and grading."""
 
 import asyncio
 import time
@@ -46,8 +46,8 @@ async def make_plan(
     request: Request, spec: SpecBody, service: TheService, user: Caller, notify: Notify
 ) -> Any:
     """Read all of the data with the model's tokenizer, and say what a job with this spec would
-    train on (200) or why it cannot run (422). Loads no weights and queues no job. Hanging up
-    before the answer cancels the plan."""
+    train on (200) or why it cannot run (422). It loads no weights and queues no job. Closing the
+    connection before the response cancels the plan."""
     require_trackers(spec.trackers)
     plan_id = await run_in_threadpool(_request, service, user, "plan", spec.as_submitted())
     notify()
@@ -62,8 +62,8 @@ def list_plans(
     limit: Limit = 20,
     unfinished: Annotated[bool, Query(description="Only those that wait or run.")] = False,
 ) -> Page[PlanEntry]:
-    """The caller's requests for plans, modules and gradings of the last day, and the plans of their
-    jobs that are not yet made, newest first. An admin sees everyone's."""
+    """List the caller's requests for plans, modules and grader trials from the last day, and their
+    jobs' unfinished plans, newest first. An admin sees everyone's."""
     is_open = PlanRequest.status.in_(OPEN)
     is_listed = is_open if unfinished else is_open | PlanRequest.job_id.is_(None)
     newest_first = _ENTRIES.order_by(PlanRequest.created_at.desc(), PlanRequest.id)
@@ -100,7 +100,8 @@ def _entry(row: Any) -> PlanEntry:
     responses=_NOT_YET,
 )
 def get_plan(plan_id: PlanId, service: TheService, user: Caller) -> Any:
-    """The answer that a request for a plan, modules or a grading did not wait for. Kept a day."""
+    """Get the result of a request for a plan, modules or a grader trial that returned 202. Results
+    are kept for a day."""
     return _answer(_read(service, user, plan_id))
 
 
@@ -115,7 +116,7 @@ async def list_modules(
     user: Caller,
     notify: Notify,
 ) -> Any:
-    """A model's modules, for choosing `lora.targets` and `lora.modules_to_save`."""
+    """List a model's modules, for choosing `lora.targets` and `lora.modules_to_save`."""
     plan_id = await run_in_threadpool(_request, service, user, "modules", {"model": model})
     notify()
     return await _wait(request, service, user, plan_id)
@@ -125,8 +126,8 @@ async def list_modules(
 async def try_graders(
     request: Request, trial: TrialBody, service: TheService, user: Caller, notify: Notify
 ) -> Any:
-    """Score one sample answer as an RL job would. A reward model runs on the worker's CPU; if it
-    is a job, that job must have succeeded."""
+    """Score one sample completion as an RL job would. A reward model runs on the worker's CPU; if
+    it is a job, that job must have succeeded."""
     given = trial.model_dump(mode="json", exclude_unset=True)
     plan_id = await run_in_threadpool(_request, service, user, "grade", given)
     notify()

@@ -38,8 +38,8 @@ def list_predictions(
     after: After = None,
     limit: Limit = 20,
 ) -> Page[Prediction]:
-    """The rows of a `predict` job that has succeeded, in file order, with long texts shortened.
-    The artifact `predictions` has them whole."""
+    """List the rows of a `predict` job that has succeeded, in file order, with long texts
+    shortened. The artifact `predictions` has them in full."""
     folder = _folder(service, user, job_id)
     names = predictions.read_summary(folder).added_columns
     number, offset = _place(after)
@@ -57,8 +57,8 @@ def list_predictions(
 
 @router.get("/predictions/summary")
 def get_prediction_summary(job_id: JobId, service: TheService, user: Caller) -> PredictionSummary:
-    """How many rows are answered, right and wrong, the graders' mean scores and, for labels, the
-    commonest confusions."""
+    """Get the counts of answered, right and wrong rows, the graders' mean scores and, for labels,
+    the commonest confusions."""
     return predictions.read_summary(_folder(service, user, job_id))
 
 
@@ -70,8 +70,8 @@ def get_prediction_summary(job_id: JobId, service: TheService, user: Caller) -> 
 def download_predictions_as_csv(
     job_id: JobId, service: TheService, user: Caller
 ) -> StreamingResponse:
-    """`predictions.jsonl` as CSV, with a column for each grader. A text that a spreadsheet would
-    run as a formula gets an apostrophe before it."""
+    """Download `predictions.jsonl` as CSV, with a column for each grader. A text that a spreadsheet
+    would run as a formula gets an apostrophe before it."""
     folder = _folder(service, user, job_id)
     headers = {
         "Content-Disposition": f'attachment; filename="{job_id}-predictions.csv"',

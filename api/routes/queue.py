@@ -15,6 +15,6 @@ router = APIRouter(tags=["Team"])
 def list_queue(
     queue_view: TheQueue, user: Caller, after: After = None, limit: LongLimit = DEFAULT_ENTRIES
 ) -> Page[QueueEntry]:
-    """Everyone's unfinished jobs, without their specs or data: those that run, those that are
-    queued, in turn, and then the rest."""
+    """List everyone's unfinished jobs, without their specs or data: first the running jobs, then
+    the queued jobs in order, and then the rest."""
     return queue_view.page(user, after, limit)

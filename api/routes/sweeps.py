@@ -37,7 +37,7 @@ def submit_sweep(
 def list_sweeps(
     service: TheService, user: Caller, after: After = None, limit: Limit = 20
 ) -> Page[SweepView]:
-    """The caller's sweeps, newest first. A sweep is deleted with the last of its jobs."""
+    """List the caller's sweeps, newest first. A sweep is deleted with the last of its jobs."""
     with service.database.read() as tx:
         rows, has_more = newest_first(tx, user, Sweep, [select(Sweep)], after, limit)
         return Page(data=[sweep_view(tx, row) for row in rows], has_more=has_more)
@@ -45,7 +45,7 @@ def list_sweeps(
 
 @router.get("/{sweep_id}")
 def get_sweep(sweep_id: SweepId, service: TheService, user: Caller) -> SweepView:
-    """One sweep, with its status, its trials in the order of their rank, and its winner."""
+    """Get one sweep, with its status, its trials from best to worst, and its winner."""
     with service.database.read() as tx:
         return sweep_view(tx, find(tx, user, Sweep, sweep_id))
 

@@ -1,4 +1,4 @@
-"""What a tracker keeps on the box."""
+"""Downloads the files that a tracker keeps on the box."""
 
 from fastapi import APIRouter, Request
 from fastapi.responses import StreamingResponse
@@ -22,7 +22,7 @@ router = APIRouter(prefix="/jobs/{job_id}", tags=["Artifacts"])
 def download_tensorboard(
     job_id: JobId, request: Request, service: TheService, user: Caller
 ) -> StreamingResponse:
-    """The job's TensorBoard events so far: a tar that unpacks into a folder named by its id."""
+    """Download the job's TensorBoard events so far, as a tar of one folder named by its id."""
     with service.database.read() as tx:
         job, feed = find(tx, user, Job, job_id), tx.get(Feed, (job_id, "tensorboard"))
     folder = service.storage.tracker(job_id, "tensorboard")

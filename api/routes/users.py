@@ -19,7 +19,7 @@ Named = Annotated[str, Path(description="The user's name or id, or `me`.")]
 
 @router.post("")
 def add_user(new: NewUser, service: TheService, _: Admin) -> UserView:
-    """For admins. Then make the user a key with `POST /v1/keys`."""
+    """Add a user. Admins only. Then make the user a key with `POST /v1/keys`."""
     with service.database.write() as tx:
         return _view(tx, people.add_user(tx, new.name, is_admin=new.is_admin, **dict(new.limits)))
 
@@ -28,7 +28,7 @@ def add_user(new: NewUser, service: TheService, _: Admin) -> UserView:
 def list_users(
     service: TheService, caller: Caller, after: After = None, limit: Limit = 100
 ) -> Page[UserView]:
-    """By name. An admin sees everyone; others see themselves."""
+    """List users by name. An admin sees everyone; others see themselves."""
     query = select(User) if caller.is_admin else select(User).where(User.id == caller.id)
     with service.database.read() as tx:
         users = by_id(list(tx.scalars(query.order_by(User.name))), after, limit)
@@ -37,7 +37,7 @@ def list_users(
 
 @router.get("/{user}")
 def get_user(user: Named, service: TheService, caller: Caller) -> UserView:
-    """One user's limits and usage."""
+    """Get one user's limits and usage."""
     with service.database.read() as tx:
         return _view(tx, people.find_user(tx, caller, user))
 
@@ -46,7 +46,7 @@ def get_user(user: Named, service: TheService, caller: Caller) -> UserView:
 def change_user(
     user: Named, change: UserChange, service: TheService, admin: Admin, notify: Notify
 ) -> UserView:
-    """For admins. A lower limit stops nothing that is running, and deletes nothing."""
+    """Change a user. Admins only. A lower limit stops no running job, and deletes nothing."""
     changes = change.model_dump(exclude_unset=True)
     changes |= changes.pop("limits", {})
     with service.database.write() as tx:
@@ -59,7 +59,7 @@ def change_user(
 
 @router.delete("/{user}")
 def delete_user(user: Named, service: TheService, admin: Admin) -> Deleted:
-    """For admins. Refused while the user owns a job or a file."""
+    """Delete a user. Admins only. This is refused while the user owns a job or a file."""
     with service.database.write() as tx:
         found = people.find_user(tx, admin, user)
         people.delete_user(tx, found)

@@ -22,7 +22,7 @@ WebhookId = Annotated[str, Path(description="The webhook's id.")]
 def create_webhook(
     new: NewWebhook, response: Response, service: TheService, user: Caller
 ) -> CreatedWebhook:
-    """Register an endpoint, of up to 20 a user. Its secret is in this answer, and never again."""
+    """Register an endpoint. A user may have 20. Its secret is shown only in this response."""
     url = str(allowed_url(new.url, service.settings.webhook_hosts))
     with service.database.write() as tx:
         webhook = webhooks.add(tx, user, url, list(dict.fromkeys(new.events)), new.format)
@@ -35,7 +35,7 @@ def create_webhook(
 def list_webhooks(
     service: TheService, user: Caller, after: After = None, limit: Limit = 100
 ) -> Page[WebhookView]:
-    """Newest first. An admin sees everyone's; others see their own."""
+    """List endpoints, newest first. An admin sees everyone's; others see their own."""
     query = select(Webhook).where(visible_to(user, Webhook))
     with service.database.read() as tx:
         rows = tx.scalars(query.order_by(Webhook.created_at.desc(), Webhook.id))
@@ -44,7 +44,7 @@ def list_webhooks(
 
 @router.get("/{webhook_id}")
 def get_webhook(webhook_id: WebhookId, service: TheService, user: Caller) -> WebhookView:
-    """One endpoint, without its secret."""
+    """Get one endpoint, without its secret."""
     with service.database.read() as tx:
         return _view(find(tx, user, Webhook, webhook_id))
 
@@ -73,7 +73,7 @@ def test_webhook(
 def list_deliveries(
     webhook_id: WebhookId, service: TheService, user: Caller, after: After = None, limit: Limit = 20
 ) -> Page[DeliveryView]:
-    """Newest first. They are kept for 30 days, or until their job is deleted."""
+    """List deliveries, newest first. They are kept for 30 days, or until their job is deleted."""
     is_its_own = Delivery.webhook_id == webhook_id
     query = select(Delivery).where(is_its_own).order_by(Delivery.number.desc())
     with service.database.read() as tx:

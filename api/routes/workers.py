@@ -21,7 +21,7 @@ WorkerId = Annotated[str, Path(description="The worker's id.")]
 def list_workers(
     service: TheService, _: Caller, after: After = None, limit: LongLimit = 100
 ) -> Page[WorkerView]:
-    """The live workers, and what runs on their devices."""
+    """List the live workers, and what runs on their devices."""
     with service.database.read() as tx:
         live, busy = workers.live_workers(tx), workers.running_on(tx)
         views = [_view(tx, worker, busy) for worker in live if worker.id > (after or "")]

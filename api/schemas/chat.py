@@ -1,4 +1,4 @@
-"""What the routes for trying models answer, in OpenAI's form."""
+"""The responses of the chat, score and model routes, in OpenAI's form."""
 
 from typing import Literal
 
@@ -36,16 +36,16 @@ class Usage(Record):
     prompt_tokens: int
     """Tokens read, the template's included."""
     completion_tokens: int
-    """Tokens written, stop tokens included."""
+    """Tokens generated, including end-of-turn tokens."""
     total_tokens: int
     """Their sum."""
 
 
 class Logprobs(Record):
-    """How likely an answer's tokens were."""
+    """The log-probabilities of a completion's tokens."""
 
     content: list[TokenLogprob]
-    """One for each token, but for the stop token."""
+    """One for each token, except the end-of-turn token."""
 
 
 class AssistantMessage(Record):
@@ -62,23 +62,23 @@ class AssistantMessage(Record):
 
 
 class Choice(Record):
-    """One answer."""
+    """One completion."""
 
     index: int
-    """Its place among the `n`."""
+    """Its index among the `n` completions."""
     message: AssistantMessage
-    """The answer."""
+    """The completion."""
     logprobs: Logprobs | None
-    """If they were asked for."""
+    """Its tokens' log-probabilities, if they were asked for."""
     finish_reason: FinishReason
-    """`length` if it was cut off at the most tokens."""
+    """Why it ended. `length` means that it reached the token limit."""
 
 
 class ChatCompletion(Record):
-    """The answers to a conversation."""
+    """The completions of a conversation."""
 
     id: str
-    """Its id. Nothing is kept under it."""
+    """Its id. The completion is not stored, so the id cannot be looked up."""
     object: Literal["chat.completion"] = "chat.completion"
     """The kind of object."""
     created: int
@@ -88,16 +88,16 @@ class ChatCompletion(Record):
     system_fingerprint: str
     """The kind of device, the precision and any quantisation, such as `cpu-float32-nf4`."""
     choices: list[Choice]
-    """The answers."""
+    """The completions."""
     usage: Usage
-    """What was read and written."""
+    """The tokens read and generated."""
 
 
 class Score(Record):
-    """One reply's score."""
+    """One completion's score."""
 
     index: int
-    """Its place in `completions`."""
+    """Its index in `completions`."""
     score: float
     """Higher is better. Only scores by one model, for one prompt, can be compared."""
 
@@ -108,7 +108,7 @@ class Scores(Record):
     object: Literal["list"] = "list"
     """The kind of object."""
     data: list[Score]
-    """One for each reply, in order."""
+    """One for each completion, in order."""
     has_more: Literal[False] = False
     """Always false."""
     model: str
@@ -116,4 +116,4 @@ class Scores(Record):
     system_fingerprint: str
     """The kind of device, the precision and any quantisation."""
     usage: Usage
-    """What was read."""
+    """The tokens read."""

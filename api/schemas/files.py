@@ -1,4 +1,4 @@
-"""What the API answers about deleting a file."""
+"""The responses about deleting a file."""
 
 from typing import Literal
 

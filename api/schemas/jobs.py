@@ -1,4 +1,4 @@
-"""What the API answers. Times are Unix seconds."""
+"""The request and response bodies for jobs, files and artifacts. Times are Unix seconds."""
 
 import operator
 from typing import Any, Generic, Literal, TypeVar
@@ -30,7 +30,7 @@ class Error(Record):
     """What went wrong."""
 
     message: str
-    """The cause and the mend, for people."""
+    """The cause and the fix, for people."""
     type: str
     """`invalid_request_error`, `authentication_error` or `server_error`."""
     param: str | None
@@ -46,10 +46,10 @@ class PlanWithFixes(Plan):
 
 
 class ErrorAnswer(Record):
-    """The body of every answer with a status of 400 or more."""
+    """The body of every response with a status of 400 or more."""
 
     error: Error
-    """The fault."""
+    """The error."""
 
 
 class Deleted(Record):
@@ -71,7 +71,7 @@ class FileView(Record):
     object: Literal["file"] = "file"
     """The kind of object."""
     filename: str
-    """The name that it was uploaded with. The format is known by content."""
+    """The name that it was uploaded with. The format is detected from the content."""
     purpose: str
     """The label that it was uploaded with."""
     bytes: int
@@ -83,7 +83,7 @@ class FileView(Record):
     shared: bool
     """Whether the whole team may read it and train on it."""
     created_at: int
-    """When."""
+    """When it was uploaded."""
     status: Literal["processed"] = "processed"
     """For OpenAI's clients. A file is ready once it is stored; a plan checks its rows."""
 
@@ -99,25 +99,25 @@ class WaitReason(Record):
     """Why a job is not running."""
 
     code: Reason | Literal["validating", "dependency", "paused"]
-    """For programs."""
+    """The reason, as a stable word for programs."""
     message: str
-    """For people."""
+    """The reason, as a sentence."""
 
 
 class QueuePlace(Record):
-    """Where a job that is not running stands."""
+    """A waiting job's position in the queue."""
 
     position: int | None
-    """Its turn among the queued jobs at present, from 1. Null unless it is `queued`."""
+    """Its position among the queued jobs, from 1. Null unless it is `queued`."""
     reason: WaitReason
     """Why it waits."""
     estimated_start: int | None
-    """When it would start if no other job came. Null if that depends on people or other programs,
-    or it has no plan yet."""
+    """When it would start if no new job arrived. Null if that depends on people or other programs,
+    or if it has no plan yet."""
 
 
 class JobChange(Section):
-    """Changes to a job. What is left out stays."""
+    """Changes to a job. Fields that are left out stay as they are."""
 
     model_config = ConfigDict(json_schema_extra={"examples": [{"priority": "high"}]})
 
@@ -142,14 +142,15 @@ class DependencyView(Record):
 
 
 class Lineage(Record):
-    """A job's place in its chain."""
+    """The jobs that a job builds on, and those that build on it."""
 
     ancestors: list[str]
     """The job that it starts from, the job that that one starts from, and so on."""
     dependencies: list[DependencyView]
-    """The jobs that it starts from or grades by."""
+    """The jobs that it starts from or uses as graders."""
     children: list[str]
-    """The jobs that name it or its checkpoints, oldest first, as far as the caller may see them."""
+    """The jobs that name it or its checkpoints, oldest first. Only those that the caller may
+    see."""
 
 
 class TrackerView(Record):
@@ -165,7 +166,7 @@ class TrackerView(Record):
     url: str | None
     """The run's page, if the tracker has a server."""
     path: str | None
-    """The run's folder on the box, if it has none."""
+    """The run's folder on the box, if the tracker has no server."""
     error: str | None
     """Why it is `retrying` or `failed`."""
 
@@ -190,13 +191,13 @@ class JobView(Record):
     stopping: StopReason | None
     """Why a running job is about to save a checkpoint and leave its devices."""
     queue: QueuePlace | None
-    """Null while it runs, and once it has ended."""
+    """Its position in the queue, and why it waits. Null while it runs, and once it has ended."""
     progress: Progress
     """How far it has come."""
     error: Error | None
     """Why it failed."""
     spec: JobSpec
-    """The spec with its defaults; once planned, with all that is inherited or `auto` resolved."""
+    """The spec with its defaults. Once planned, inherited and `auto` values are resolved too."""
     submitted_spec: dict[str, Any]
     """Only the fields that were given. Submit this, with changes, for a job like this one."""
     plan: PlanWithFixes | None
@@ -209,7 +210,7 @@ class JobView(Record):
     attempts: int
     """How many times it has been started on a device."""
     device_seconds: float
-    """The time that it has held devices, times their number."""
+    """The seconds for which it has held devices, times the number of devices."""
     stored_bytes: int
     """The size of its tokens, checkpoints and artifacts."""
     created_at: int
@@ -221,7 +222,7 @@ class JobView(Record):
 
 
 class PlanView(PlanWithFixes):
-    """A plan that was asked for alone."""
+    """A plan that was requested without a job."""
 
     id: str
     """The plan's id."""
@@ -258,7 +259,7 @@ class EventView(Record):
     data: dict[str, Any]
     """What happened, for programs."""
     created_at: int
-    """When."""
+    """When it happened."""
 
 
 class MetricView(Record):
@@ -281,7 +282,7 @@ class MetricView(Record):
     tokens: int
     """Tokens in this step, without padding."""
     tokens_per_second: float
-    """Over the last 20 steps."""
+    """The throughput over the last 20 steps."""
     device_memory_bytes: int
     """The peak so far: what torch has reserved on a GPU, or the resident memory on a CPU."""
 
@@ -309,7 +310,7 @@ class CheckpointView(Record):
     step: int
     """The step."""
     tag: str | None
-    """A tagged checkpoint is never pruned."""
+    """Its tag. A tagged checkpoint is never pruned."""
     is_best: bool
     """Whether `training.keep_best` has chosen it. It is then neither pruned nor expired."""
     bytes: int
@@ -358,9 +359,9 @@ class ArtifactView(Record):
 
 
 class Health(Record):
-    """The API and its database answer."""
+    """The API and its database are up."""
 
     status: Literal["ok"] = "ok"
-    """Always `ok`; otherwise the answer is a 503."""
+    """Always `ok`. Otherwise the response is a 503."""
     workers: int
     """Live workers."""

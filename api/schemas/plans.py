@@ -7,10 +7,10 @@ from core.spec.base import Record
 
 
 class PlanEntry(Record):
-    """A request for a plan, a model's modules or a grading."""
+    """A request for a plan, a model's modules or a grader trial."""
 
     id: str
-    """Give this to `GET /v1/plans/{id}` for the answer."""
+    """Give this to `GET /v1/plans/{id}` for the result."""
     object: Literal["plan"] = "plan"
     """The kind of object."""
     kind: Literal["plan", "modules", "grade"]
@@ -18,9 +18,9 @@ class PlanEntry(Record):
     owner: str
     """Who asked."""
     job_id: str | None
-    """The job that it plans. Null if it was asked for alone."""
+    """The job that it plans. Null if it was requested without a job."""
     model: str | None
-    """The model that it names. Null for a grading."""
+    """The model that it names. Null for a grader trial."""
     status: Literal["pending", "running", "succeeded", "failed", "cancelled"]
     """`pending` until a worker takes it."""
     error: Error | None

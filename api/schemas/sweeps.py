@@ -44,9 +44,9 @@ class SweepFinding(Record):
     """Something to know before trusting a sweep's winner."""
 
     code: Literal["leaders_tied", "edge_of_grid"]
-    """For programs."""
+    """The finding, as a stable word for programs."""
     message: str
-    """For people."""
+    """The finding, as a sentence."""
     field: str | None
     """The grid's field, for `edge_of_grid`."""
 

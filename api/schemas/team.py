@@ -1,4 +1,4 @@
-"""What the API takes and answers about the team: users, keys, workers and the queue."""
+"""The request and response bodies for users, keys, workers and the queue."""
 
 import re
 from typing import Annotated, Literal
@@ -52,11 +52,11 @@ class NewUser(Section):
     is_admin: bool = False
     """An admin sees and changes everything."""
     limits: Limits = Limits()
-    """Null takes the team's default."""
+    """The user's own limits. A null limit takes the team's default."""
 
 
 class UserChange(Section):
-    """Changes to a user. What is left out stays."""
+    """Changes to a user. Fields that are left out stay as they are."""
 
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"limits": {"max_running_devices": 2}}]}
@@ -67,16 +67,16 @@ class UserChange(Section):
     is_active: bool = True
     """False refuses all of the user's keys. Their jobs and files stay, and queued jobs run."""
     limits: Limits = Limits()
-    """Null returns a limit to the team's default."""
+    """The user's own limits. Null returns a limit to the team's default."""
 
 
 class Usage(Record):
     """What a user uses."""
 
     device_hours: float
-    """All that their jobs have ever held, deleted jobs included."""
+    """The device hours that their jobs have ever used, including deleted jobs."""
     recent_device_hours: float
-    """The same, with older use fading. In the queue, the user with less goes first."""
+    """The same, with older use counting less. In the queue, the user with less goes first."""
     queued_jobs: int
     """Jobs that are validating, waiting, queued or paused."""
     running_devices: int
@@ -155,7 +155,7 @@ class DeviceView(Device):
 
 
 class ChatMemory(Record):
-    """What is set aside for a worker's chat process."""
+    """A chat reservation: the memory that is set aside for a worker's chat process."""
 
     device: str
     """A GPU's id, or `cpu` for the box's own memory."""
@@ -173,9 +173,9 @@ class WorkerView(Record):
     hostname: str
     """Its host."""
     is_draining: bool
-    """Whether it starts no more jobs."""
+    """Whether it has been drained, and so starts no more jobs."""
     chat: ChatMemory | None
-    """Null while it keeps no model loaded for chat."""
+    """The memory that chat holds. Null while no model is loaded for chat."""
     devices: list[DeviceView]
     """Its devices."""
     started_at: int
@@ -200,13 +200,13 @@ class QueueEntry(Record):
     devices: int | None
     """How many devices it takes. Null until it is planned."""
     memory_bytes: int | None
-    """Its estimated memory on each."""
+    """Its estimated memory on each device."""
     position: int | None
-    """Its turn among the queued jobs, from 1."""
+    """Its position among the queued jobs, from 1."""
     reason: WaitReason | None
     """Why it waits. Null while it runs."""
     estimated_start: int | None
-    """When it would start if no other job came. Null if it runs, or if that cannot be known."""
+    """When it would start if no new job arrived. Null if it runs, or if that cannot be known."""
     estimated_yield: int | None = None
     """When a running job will save a checkpoint and give its devices to a waiting one, if the queue
     stays as it is. Null if no waiting job will ask it to."""

@@ -12,7 +12,7 @@ Format = Literal["tunery", "openai"]
 
 
 class NewWebhook(Section):
-    """An endpoint to tell when one of the caller's jobs ends."""
+    """An endpoint to notify when one of the caller's jobs ends."""
 
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"url": "https://hooks.example.com/tunery"}]}
@@ -21,7 +21,7 @@ class NewWebhook(Section):
     url: str = Field(min_length=1, max_length=2000)
     """Where to post. Its host must be in the operator's `TUNERY_WEBHOOK_HOSTS`."""
     events: list[EventType] = Field(list(get_args(EventType)), min_length=1)
-    """The endings to tell of."""
+    """The events to send."""
     format: Format = "tunery"
     """`openai` sends OpenAI's `fine_tuning.job.*` events, which hold only the job's id."""
 
@@ -34,11 +34,11 @@ class WebhookView(Record):
     object: Literal["webhook"] = "webhook"
     """The kind of object."""
     owner: str
-    """Whose jobs it is told of."""
+    """The user whose jobs it is notified of."""
     url: str
     """Where messages go."""
     events: list[EventType]
-    """The endings that it is told of."""
+    """The events that it is sent."""
     format: Format
     """The shape of its messages."""
     created_at: int
@@ -64,13 +64,13 @@ class DeliveryView(Record):
     payload: dict[str, Any]
     """The body."""
     status: DeliveryStatus
-    """`delivered` on an answer of 2xx; `failed` when no further attempt will be made."""
+    """`delivered` after a 2xx response; `failed` when no further attempt will be made."""
     attempts: int
     """How many times it has been sent."""
     last_attempt_at: int | None
     """When it was last sent."""
     last_response_status: int | None
-    """The HTTP status of the last attempt's answer, if there was one."""
+    """The HTTP status of the last attempt's response, if there was one."""
     last_error: str | None
     """Why the last attempt failed."""
     next_attempt_at: int | None

@@ -1,4 +1,4 @@
-"""What passes between the API, a worker and its chat process."""
+"""The messages between the API, a worker and its chat process."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,11 +12,11 @@ from core.spec.hardware import Device
 from core.spec.vocabulary import Vocabulary
 from core.spec.weights import Dtype
 
-HOST = "cpu"  # the id of a box's own processor and memory, among the devices that chat may use
+HOST = "cpu"  # the device id of the CPU and host memory, when chat runs there
 
 
 class Trained(BaseModel):
-    """A job or a checkpoint, and what its plan settled that its files do not say."""
+    """A job or a checkpoint, with the settings from its plan that its files do not record."""
 
     job_id: str
     parent: Parent
@@ -26,7 +26,7 @@ class Trained(BaseModel):
 
 
 class Question(BaseModel):
-    """From the API to the chat process, in a file."""
+    """A chat or score request, which the API passes to the chat process in a file."""
 
     request: ChatRequest | ScoreRequest
     trained: Trained | None = None  # None for a hub id or a folder
@@ -41,14 +41,15 @@ class ServingTask(BaseModel):
 
 
 class Prepare(BaseModel):
-    """Find the model, tokenise, and answer with `Prepared`. Loads no weights."""
+    """Asks the chat process to find the model and tokenise. It loads no weights, and sends back
+    `Prepared`."""
 
     kind: Literal["prepare"] = "prepare"
     question: Path
 
 
 class Proceed(BaseModel):
-    """Answer the question that was last prepared, within this much memory."""
+    """Asks the chat process to run the request that it last prepared, within this much memory."""
 
     kind: Literal["proceed"] = "proceed"
     device: str
@@ -56,14 +57,14 @@ class Proceed(BaseModel):
 
 
 class Abandon(BaseModel):
-    """End the answer that is being written, if any."""
+    """Asks the chat process to stop generating, if it is."""
 
     kind: Literal["abandon"] = "abandon"
 
 
 class Prepared(BaseModel):
     kind: Literal["prepared"] = "prepared"
-    base: str  # equal for questions that one loaded model can answer
+    base: str  # equal for requests that one loaded model can serve
     memory_bytes: dict[str, int]  # the estimated peak, on each device that could hold it
 
 
@@ -73,7 +74,7 @@ class TokenLogprob(Record):
     token: str
     """Its text."""
     logprob: float
-    """Its log-probability, at the request's temperature; for a temperature of 0, at 1."""
+    """Its log-probability at the request's temperature, or at temperature 1 if that is 0."""
     bytes: list[int] | None
     """Its UTF-8 bytes. Null for a token that is part of a character."""
     top_logprobs: list[Any] = []
@@ -111,7 +112,7 @@ class Began(BaseModel):
 
 
 class Piece(BaseModel):
-    """What one of the answers has gained."""
+    """The new part of one completion."""
 
     kind: Literal["piece"] = "piece"
     index: int

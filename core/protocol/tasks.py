@@ -1,4 +1,4 @@
-"""What passes between a worker and its child processes: a task in, messages out."""
+"""The messages between a worker and its child processes: a task goes in, and updates come out."""
 
 import operator
 from collections.abc import Callable
@@ -27,12 +27,12 @@ class Access(BaseModel):
 
 
 class Parent(BaseModel):
-    """An earlier job or checkpoint, as folders."""
+    """An earlier job or checkpoint, with the paths of its weights."""
 
     id: str
     weights: Path  # its adapter if it has one, else its whole model
     merged: Path | None = None
-    plan: Plan | None = None  # of the job that made it, which says where that started
+    plan: Plan | None = None  # the plan of its job, which names that job's starting model
     job_folder: Path | None = None
     merged_data: DataSpec | None = None  # for a merge, the data settings of the job that it merged
 
@@ -55,14 +55,14 @@ class PlanTask(BaseModel):
     devices: list[Device]
     peaks: list[MeasuredPeak] = []  # the newest of each kind of device first
     free_disk_bytes: int
-    home: Path | None = None  # the folder whose disk has that much room
+    home: Path | None = None  # the folder on whose disk that space is free
     output: Path | None = None  # where tokens and tokenizer go; None for a plan with no job
     plan_id: str = ""
     kept_plans: Path | None = None  # the folder of the owner's plans that a job may reuse
 
 
 class TrialOrders(BaseModel):
-    """What a sweep asks of a job: to measure, save and stop at a step, even if that is its last."""
+    """Tells a sweep's trial to measure, save and stop at a step, even if that is its last."""
 
     pause_at: int
     metric: str
@@ -195,11 +195,13 @@ class RowsAnswered(BaseModel):
 
 
 class TrialMeasure(BaseModel):
-    """A sweep's metric on the held-out examples, with the detail to compare two trials in pairs."""
+    """A sweep's metric on the held-out examples, with the detail for a paired test of two
+    trials."""
 
     value: float | None  # None if it is not finite
     rows_sha256: str  # equal for trials that were measured on the same rows of the same data
-    # For each example: its row in the data, and the sum of the metric over its number of items.
+    # For each example: its row in the data, the metric summed over its items, and how many items it
+    # has.
     rows: list[int] = []
     sums: list[float] = []
     items: list[float] = []
@@ -223,7 +225,7 @@ class CheckpointSaved(BaseModel):
 
 
 class MemoryRanOut(BaseModel):
-    """The stage is about to fail for want of GPU memory, so it needs more than this."""
+    """The stage ran out of GPU memory, so it needs more than this peak."""
 
     kind: Literal["memory_ran_out"] = "memory_ran_out"
     peak_memory_bytes: int
@@ -254,7 +256,7 @@ class Failed(BaseModel):
     @classmethod
     def of(cls, error: BaseException) -> Self:
         known = explain(error)
-        # SQL refuses NUL, and JSON half a surrogate pair; a message may quote either from a file.
+        # A message may quote a NUL, which SQL refuses, or a lone surrogate, which JSON refuses.
         message = known.message.replace("\0", "\\0").encode(errors="backslashreplace").decode()
         return cls(message=message, code=known.code, param=known.param, fixes=known.fixes)
 

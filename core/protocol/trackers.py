@@ -1,4 +1,4 @@
-"""What passes between the API and the process that holds a tracker's library."""
+"""The messages between the API and the process that holds a tracker's library."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,12 +12,14 @@ EVENT_FILE = "events.out.tfevents.tunery"
 
 
 class Position(BaseModel):
-    """The last step of each series that a tracker has. A step that is trained again after a crash
-    lies before it, and so is not sent twice."""
+    """The last step of each series that a tracker has received.
+
+    Steps that are trained again after a crash come before it, and so are not sent twice.
+    """
 
     training: int = 0
     held_out: int = -1
-    file_bytes: int = 0  # of a tracker that is a file
+    file_bytes: int = 0  # the length of TensorBoard's event file
 
 
 class Point(BaseModel):
@@ -27,12 +29,13 @@ class Point(BaseModel):
 
     @property
     def numbers(self) -> dict[str, float]:
-        """JSON has no NaN, and trackers have no null."""
+        """The values with NaN in place of None, because JSON has no NaN and trackers have no
+        null."""
         return {name: float("nan") if v is None else v for name, v in self.values.items()}
 
 
 class Open(BaseModel):
-    """Make the job's run, or go on with the one that there is."""
+    """Asks the tracker to create the job's run, or to resume it if it exists."""
 
     kind: Literal["open"] = "open"
     tracker: Tracker

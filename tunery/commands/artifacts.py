@@ -1,4 +1,4 @@
-"""download and push: taking a job's weights elsewhere."""
+"""The commands download and push, which copy a job's weights elsewhere."""
 
 import os
 import shutil
@@ -36,7 +36,8 @@ def download(
 ) -> None:
     """Download a job's weights or predictions.
 
-    Each file is checked by its SHA-256. Run again, it goes on where it stopped."""
+    Each file is checked by its SHA-256. Run the command again to resume a download.
+    """
     client = base.connect()
     found = client.artifact(job, artifact)
     if to and to.suffix.lower() in ROW_FILES and found.name == "predictions":
@@ -91,7 +92,11 @@ def push(
 
 @contextmanager
 def _on_this_disk(client: "Client", job: str, artifact: "Artifact") -> Iterator[Path]:
-    """Beside the service, its own folder will do. Elsewhere, a copy stays until it is pushed."""
+    """Yields a local folder with the artifact's files.
+
+    On the service's box that is the artifact's own folder. Elsewhere it is a download, which is
+    kept until the push has succeeded.
+    """
     from tunery.downloads import holds
 
     if client.connection.home and holds(Path(artifact.path), artifact.files):

@@ -15,14 +15,14 @@ from tunery.errors import TuneryError
 def backup(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new or empty folder.")],
 ) -> None:
-    """Copy the database and its files, also while the service runs."""
+    """Back up the database and files, even while running."""
     _run("backup", folder, "Backed up")
 
 
 def restore(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="What `backup` wrote.")],
 ) -> None:
-    """Put a backup into an unused TUNERY_HOME and database."""
+    """Restore a backup into an unused home and database."""
     _run("restore", folder, "Restored")
 
 

@@ -51,7 +51,7 @@ def group(help: str, **settings: Any) -> typer.Typer:
 
 
 def command(function: Command) -> Command:
-    """Adds --json, and turns every expected fault into a message and an exit code."""
+    """Adds --json to a command, and turns expected errors into a message and an exit code."""
 
     @functools.wraps(function)
     def run(*, as_json: bool, **arguments: Any) -> None:
@@ -72,7 +72,7 @@ def command(function: Command) -> Command:
 
 
 def with_options(function: Command, options: dict[str, Any], default: object) -> Command:
-    """Typer reads a command's options from its signature."""
+    """Adds options to a command by changing its signature, which is where Typer reads them."""
     own = inspect.signature(function).parameters.values()
     parameters = [each for each in own if each.kind != each.VAR_KEYWORD] + [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
@@ -96,7 +96,10 @@ def fail(error: TuneryError) -> NoReturn:
 
 @contextmanager
 def _printing_last_words(stream: TextIO) -> Iterator[None]:
-    """A full disk must not hide the error, nor change its exit code."""
+    """Tolerates a failed write of an error, so that a full disk does not change the exit code.
+
+    The error can then still reach the other stream.
+    """
     try:
         yield
         stream.flush()
@@ -122,7 +125,7 @@ def _leave_quietly() -> NoReturn:
 
 
 def _discard(stream: TextIO) -> None:
-    """Python would complain as it flushes the stream."""
+    """Points a stream at /dev/null, or Python would report an error when it flushes it at exit."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
@@ -144,12 +147,15 @@ def is_sweep_id(name: str) -> bool:
 
 
 def is_run_by_service(name: str) -> bool:
-    """Whether an id names a sweep of `tunery tune`, not the label that `--set a=1,2` makes."""
+    """Returns whether an id names a `tunery tune` sweep, not a label made by `--set a=1,2`."""
     return re.fullmatch(r"sweep-[0-9a-f]{24}", name) is not None
 
 
 def find_jobs(client: "Client", ids: Iterable[str]) -> "list[Job]":
-    """A sweep stands for its jobs, oldest first. Every id is checked before any is acted on."""
+    """Returns the jobs with these ids. A sweep's id stands for its jobs, oldest first.
+
+    It raises for any unknown id, so a command fails before it has acted on any.
+    """
     found: dict[str, Job] = {}
     for name in ids:
         jobs = [*client.jobs(metadata={"sweep": name})] if is_sweep_id(name) else [client.job(name)]
@@ -160,5 +166,8 @@ def find_jobs(client: "Client", ids: Iterable[str]) -> "list[Job]":
 
 
 def is_one_job(ids: list[str]) -> bool:
-    """By what was asked, not by what was found, so that a script knows the shape of its JSON."""
+    """Returns whether the ids ask for a single job.
+
+    It looks at the ids and not at the jobs found, so a script can predict the shape of the JSON.
+    """
     return len(ids) == 1 and not is_sweep_id(ids[0])

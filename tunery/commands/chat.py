@@ -1,4 +1,4 @@
-"""Talking to a model."""
+"""The command chat."""
 
 import sys
 from contextlib import suppress
@@ -64,7 +64,7 @@ def _converse(client: "Client", opening: Messages, settings: dict[str, Any]) -> 
             except TuneryError as error:
                 if messages == opening:
                     raise
-                base.emit_error(error)  # such as a full context, which /reset mends
+                base.emit_error(error)  # such as a full context, which /reset fixes
                 output.remark(error.message)
 
 

@@ -1,4 +1,4 @@
-"""doctor: the caller's own checks, after those of the box."""
+"""The command doctor, which checks the box and then the connection to the service."""
 
 import json
 import os
@@ -32,13 +32,14 @@ def doctor(
         str | None, typer.Option(help="With --self-test: `cpu`, or GPU numbers such as 0,2.")
     ] = None,
 ) -> None:
-    """Check the box and the service, and name each mend.
+    """Check the box and the service, and suggest fixes.
 
     The box: its settings, database, broker, storage, GPUs and access to the hub. The service: its
     URL, your key, and its workers. The exit code is 1 if a check fails.
 
     --self-test proves that the box trains: it runs LoRA, QLoRA, DPO, GRPO, a resume, an export and
-    two cards if there are two, and shows their speed and their estimated and real memory."""
+    two GPUs if there are two, and shows their speed and their estimated and real memory.
+    """
     if self_test:
         from tunery.commands.self_test import run_self_test
 
@@ -85,7 +86,7 @@ def _check_service() -> Iterator[Check]:
         workers = list(client.pages("/workers"))
     except TuneryError as error:
         name = "key" if isinstance(error, AuthenticationError) else "service"
-        # A box is checked before its first start, too.
+        # Only a warning, because a box may be checked before its service has ever started.
         is_unstarted = error.code in ("not_running", "no_api_key") and not named_url()
         cause, _, fix = error.message.partition(". ")
         yield _check(name, "warn" if is_unstarted else "fail", f"{cause.rstrip('.')}.", fix)

@@ -52,7 +52,10 @@ def list_files() -> None:
 def upload(
     path: Annotated[str, typer.Argument(metavar="PATH", help="A file, or - for standard input.")],
 ) -> None:
-    """Upload a file, and print its id. The same bytes are not sent twice."""
+    """Upload a file, and print its id.
+
+    The same bytes are not sent twice.
+    """
     file = upload_shown(base.connect(), Path("/dev/stdin" if path == "-" else path))
     output.emit(file)
     output.say(file.id)
@@ -79,7 +82,7 @@ def delete(file_id: FileId) -> None:
 
     client = base.connect()
     warning = None
-    with suppress(NotFoundError):  # deleting gives the reason
+    with suppress(NotFoundError):  # the deletion below reports this
         warning = client.request("GET", route("files", file_id, "usage"))["warning"]
     if warning and output.is_terminal(sys.stdin) and not output.is_json:
         typer.confirm(f"{warning} Delete it?", abort=True, err=True)

@@ -1,6 +1,6 @@
 """The flags that stand for fields of the spec: each one's field, metavar and help."""
 
-# Each is short for --set FIELD=VALUE, and so can be swept. A column's name is taken whole.
+# Each is short for --set FIELD=VALUE, so it can be swept. A column's name is not split at commas.
 FLAGS = {
     "eval": ("data.eval", "DATA", "Held-out data. By default a share of the training data."),
     "prompt_column": ("data.columns.prompt", "NAME", "The column that holds the prompt."),
@@ -20,7 +20,7 @@ FLAGS = {
     "name": ("name", "TEXT", "A name for people."),
 }
 
-# The flags of the commands that run a model as it is.
+# The flags of predict and evaluate, which run a model without training it.
 RUNNING_FLAGS = {
     "prompt_column": FLAGS["prompt_column"],
     "completion_column": ("data.columns.completion", "NAME", "The column to compare with."),

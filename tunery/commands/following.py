@@ -1,4 +1,4 @@
-"""watch and logs: following jobs to their end."""
+"""The commands watch and logs, which follow jobs to their end."""
 
 import math
 import sys
@@ -113,7 +113,7 @@ def _raise_outcome(jobs: "list[Job]") -> None:
         for job in (job for job in jobs if job.status == status):
             error = kind(job)
             error.message = as_commands(error.message, job.id)
-            if job.attempts and error.code != "time_limit":  # which names its own way on
+            if job.attempts and error.code != "time_limit":  # that message already says what to do
                 error.message += f"\nSee `tunery logs {job.id}`, or go on: tunery retry {job.id}"
             raise error
 
@@ -160,7 +160,7 @@ def _leaves_running(again: str) -> Iterator[None]:
 
 
 class _Watcher:
-    """Polls, since a bar needs each step and a stream tells of one in five seconds."""
+    """Shows jobs' progress. It polls, as the event stream reports a step only every 5 seconds."""
 
     def __init__(self, client: "Client", bars: "Progress", is_group: bool) -> None:
         self._client, self._bars, self._is_group = client, bars, is_group

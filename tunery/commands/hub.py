@@ -21,7 +21,8 @@ class Repository:
 
     @classmethod
     def prepare(cls, name: str, *, is_public: bool, replace: bool) -> Self:
-        """Makes it, or checks the one that is there, before any weights move."""
+        """Creates the repository, or checks the existing one, before any weights are
+        transferred."""
         if not (token := get_token()):
             message = "There is no Hugging Face token. Run `hf auth login`, or set HF_TOKEN."
             raise TuneryError(message, code="no_hub_token")
@@ -35,13 +36,13 @@ class Repository:
             raise TuneryError(message, code="hub_conflict")
         held = {file.rfilename for file in info.siblings or []} - {".gitattributes"}
         if held and not replace:
-            # Left beside a new model, an old adapter or old shards would be loaded in its place.
+            # An old adapter or old shards beside the new model would be loaded in its place.
             message = f"{info.id} holds {len(held)} files. Give --replace, or another name."
             raise TuneryError(message, code="hub_conflict")
         return cls(api, info.id, str(made), held)
 
     def commit(self, files: dict[str, Path], message: str) -> str:
-        """All in one commit, so that nobody loads half a model."""
+        """Uploads the files in one commit, so that nobody loads half a model. Returns its hash."""
         with _hub_errors():
             gone = [CommitOperationDelete(name) for name in sorted(self.held - files.keys())]
             added = [CommitOperationAdd(name, path) for name, path in files.items()]

@@ -86,17 +86,17 @@ def report(
 
 
 def pause(ids: JobIds) -> None:
-    """Hold jobs. One that runs first saves its step."""
+    """Pause jobs. A running job first saves a checkpoint."""
     _control(ids, lambda client, job: client.pause(job), lambda job: not job.has_ended)
 
 
 def resume(ids: JobIds) -> None:
-    """Let paused jobs go on."""
+    """Resume paused jobs."""
     _control(ids, lambda client, job: client.resume(job), lambda job: not job.has_ended)
 
 
 def cancel(ids: JobIds) -> None:
-    """End jobs. Their checkpoints stay."""
+    """Cancel jobs. Their checkpoints stay."""
     for sweep_id in filter(base.is_run_by_service, ids):
         if (client := base.connect()).sweep(sweep_id).status == "running":
             client.cancel_sweep(sweep_id)
@@ -140,14 +140,14 @@ def delete(
         output.say(f"Deleted {job.id}.")
         return {"id": job.id, "object": "job", "deleted": True}
 
-    # Newest first, since a job cannot go while another starts from it.
+    # Newest first, because a job cannot be deleted while another starts from it.
     _each(ids, sorted(found, key=lambda job: job.created_at)[::-1], deleted)
 
 
 def _control(
     ids: list[str], act: "Callable[[Client, Job], Job]", applies: "Callable[[Job], bool]"
 ) -> None:
-    """Of a sweep, the jobs that the action does not apply to are left as they are."""
+    """Applies an action to jobs. It skips a sweep's jobs for which `applies` is false."""
     client = base.connect()
 
     def changed(job: "Job") -> "Job":
@@ -159,7 +159,7 @@ def _control(
 
 
 def _each(ids: list[str], found: "list[Job]", act: "Callable[[Job], Any]") -> None:
-    """One job's refusal does not spare the rest."""
+    """Applies an action to every job, and only then raises for any that the service refused."""
     results, refusals = [], {}
     for job in found:
         try:

@@ -1,4 +1,4 @@
-"""login and logout."""
+"""The commands login and logout."""
 
 import getpass
 import os

@@ -29,7 +29,10 @@ class Styled(str):
 
 
 def safe(text: str, keep: str = "") -> str:
-    """Names, rows, logs and answers are other people's text, and must not steer the terminal."""
+    """Escapes control characters, so that other people's text cannot control the terminal.
+
+    Names, rows, logs and completions are all such text. The characters in `keep` are left alone.
+    """
     if isinstance(text, Styled):
         return text
     return _UNSAFE.sub(lambda found: c if (c := found[0]) in keep else ascii(c)[1:-1], text)
@@ -52,13 +55,13 @@ def coloured(word: str) -> Styled:
 
 
 def say(*parts: str) -> None:
-    """A line for people, which --json leaves out."""
+    """Prints a line for people. With --json it prints nothing."""
     if not is_json:
         print("".join(map(safe, parts)), flush=True)
 
 
 def write(text: str) -> None:
-    """Text with its own line breaks."""
+    """Prints text with its own line breaks and tabs. With --json it prints nothing."""
     if not is_json:
         print(safe(text, keep="\n\t"), end="", flush=True)
 
@@ -68,14 +71,14 @@ def remark(text: str, end: str = "\n") -> None:
 
 
 def complain(text: str, *, is_fault: bool) -> None:
-    """The last word of a command that did not end well. On a terminal a fault stands out."""
+    """Prints why a command ended, to standard error. On a terminal a fault is marked "Error:"."""
     mark = "Error: " * (is_fault and is_terminal(sys.stderr))
     mark = typer.style(mark, fg="red", bold=True) if mark and has_colour(sys.stderr) else mark
     remark(Styled(mark + safe(text, keep="\n")))
 
 
 def emit(result: Any) -> None:
-    """A line for programs, which only --json prints."""
+    """Prints a line of JSON for programs, but only with --json."""
     if is_json:
         print(json.dumps(result, default=lambda model: model.model_dump(mode="json")), flush=True)
 
@@ -108,7 +111,7 @@ def figure(value: float | None) -> str | None:
 
 @contextmanager
 def bars(*columns: "ProgressColumn") -> Iterator["Progress"]:
-    """Progress bars that show on a terminal alone, and leave no trace."""
+    """Shows progress bars, only on a terminal, and clears them afterwards."""
     from rich.console import Console
     from rich.progress import Progress
 

@@ -1,4 +1,4 @@
-"""The commands predict and evaluate, which run a model as it is."""
+"""The commands predict and evaluate, which run a model without training it."""
 
 import json
 from pathlib import Path

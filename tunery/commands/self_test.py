@@ -1,4 +1,4 @@
-"""`tunery doctor --self-test`: real jobs on a service of its own, and a table of how they went."""
+"""`tunery doctor --self-test`: runs real jobs on a temporary service, and tabulates the results."""
 
 import json
 import os
@@ -77,7 +77,7 @@ def _own_service(folder: Path, devices: str | None) -> Iterator[Client]:
 
 
 def _await_worker(url: str, key: str, service: subprocess.Popen[bytes]) -> bool:
-    """Returns whether a worker came. It tries each card first, and ends if it can use none."""
+    """Waits for the worker, and returns whether it started. It exits if it can use no GPU."""
     with Client(url, key, retry_seconds=0) as asking:
         for _ in range(1200):
             with suppress(TuneryError):  # the API is starting, or stopping

@@ -49,7 +49,7 @@ class Cases:
         self._client, self._folder = client, folder
         self._file = client.upload(_rows(prompt_words), name="rows.jsonl").id
         self._lora: Job | None = None
-        self._job: Job | None = None  # the running case's
+        self._job: Job | None = None  # the job of the running case
 
     def for_devices(self, worker: dict[str, Any]) -> Iterator[tuple[str, Callable[[], Result]]]:
         """Yields each case's name, and a function that runs it. Later ones build on the first."""
@@ -191,7 +191,7 @@ def _steady_speed(metrics: list[Metric]) -> float:
 
 
 def _rows(prompt_words: int) -> bytes:
-    """Returns prompts of unequal length. The better reply is always the same, so it is learnt."""
+    """Returns JSONL rows with prompts of varied length, and one easily learnt chosen completion."""
     draw = random.Random(0)
 
     def text(words: int) -> str:

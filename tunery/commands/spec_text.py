@@ -1,7 +1,7 @@
-"""Reading a spec's values from YAML or JSON, with no surprises.
+"""Reads a spec's values from YAML or JSON, without YAML's surprising types.
 
-PyYAML follows YAML 1.1, in which 5e-4 is text, `no` is false, 007 is 7 and 12:30 is 750. Here only
-what JSON would call a number, true, false or null is one.
+PyYAML follows YAML 1.1, in which 5e-4 is text, `no` is false, 007 is 7 and 12:30 is 750. Here a
+value is a number, a boolean or null only if it would be one in JSON.
 """
 
 import json
@@ -53,7 +53,7 @@ def _problem(key: yaml.Node, value: yaml.Node, seen: set[str]) -> str | None:
 
 
 def read_spec(name: str) -> dict[str, Any]:
-    """`-` is standard input."""
+    """Reads a spec from a YAML or JSON file, or from standard input if the name is `-`."""
     with sys.stdin.buffer if name == "-" else Path(name).open("rb") as file:
         raw = file.read(MAX_SPEC_BYTES + 1)
     place = "Standard input" if name == "-" else name
@@ -72,7 +72,7 @@ def read_spec(name: str) -> dict[str, Any]:
 
 
 def parse(text: str, *, only_json: bool = False, has_lines: bool = True) -> Any:
-    """JSON is tried first, since PyYAML refuses its tabs and splits its escaped emoji."""
+    """Parses JSON or YAML. JSON goes first, as PyYAML refuses tabs and splits escaped emoji."""
     try:
         try:
             return json.loads(text, object_pairs_hook=_unique, parse_constant=str)

@@ -50,7 +50,8 @@ def with_spec_flags(flags: Flags, **others: Any) -> Callable[[Command], Command]
     for name, (_, metavar, help) in flags.items():
         spellings = [f"--{name.replace('_', '-')}", *_ALIASES.get(name, [])]
         option = typer.Option(*spellings, metavar=metavar, help=help)
-        options[name] = Annotated[list[str] | None, option]  # so that a second is seen, and refused
+        # a list, so that a repeated flag can be refused
+        options[name] = Annotated[list[str] | None, option]
     return partial(base.with_options, options=options | others | {"sets": Sets}, default=None)
 
 
@@ -121,7 +122,8 @@ def submit(
 ) -> None:
     """Submit a spec, and print the job's id.
 
-    Local paths in the spec count from its folder, and data files are uploaded."""
+    Local paths in the spec are relative to its folder, and data files are uploaded.
+    """
     run(variants_of(_read(spec), settings_of(changes)), watch, check, timeout)
 
 
@@ -275,7 +277,10 @@ def variants_of(spec: dict[str, Any], settings: list[tuple[str, list[Any]]]) -> 
 
 
 def _doubts(spec: dict[str, Any]) -> Iterator[str]:
-    """These sections take any value, so the service cannot refuse a `no` meant as false."""
+    """Yields a warning for each yes, no, on or off that was probably meant as a boolean.
+
+    These sections accept any value, so the service cannot refuse it.
+    """
     for section in ("chat_template_args", "config_overrides"):
         for key, value in spec[section].items() if isinstance(spec.get(section), dict) else ():
             if str(value).lower() in ("yes", "no", "on", "off"):
@@ -283,14 +288,17 @@ def _doubts(spec: dict[str, Any]) -> Iterator[str]:
 
 
 def _uploaded(client: "Client", variants: "list[Variant]") -> "list[Variant]":
-    for variant in variants:  # a missing file is named before a large one is sent
+    for variant in variants:  # report a missing file before uploading a large one
         with_uploads(variant.spec, str)
     upload = cache(lambda path: files.upload_shown(client, path).id)
     return [each._replace(spec=with_uploads(each.spec, upload)) for each in variants]
 
 
 def _checked(client: "Client", variants: "list[Variant]") -> "dict[str, Plan]":
-    """With no worker, the service still checks each spec's fields before it says so."""
+    """Returns each variant's plan, by label.
+
+    With no worker there are no plans, but the service still checks each spec's fields.
+    """
     plans = {}
     for variant in variants:
         try:
@@ -356,7 +364,7 @@ def _explained(variant: "Variant") -> Iterator[None]:
 
 
 def _field_meant(unknown: str) -> str | None:
-    """`--set lr=…` is a flag's name, and `--set epochs=…` lacks its section."""
+    """Returns the field that an unknown `--set` name probably means, as for `lr` or `epochs`."""
     name = unknown.removeprefix("training.").replace("-", "_")
     for flag, (field, *_) in FLAGS.items():
         if name in (flag, field.rpartition(".")[2]):

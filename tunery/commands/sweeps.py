@@ -1,4 +1,4 @@
-"""`--set`: changes to a spec, and the sweep that several values make."""
+"""Applies `--set` to a spec. Several values for one field make a sweep."""
 
 import copy
 import itertools
@@ -14,7 +14,8 @@ from tunery.commands.spec_text import parse, scalar
 from tunery.local_paths import DATA_FIELDS
 
 MAX_JOBS = 100
-# Prose may hold commas and look like a number. It is taken whole, unless it is in quotes.
+# These fields hold prose, which may contain commas or look like a number. It is taken literally,
+# unless it is in quotes.
 _PROSE = re.compile(
     r"name|metadata\..+|data\.(system_prompt|prompt_template|delimiter|sheet)"
     r"|special_tokens\.(bos|eos|pad)|.+\.graders\.\d+\.(name|pattern|reference|input|formula)"
@@ -27,7 +28,7 @@ _NAMES = re.compile(
 )
 # The sections that a spec may give as one word, and the field that this word is.
 _SHORTHANDS = {"algorithm": "name", "algorithm.objective": "name", "quantization": "method"}
-# The service heeds each of these fields only while the other is null.
+# Each field on the left has an effect only while the one on the right is null.
 _OVERRULED_BY = {
     "training.epochs": "training.max_steps",
     "data.eval_fraction": "data.eval",
@@ -49,7 +50,7 @@ def split_setting(text: str) -> tuple[str, list[Any]]:
 
 
 def values_of(key: str, text: str) -> list[Any]:
-    """Commas separate the values of a sweep; brackets make one list."""
+    """Parses the value of a `--set`. Commas separate a sweep's values; brackets make one list."""
     is_jinja = key == "chat_template" and ("{{" in text or "{%" in text)
     if (is_jinja or _PROSE.fullmatch(key)) and not _QUOTED.fullmatch(text):
         return [None if text == "null" and not key.startswith("metadata.") else text]
@@ -116,7 +117,7 @@ def _changed(spec: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
             section[place] = section = copy.copy(inner)
         place, value = _place(section, parts[-1], key), copy.deepcopy(chosen[key])
         if key in _SHORTHANDS and isinstance(value, str) and isinstance(value_at(spec, key), dict):
-            value = section[place] | {_SHORTHANDS[key]: value}  # the spec's settings of it stay
+            value = section[place] | {_SHORTHANDS[key]: value}  # keep the section's other settings
         section[place] = value
     return spec
 
@@ -143,7 +144,10 @@ def _place(section: Any, part: str, key: str) -> Any:
 
 
 def _tagged(spec: dict[str, Any], sweep_id: str, suffix: str) -> dict[str, Any]:
-    """A `sweep` label of the user's own stays, so that a later sweep can add to an earlier."""
+    """Returns the spec with its sweep's label, and with `suffix` added to its name.
+
+    A `sweep` label that the user set stays, so that a later sweep can add to an earlier one.
+    """
     metadata, name = spec.get("metadata") or {}, f"{spec.get('name') or ''} {suffix}".strip()
     if isinstance(metadata, dict):
         metadata = {"sweep": sweep_id} | metadata

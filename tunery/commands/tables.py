@@ -11,12 +11,12 @@ from tunery.commands.output import Styled, is_terminal, safe, say, styled
 
 GAP = "  "
 LEAST_WIDTH = 24
-# Names may lose their middle, since those of a sweep and of a folder differ at the end.
+# These columns are shortened in the middle, because sweep and folder names differ at the end.
 _SHORTENED = ("NAME", "MODEL")
 
 
 def table(header: list[str], rows: Iterable[Sequence[Any]], spare: Sequence[str] = ()) -> None:
-    """On a narrow terminal the `spare` columns go, first to last, and the last column wraps."""
+    """Prints a table. A narrow terminal drops `spare` columns in order, and wraps the last one."""
     lines: list[list[str]] = [[styled(name, bold=True) for name in header]] if header else []
     lines += [[_cell(value) for value in row] for row in rows]
     widths = dict(enumerate(max(map(_width, column)) for column in zip(*lines, strict=True)))
@@ -74,7 +74,7 @@ def _shortened(text: str, most: int) -> str:
 
 
 def _wrapped(text: str, most: int) -> list[str]:
-    """A path or an address stays whole, so that it can be copied."""
+    """Wraps text at spaces only, so that a path or a URL stays whole and can be copied."""
     if _width(text) <= most:
         return [text]
     return textwrap.wrap(text, most, break_long_words=False, break_on_hyphens=False) or [""]

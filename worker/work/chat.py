@@ -1,4 +1,4 @@
-"""Answering requests for chat and scores, one at a time, from a process that keeps its model."""
+"""Serves chat and score requests one at a time, from a process that keeps its model loaded."""
 
 import logging
 import os
@@ -34,7 +34,8 @@ from worker.work.supervisor import Context
 logger = logging.getLogger("tunery")
 POLL_SECONDS = 0.1  # while a model is loaded; a wake-up through SQLite can take a second
 LOOK_SECONDS = 3
-GRACE_SECONDS = 10  # for an answer to end, once a job waits for its memory or nobody for it
+# How long a completion may go on once a job needs its memory or its caller has left.
+GRACE_SECONDS = 10
 
 
 class _Unwanted(Exception):
@@ -59,8 +60,9 @@ class Chat:
             devices=[*(d for d in devices if d.kind == "cuda"), *find_devices("cpu")],
         )
         self._process: ChatProcess | None = None
-        self._loaded: str | None = None  # the base that the seat was taken for
-        self._untold: str | None = None  # a claimed request whose caller has not heard its end
+        self._loaded: str | None = None  # the base model of the chat reservation
+        # a claimed request whose caller has not been told that it ended
+        self._untold: str | None = None
         self._served_at: dict[str, float] = {}
         self._idle_until = 0.0
         self._woken = threading.Event()
@@ -91,7 +93,7 @@ class Chat:
 
     def _take_turn(self) -> None:
         self._woken.clear()
-        if self._untold:  # the disk or the database failed, and the caller would wait on
+        if self._untold:  # the disk or the database failed, and the caller is still waiting
             with self._database.write() as tx:
                 chats.close(tx, self._storage, self._untold)
             self._untold = None
@@ -111,7 +113,7 @@ class Chat:
         if self._process is None:
             return False
         try:
-            for _ in range(3):  # the end of each of its two pipes comes before the keeper's word
+            for _ in range(3):  # both pipes must be read to their end before the keeper's report
                 self._process.receive(0)
         except TuneryError as error:
             logger.warning(error.message)
@@ -126,7 +128,7 @@ class Chat:
             return chat
 
     def _handle(self, chat: OpenChat) -> None:
-        """Whatever happens, the caller is told."""
+        """Serves a request, and tells the caller the outcome whatever happens."""
         self._untold = chat.id
         try:
             self._answer(chat)
@@ -140,7 +142,7 @@ class Chat:
                 wait = {"retry_seconds": chats.seconds_until_free(tx, self._id)}
                 chats.refuse(tx, chat.id, self._id, error | wait)
         except Exception as error:
-            self._end_process()  # in whatever state it is
+            self._end_process()  # its state is unknown
             self._relay(chat, Failed.of(error))
             if not isinstance(error, TuneryError):
                 self._untold = None
@@ -163,7 +165,7 @@ class Chat:
                 self._end_process()  # it may hold half a model, or a broken CUDA context
 
     def _prepare(self, chat: OpenChat, device: str) -> Prepared | None:
-        """None if the request is at fault, which costs the loaded model nothing."""
+        """Prepares a request, or returns None if it was refused. The loaded model stays loaded."""
         self._process = self._process or ChatProcess(self._context, self._task, device)
         question = self._storage.chat(chat.id) / chats.QUESTION
         [reply] = self._carry_out(chat, Prepare(question=question))
@@ -177,7 +179,10 @@ class Chat:
         return None
 
     def _reserve(self, chat: OpenChat, prepared: Prepared) -> ChatReservation:
-        """Another base or device gets a new process, since only an end frees all memory."""
+        """Reserves memory for a request.
+
+        A change of base model or device ends the process first, as only that frees all its memory.
+        """
         while True:
             with self._database.write() as tx:
                 reservation = self._find_reservation(tx, prepared)
@@ -191,17 +196,17 @@ class Chat:
     def _find_reservation(self, tx: Transaction, prepared: Prepared) -> ChatReservation:
         sizes, held = dict(prepared.memory_bytes), self.reservation
         if held and held.device in sizes and self._loaded == prepared.base:
-            # Until it has made the swap, the process holds what it needed before.
+            # The process holds its previous memory until it has switched to the new request.
             sizes[held.device] = max(sizes[held.device], held.memory_bytes)
         own = held.memory_bytes if held and held.device == HOST else 0
         if sizes.get(HOST, 0) > psutil.virtual_memory().available + own:
-            del sizes[HOST]  # other programs hold it, which no estimate of a job says
+            del sizes[HOST]  # other programs hold it, which jobs' estimates do not show
         if reservation := chats.find_reservation(tx, self._id, sizes):
             return reservation
         raise _NoMemory
 
     def _carry_out(self, chat: OpenChat, order: Order) -> Iterator[Reply]:
-        """The process's replies, up to its last."""
+        """Sends an order to the chat process, and yields its messages up to the final one."""
         process, is_wanted = self._process, True
         assert process
         process.order(order)
@@ -236,7 +241,10 @@ class Chat:
                     raise TuneryError(message, code="no_room")
 
     def _relay(self, chat: OpenChat, reply: Reply) -> None:
-        """Opened for each line: a network file system shows others a file once it is closed."""
+        """Appends a message to the response file, which the API reads.
+
+        The file is reopened each time, as a network file system shows writes only after a close.
+        """
         path = self._storage.chat(chat.id) / chats.ANSWER
         try:
             descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
@@ -251,7 +259,8 @@ class Chat:
             process.close()
 
     def _leave(self) -> None:
-        """The process first, so that the memory is free when the queue counts it so."""
+        """Ends the process and then releases its reservation, so the memory is free before the
+        queue counts it as free."""
         self._end_process()
         if self.reservation:
             with self._database.write() as tx:

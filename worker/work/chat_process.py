@@ -26,7 +26,7 @@ class ChatProcess:
         self._child.send_line(order.model_dump_json().encode())
 
     def receive(self, seconds: float) -> list[Reply]:
-        """Raises once the process has ended."""
+        """Returns the messages that have arrived. Raises once the process has ended."""
         replies = [REPLY.validate_json(line) for line in self._child.receive_lines(seconds)]
         if replies:
             self._heard_at = time.monotonic()
@@ -42,13 +42,14 @@ class ChatProcess:
         raise TuneryError(message, code="process_crashed")
 
     def check_is_working(self) -> None:
-        """While it has an order to carry out."""
+        """Raises if the process has stalled. Call it only while the process has work to do."""
         if self._vitals.stall() and time.monotonic() - self._heard_at > self._stall_seconds:
             message = f"The chat process did nothing for {self._stall_seconds:g} s, and was ended."
             raise TuneryError(f"{message} {_FIX}", code="stalled")
 
     def beat(self) -> None:
-        """Without these its keeper ends it, since others will soon count its memory as free."""
+        """Sends a heartbeat. Without them the keeper kills the process, because others will soon
+        count its memory as free."""
         self._child.say(BEAT)
 
     def close(self) -> None:

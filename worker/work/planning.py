@@ -1,4 +1,4 @@
-"""Answers one plan request. For a job it also downloads the weights, before the job queues."""
+"""Carries out one plan request. For a job it also downloads the weights, before the job queues."""
 
 from collections.abc import Callable
 from functools import partial
@@ -82,7 +82,8 @@ class Planning(Supervisor[PlanRequest]):
         return True
 
     def _finish(self, tx: Transaction, plan: PlanRequest, result: Json) -> None:
-        """A plan that could not look at the embedding is made again, now that it is downloaded."""
+        """Ends the plan after the download, or has it made again if it needed to see the
+        embedding."""
         if result["vocabulary"]["awaits_weights"]:
             plans.release(plan)
         else:

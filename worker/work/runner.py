@@ -33,7 +33,7 @@ class Runner:
         self.id = new_id("worker")
         self._devices = [device.model_copy(update={"worker": self.id}) for device in devices]
         self._database, self._lease_seconds = service.database, service.settings.lease_seconds
-        # Whole cards sort before MIG instances, which torch can count only by starting CUDA.
+        # Whole GPUs sort before MIG instances, which torch can count only by starting CUDA.
         gpus = sorted(device.id for device in devices if device.kind == "cuda")
         forks = ForkServer(gpus, self._lease_seconds, threads_for(devices))
         self._context, self._storage = Context(service, forks, threading.Event()), service.storage
@@ -41,7 +41,7 @@ class Runner:
         self._neighbours = Neighbours(devices)
         self.chat = Chat(self._context, self.id, devices, self.look)
         self._presence = presence.announce(self._storage.worker_lock(self.id))
-        self._lock = threading.Lock()  # over claims, and so over what is added to `_active`
+        self._lock = threading.Lock()  # guards claims, and so additions to `_active`
         self._active: dict[Supervisor[Any], threading.Thread] = {}
         self._stopped = threading.Event()
         self._heart = threading.Thread(target=self._keep_beating, daemon=True)
@@ -54,7 +54,7 @@ class Runner:
         self.look()
 
     def stop(self) -> None:
-        """Running jobs checkpoint and go back to the queue."""
+        """Stops the worker. Running jobs save a checkpoint and return to the queue."""
         with self._lock:
             self._context.stopping.set()
         self._try_to_beat()  # the queue must stop counting on this worker's devices
@@ -103,7 +103,8 @@ class Runner:
                 self._launch(Training(self._context, job, devices))
 
     def _plans_running(self) -> int:
-        """A download can take an hour, and holds up no plan."""
+        """Returns how many plans are being made. Downloads can take an hour, so they don't
+        count."""
         return sum(isinstance(s, Planning) and not s.is_downloading for s in list(self._active))
 
     def _trainings(self) -> list[Training]:
@@ -134,7 +135,8 @@ class Runner:
             self._try_to_beat()
 
     def _keep_looking(self) -> None:
-        """Other programs free memory without a word, and the API or the broker may be down."""
+        """Looks for work regularly, as no wake-up comes when other programs free memory or when the
+        API or the broker is down."""
         while not self._stopped.wait(LOOK_SECONDS):
             try:
                 self.look()

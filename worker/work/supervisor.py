@@ -75,7 +75,7 @@ class Supervisor(Generic[Leased]):
         """Delete the half-written files of work that did not finish."""
 
     def run(self) -> None:
-        """Whatever happens, the lease ends in a recorded outcome or is left to expire."""
+        """Does the work, and records its outcome. If that is impossible, the lease expires."""
         with suppress(LeaseLost):
             try:
                 self.work()
@@ -101,7 +101,7 @@ class Supervisor(Generic[Leased]):
             self.write(lambda tx, row: self.fail(tx, row, failure))
 
     def write(self, change: Callable[[Transaction, Leased], Result]) -> Result:
-        """Change the leased row. Waits out a database that is down."""
+        """Changes the leased row in a transaction, and retries while the database is down."""
         while True:
             try:
                 with self.context.service.database.write() as tx:
@@ -163,7 +163,10 @@ class Supervisor(Generic[Leased]):
         return outcome
 
     def _sync(self, updates: list[Update]) -> bool:
-        """Whether the lease was seen to hold. In an outage the stage runs on for one lease."""
+        """Records the updates, and returns whether the lease was confirmed.
+
+        If the database is down it returns False, and the stage runs on for one lease period.
+        """
         database = self.context.service.database
         try:
             with database.write() if updates else database.read() as tx:
@@ -196,7 +199,7 @@ class Supervisor(Generic[Leased]):
                 log.write(lines + b"--- the log is full; no more is kept ---\n" * full)
 
     def _tidy_if_deleted(self) -> None:
-        """A job that is cancelled and deleted at once may have written after its folder went."""
+        """Removes the folder of a deleted job, which its process may have written to afterwards."""
         if self.job_id:
             with suppress(*_OUTAGES), self.context.service.database.read() as tx:
                 if not job_exists(tx, self.job_id):

@@ -9,7 +9,7 @@ from worker.work.runner import Runner
 
 
 def consume(app: Celery, runner: Runner) -> threading.Thread:
-    """Runs Celery in a thread, so that the main one keeps the signals and can stop jobs well."""
+    """Runs Celery in a thread, so that the main thread gets signals and can stop jobs cleanly."""
 
     @app.task(name=TASKS["plans"])
     def look_for_plans() -> None:
