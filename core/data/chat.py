@@ -1,7 +1,7 @@
-"""A conversation as text: for each reply, the prompt that inference would see, and the reply.
+"""Renders each assistant turn as text: the prompt that inference would see, and the completion.
 
 Templates are not trusted to render a turn the same way twice: reasoning templates rewrite earlier
-turns, and others move the system message. So each reply is rendered as the last turn.
+turns, and others move the system message. So each completion is rendered as the last turn.
 """
 
 import json
@@ -71,7 +71,10 @@ class ChatFormat:
         return read_thinking(self._dialect)
 
     def text(self, messages: list[Message], tools: Tools, *, prompt: bool) -> str:
-        """As `apply_chat_template` writes it; with `prompt`, up to where a reply would start."""
+        """Renders the conversation as `apply_chat_template` does.
+
+        With `prompt`, the text ends where the completion would start.
+        """
         messages = self.checked(messages, tools) if prompt else self._cleaned(messages, tools)
         text = self._dialect.render(messages, tools, prompt=prompt)
         check_prompt(text, messages)
@@ -82,14 +85,14 @@ class ChatFormat:
         return text
 
     def checked(self, messages: list[Message], tools: Tools) -> list[Message]:
-        """Returns the messages as `turn` takes them. Refuses a part that the template drops."""
+        """Returns the messages cleaned for `turn`. Raises if the template would drop any part."""
         messages = self._cleaned(messages, tools)
         if self._dialect.reasoning_key:
             return [self._with_reasoning_apart(message) for message in messages]
         return messages
 
     def turn(self, messages: list[Message], tools: Tools) -> Turn:
-        """Returns the last message as the model must write it, after the prompt of inference."""
+        """Returns the prompt that inference would see, and the last message as its completion."""
         last = self._with_reasoning_apart(messages[-1])
         prompt = self._dialect.render(messages[:-1], tools, prompt=True)
         reply = self._reply(prompt, [*messages[:-1], last], tools)
@@ -109,7 +112,7 @@ class ChatFormat:
         if reasoning and thought == "closed":
             self._ask_for_thinking(messages, tools)
         whole = self._dialect.render(messages, tools, prompt=False)
-        if not whole.startswith(stem):  # the text before the reply changes, so mark where it ends
+        if not whole.startswith(stem):  # the earlier text changes, so mark where it ends
             marked = [*messages[:-2], cast(Message, {**messages[-2], "content": MARK})]
             prompt = self._dialect.render(marked, tools, prompt=True).rpartition(MARK)[2]
             whole = self._dialect.render([*marked, messages[-1]], tools, prompt=False)
@@ -131,7 +134,7 @@ class ChatFormat:
         return self._after_thought(whole[len(header) :], reasoning, thought)
 
     def _after_thought(self, written: str, reasoning: str, thought: Thought) -> str:
-        """Returns what must follow the prompt: the rest of the thought, then the reply's body."""
+        """Returns the text that follows the prompt: the rest of the reasoning, then the content."""
         thinking = self.thinking
         if thinking is None:
             return written
@@ -141,7 +144,7 @@ class ChatFormat:
         if not thinking.is_closed_in(written):  # the template leaves the closing to the content
             own_reasoning, body = None, written.removeprefix(thinking.opening)
         if thought == "open" and own_reasoning == "" and not reasoning:
-            return closing + written.partition(closing)[2]  # the template's own empty thought
+            return closing + written.partition(closing)[2]  # the template's own empty block
         if thought == "open":
             return reasoning + thinking.closing + body
         return thinking.opening + reasoning + thinking.closing + body if reasoning else body
@@ -150,7 +153,10 @@ class ChatFormat:
         return self.thinking.split_prompt(prompt) if self.thinking else (prompt, "none")
 
     def _ask_for_thinking(self, messages: list[Message], tools: Tools) -> NoReturn:
-        """Refuses reasoning after a prompt that closes the thought, naming a fix that was tried."""
+        """Raises for a row that has reasoning although the prompt closes the reasoning block.
+
+        The error proposes a template argument that has been checked to work, if there is one.
+        """
         problem = "The row holds reasoning, but the chat template closes the thought in the prompt."
         for name, value in thinking_switches(self._tokenizer):
             other = ChatFormat(self._tokenizer, self._vocabulary, {name: value})
@@ -175,7 +181,10 @@ class ChatFormat:
 
     @cached_property
     def _stop_after_call(self) -> str:
-        """Where a template ends no turn, a call ends on the token that opens the tool's result."""
+        """Returns the stop token for a tool call whose turn the template does not end.
+
+        That is the token that opens the tool's result, or else the end-of-turn token.
+        """
         ended, answered = (
             self._dialect.probe(messages, TOOLS).partition("QQplace")[2]
             for messages in ([ASK, CALL], [ASK, CALL, RESULT])
@@ -198,7 +207,7 @@ class ChatFormat:
         return messages
 
     def _with_reasoning_apart(self, message: Message) -> Message:
-        """Moves a thought at the start of a reply's content to `reasoning_content`."""
+        """Moves reasoning at the start of an assistant's content to `reasoning_content`."""
         if message["role"] != "assistant" or "reasoning_content" in message or not self.thinking:
             return message
         for markers in (THINK_TAGS, self.thinking):
@@ -206,7 +215,7 @@ class ChatFormat:
             if not markers.is_closed_in(content):
                 continue
             if self._prompt_opens_thought and markers.opening.strip() not in content:
-                content = markers.opening + content  # as such a model's own output is saved
+                content = markers.opening + content  # its output lacks the opening marker
             reasoning, rest = markers.split(content)
             if reasoning is not None:
                 apart = {"reasoning_content": reasoning} if reasoning else {}
@@ -233,7 +242,7 @@ class ChatFormat:
 
 
 def check_prompt(rendered: str, messages: list[Message]) -> None:
-    """Refuses a rendering that lacks the text of a system or user message."""
+    """Raises if the rendered text lacks the content of a system or user message."""
     asked = [message["content"] for message in messages if message["role"] in ("system", "user")]
     _check_holds(rendered, asked, "prompt")
 
@@ -252,5 +261,5 @@ def _check_holds(rendered: str, texts: list[str], what: str) -> None:
 
 
 def _holds(rendered: str, text: str) -> bool:
-    """Templates may trim or re-wrap text, which loses nothing."""
+    """Whether `text` is in `rendered`, ignoring white space, which templates may change."""
     return text.strip() in rendered or "".join(text.split()) in "".join(rendered.split())

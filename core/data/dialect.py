@@ -24,7 +24,7 @@ Part = Literal[
 ]
 
 MARK, QUESTION, CONTENT, REASONING = "QQmark", "QQquestion", "QQcontent", "QQreasoning"
-FUNCTION, CALL_ID = "QQfunction", "QQcall00"  # with one more digit, the length that Mistral takes
+FUNCTION, CALL_ID = "QQfunction", "QQcall00"  # one more digit gives Mistral's id length
 ASK: Message = {"role": "user", "content": QUESTION}
 PLAIN_REPLY: Message = {"role": "assistant", "content": CONTENT}
 RESULT: Message = {"role": "tool", "content": MARK, "name": FUNCTION, "tool_call_id": f"{CALL_ID}1"}
@@ -39,7 +39,7 @@ def probe_tool(name: str = FUNCTION) -> dict[str, Any]:
 
 
 def probe_calls(*arguments: dict[str, Any]) -> Message:
-    """Returns a reply that calls the probe's tool once with each set of arguments."""
+    """Returns an assistant message that calls the probe's tool once with each set of arguments."""
     calls: list[ToolCall] = [
         {
             "type": "function",
@@ -73,11 +73,14 @@ class Dialect:
         self._tokenizer, self._arguments = tokenizer, arguments or {}
 
     def render(self, messages: list[Message], tools: Tools, *, prompt: bool) -> str:
-        """Returns the conversation as text; with `prompt`, up to where the next reply starts."""
+        """Returns the conversation as text. With `prompt`, it ends where a completion starts."""
         return self._run([self._translated(message) for message in messages], tools, prompt)
 
     def probe(self, messages: list[Message], tools: Tools) -> str:
-        """Renders a probe, as a prompt unless it ends in a reply. Empty if it is refused."""
+        """Renders a probe, or returns "" if the template refuses it.
+
+        The probe is rendered as a prompt unless its last message is the assistant's.
+        """
         return self._try([self._translated(message) for message in messages], tools)
 
     def keeps(self, part: Part) -> bool:
@@ -85,7 +88,10 @@ class Dialect:
 
     @cached_property
     def reasoning_key(self) -> str | None:
-        """The key in which the template reads reasoning. Some write it only before a tool call."""
+        """The message key from which the template reads reasoning, or None.
+
+        A tool call is tried too, because some templates write reasoning only before one.
+        """
         for (reply, tools), key in product([(PLAIN_REPLY, []), (CALL, TOOLS)], _REASONING_KEYS):
             if REASONING in self._try([dict(ASK), {**reply, key: REASONING}], tools):
                 return key

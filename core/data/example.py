@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 Path = tuple[str, ...]  # the keys that lead from a row to a piece of it, the column first
 ITEM = "[]"  # in a path, any item of a list
-CALL_ID = "call id"  # in `Origin.keys`, the id of the message's tool calls
+CALL_ID = "call id"  # the key in `Origin.keys` for the ids of a message's tool calls
 
 
 class FunctionCall(TypedDict):
@@ -55,22 +55,22 @@ class SkippedRow(BadRow):
 
 @dataclass(frozen=True)
 class PredictedRow(Row):
-    """A row that a model has answered. That completion takes the place of the row's own."""
+    """A row with a model's prediction, which replaces the row's own completion."""
 
     completion: Message
-    completion_column: str  # its name in the predictions
+    completion_column: str  # the completion's column in the predictions
 
 
 class Origin(NamedTuple):
-    """Where in its row a message was read."""
+    """The place in a row from which a message was read."""
 
     path: Path
-    role: str  # of its column
+    role: str  # the role of its column
     keys: dict[str, Path]  # where the message's keys were read, if that is known more exactly
 
 
 class Unused(NamedTuple):
-    """A piece of a row that reaches no token."""
+    """A piece of a row that does not end up in the tokens, with the reason and the fix."""
 
     path: Path
     reason: str
@@ -79,15 +79,14 @@ class Unused(NamedTuple):
 
 @dataclass(frozen=True)
 class Example:
-    """One row, whatever its shape was.
+    """One row in the canonical form, whatever its shape in the file.
 
-    | The row was | It sets |
-    |---|---|
-    | a document | `text` |
-    | a conversation, or a prompt with its completion | `messages`, replies included |
-    | a prompt alone | `messages`, ending before any reply |
-    | a pair or a ranking | `messages` (the shared prompt) and `replies`, best first |
-    | a good or bad reply | `messages` (the prompt), one entry in `replies`, and `label` |
+    A document sets `text`. A conversation, or a prompt with its completion, sets `messages`,
+    completions included. A prompt alone sets `messages`, without a final assistant turn.
+
+    A pair or a ranking sets `messages` to the shared prompt and `replies` to the completions, best
+    first. A completion labelled good or bad sets `messages` to the prompt, one entry in `replies`,
+    and `label`.
     """
 
     line: int
@@ -97,7 +96,7 @@ class Example:
     tools: list[dict[str, Any]] = field(default_factory=list)
     replies: list[list[Message]] = field(default_factory=list)
     label: bool | None = None
-    columns: dict[str, Any] = field(default_factory=dict, compare=False)  # all, for graders
+    columns: dict[str, Any] = field(default_factory=dict, compare=False)  # the raw row, for graders
     # Where each of `turns` and each tool was read, and what else the row held.
     origins: list[Origin] = field(default_factory=list, compare=False)
     tool_paths: list[Path] = field(default_factory=list, compare=False)
@@ -105,5 +104,5 @@ class Example:
 
     @property
     def turns(self) -> list[Message]:
-        """All of its messages: `messages`, and then those of each reply."""
+        """All messages of the example: `messages`, and then those of each completion."""
         return [*self.messages, *(message for reply in self.replies for message in reply)]

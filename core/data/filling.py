@@ -1,4 +1,4 @@
-"""Rows for masked diffusion: a sequence for each reply, filled up with EOS."""
+"""Encodes rows for masked diffusion: one sequence for each completion, padded with EOS."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,9 +23,9 @@ class FillingEncoder:
         max_length: int,
         reply_length: int | None,
     ) -> None:
-        self.reply_length = reply_length  # if not given, set by the first replies
+        self.reply_length = reply_length  # if not given, the first completions set it
         self.replies = self.longer_replies = 0
-        self.maskable_share = 0.0  # the largest of any sequence
+        self.maskable_share = 0.0  # the largest share of trained tokens in any sequence
         self._encoder = Encoder(tokenizer, vocabulary, max_length)
         self._stop_ids, self._max_length = vocabulary.stop_ids, max_length
         self._eos = tokenizer.eos_token_id
@@ -52,7 +52,10 @@ class FillingEncoder:
         yield from rows
 
     def _apart(self, row: Encoded | LeftOut | BadRow) -> Encoded | LeftOut | BadRow:
-        """Attention runs both ways, so a reply would read its own future in the turns after it."""
+        """Splits a row into one sequence for each completion.
+
+        Attention is bidirectional, so a completion could otherwise read the turns that follow it.
+        """
         if not isinstance(row, Encoded):
             return row
         examples = [[one for s in example for one in _by_reply(s)] for example in row.examples]
@@ -69,7 +72,7 @@ class FillingEncoder:
         missing = self.reply_length - sum(sequence.trained)
         self.replies += 1
         self.longer_replies += missing < 0
-        if sequence.ids[-1] in self._stop_ids:  # a reply that was cut has not ended
+        if sequence.ids[-1] in self._stop_ids:  # a truncated completion gets no EOS
             room = self._max_length - len(sequence.ids)
             sequence.extend([self._eos] * min(missing, room), trained=True)
 

@@ -37,7 +37,7 @@ PASSAGES = [
 
 
 def general_examples(tokenizer: PreTrainedTokenizerBase, max_length: int) -> list[dict[str, Any]]:
-    """Each passage as an example. No template is applied, and no end token is scored."""
+    """Returns each passage as an example. No template is applied, and no EOS token is scored."""
     bos = leading_bos(tokenizer)
     opening = [] if bos is None else [bos]
     sequences = [(opening + ids)[:max_length] for ids in tokenize(tokenizer, PASSAGES)]

@@ -1,4 +1,4 @@
-"""A request's conversation as the ids that training made of such a row, and back from ids."""
+"""Encodes a request's conversation exactly as training encodes a row, and decodes the output."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ from core.errors import TuneryError, unsupported
 from core.fixes import fixes_of
 from core.spec.vocabulary import Vocabulary
 
-_PROMPT_ENDING = 200  # tokens, which hold any marker that opens a thought
+_PROMPT_ENDING = 200  # tokens; enough to hold any marker that opens reasoning
 
 
 class Conversations:
@@ -56,7 +56,7 @@ class Conversations:
         return read_reply_format(self._chat)
 
     def reply_opening(self, prompt_ids: list[int]) -> str:
-        """Returns the marker of the thought that the prompt leaves open, or an empty text."""
+        """Returns the opening marker if the prompt ends inside a reasoning block, or else ""."""
         return self.reply_format.opening_in(self.decode(prompt_ids[-_PROMPT_ENDING:]))
 
     def _check_calls_can_be_read(self, tools: Tools) -> None:
@@ -70,9 +70,11 @@ class Conversations:
 
 
 def read_prompt(turns: list[dict[str, Any]], system_prompt: str | None) -> list[Message]:
-    """As a row of training data is read, with the job's system prompt if it has none.
+    """Parses a request's messages as training parses a row's.
 
-    An empty system message asks for no system prompt at all."""
+    They get the job's system prompt if they have none. An empty system message asks for no system
+    prompt at all.
+    """
     with blaming("messages"):
         messages = parse_turns(turns, "messages")
         if not messages or messages[-1]["role"] not in ("user", "tool"):
@@ -87,7 +89,10 @@ def read_prompt(turns: list[dict[str, Any]], system_prompt: str | None) -> list[
 def scored_inputs(
     tokenizer: PreTrainedTokenizerBase, prompt: list[Message], reply: str
 ) -> dict[str, list[int]]:
-    """What a reward model reads. One with no template takes the prompt and the reply as a pair."""
+    """Returns a reward model's inputs for a prompt and its completion.
+
+    A model without a chat template takes the two as a text pair.
+    """
     if not tokenizer.chat_template:
         asked = "\n\n".join(message["content"] for message in prompt)
         return dict(tokenizer(asked, reply, return_attention_mask=True, verbose=False))

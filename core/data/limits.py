@@ -1,4 +1,4 @@
-"""How large, long and deep data may be. docs/reference/files.md states the same figures."""
+"""Limits on the size, length and nesting of data. docs/reference/files.md has the same figures."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ MAX_NESTING = 64
 MAX_UNPACKED_BYTES = 32 * 1024 * MIB
 MAX_WORKBOOK_BYTES = 512 * MIB  # lower, because a workbook's strings are held in memory
 
-# Text packs 3 to 20 times and a bomb about 1,000 times. Small files may pack as they like.
+# Text compresses 3 to 20 times, and a zip bomb about 1,000 times. Small files are exempt.
 MAX_PACKING_RATIO = 200
 RATIO_APPLIES_FROM_BYTES = 64 * MIB
 
@@ -28,7 +28,7 @@ def is_too_deep(value: Any) -> bool:
 
 
 def unpacking_fault(packed: int, unpacked: int, limit: int) -> str | None:
-    """Why `packed` bytes may not grow to `unpacked` bytes, or None if they may."""
+    """Returns the limit that unpacking `packed` bytes to `unpacked` bytes breaks, or None."""
     if unpacked > limit:
         return f"The file unpacks to more than the limit of {limit // MIB:,} MiB."
     if unpacked > max(RATIO_APPLIES_FROM_BYTES, packed * MAX_PACKING_RATIO):

@@ -9,16 +9,16 @@ import numpy as np
 
 from core.data.token_file import read_tokens
 
-PROMPTS = "prompts"  # the folder, beside a plan's tokens, of the prompts to answer
+PROMPTS = "prompts"  # the folder, beside a plan's tokens, of the prompts to sample from
 _FILE = "measured.npz"
 
 
 @dataclass(frozen=True)
 class Origins:
-    """For each of some examples."""
+    """The source row of each example, and whether that row is incomplete."""
 
     rows: np.ndarray  # the number of its row in its source, from 0
-    is_cut: np.ndarray  # whether max_length, or the draw, cut that row short
+    is_cut: np.ndarray  # whether max_length, or the random draw, left out part of the row
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,11 @@ class Measured(Origins):
 
 
 def draw_lots(rows: np.ndarray, most: int, seed: int) -> np.ndarray:
-    """The places of `most` examples. A row's lot depends on nothing but its number and the seed, so
-    jobs on one file draw the same rows, and a smaller draw lies within a larger."""
+    """Returns the indices of a random sample of at most `most` examples.
+
+    A row's rank in the draw depends only on its number and the seed. So jobs on one file draw the
+    same rows, and a smaller sample is a subset of a larger one.
+    """
     if len(rows) <= most:
         return np.arange(len(rows))
     digests = (hashlib.blake2b(b"%d %d" % (seed, row), digest_size=8).digest() for row in rows)
@@ -58,7 +61,10 @@ def read_measured(folder: Path) -> Measured:
 
 
 def in_common(first: Measured, second: Measured) -> tuple[Measured, Measured]:
-    """The rows that two tokenizers both kept, in as many examples, and with the same text."""
+    """Restricts two models' held-out examples to the rows on which they can be compared.
+
+    Those are the rows that both tokenizers kept whole, and split into equally many examples.
+    """
     if _tokens(first) == _tokens(second) and np.array_equal(first.rows, second.rows):
         return first, second
     counts = [

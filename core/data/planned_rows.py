@@ -22,7 +22,7 @@ class PlannedRow:
 
 
 def read_planned_rows(folder: Path, first: int = 0) -> Iterator[PlannedRow]:
-    """Yields the rows from the one at index `first` on."""
+    """Yields the planned rows, starting at index `first`."""
     with (folder / PLANNED_ROWS).open("rb") as file:
         for line in islice(file, first, None):
             yield PlannedRow(**json.loads(line))

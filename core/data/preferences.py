@@ -1,4 +1,4 @@
-"""Judged replies as tokens: pairs for DPO and reward models, single labelled replies for KTO."""
+"""Encodes preference data: pairs for DPO and reward models, and labelled completions for KTO."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -32,7 +32,7 @@ def wrong_shape(example: Example, algorithm: str, needs: str) -> TuneryError:
 
 
 class _SidesEncoder:
-    """Encodes each reply of a row after the same prompt. A subclass makes examples of them."""
+    """Encodes each completion of a row after the same prompt. Subclasses build the examples."""
 
     needs: str
 
@@ -40,7 +40,7 @@ class _SidesEncoder:
         self._side_encoder, self._algorithm = side_encoder, algorithm
 
     def replies_of(self, example: Example) -> list[list[Message]]:
-        """Returns the replies to encode. An empty list means that the row has the wrong shape."""
+        """Returns the completions to encode, or an empty list if the row has the wrong shape."""
         raise NotImplementedError
 
     def examples_of(self, example: Example, sides: list[Sequence]) -> list[list[Sequence]]:
@@ -96,7 +96,7 @@ class _SidesEncoder:
 
 
 class PairEncoder(_SidesEncoder):
-    """An example is two sequences, the better first. A ranking gives every pair in it."""
+    """Makes examples of two sequences, the better first. A ranking gives every pair in it."""
 
     needs = "pairs (`chosen` and `rejected`) or rankings"
 
@@ -112,7 +112,10 @@ class PairEncoder(_SidesEncoder):
 
 
 class LabelEncoder(_SidesEncoder):
-    """An example is one sequence. Of a pair or a ranking, the best is good and the worst bad."""
+    """Makes examples of one sequence, labelled good or bad.
+
+    From a pair or a ranking, it takes the best completion as good and the worst as bad.
+    """
 
     needs = "replies with a good or bad `label`, or pairs"
 
@@ -127,7 +130,7 @@ class LabelEncoder(_SidesEncoder):
 
 
 class ConversationEncoder:
-    """A conversation whole, in the ids that `apply_chat_template` gives those who score with it.
+    """Encodes a whole conversation for a reward model, exactly as `apply_chat_template` does.
 
     A score is read at the last token, so even a newline after the end-of-turn token must stay.
     """

@@ -39,8 +39,8 @@ class PreparedData:
     longest_sequence: int
     padded_batch_tokens: int
     has_conversations: bool
-    reply_length: int | None = None  # what diffusion fills replies to
-    maskable_share: float = 0  # for diffusion, the largest of any sequence
+    reply_length: int | None = None  # the length to which diffusion pads completions
+    maskable_share: float = 0  # for diffusion, the largest trained share of any sequence
     sharing: Sharing | None = None
     ids_in_loss: frozenset[int] = frozenset()
     held_out: Origins = field(default_factory=lambda: Origins(np.arange(0), np.zeros(0, bool)))
@@ -94,7 +94,7 @@ class DataPass:
         )
 
     def _read(self, name: Source, source: DataSource) -> int:
-        """Returns how many examples the source gave."""
+        """Reads and encodes one source, and returns how many examples it gave."""
         before, self._rows_read = len(self._tally.prompt_hashes), 0
         try:
             opened = OpenSource(source, self._data, self._task, self._note)

@@ -1,8 +1,8 @@
-"""Cuts a conversation into the segments that are tokenised, in time that is linear in what is kept.
+"""Cuts a conversation into the segments to tokenise, in time linear in the text that is kept.
 
-Rendering the whole conversation once for each reply would be quadratic. So a late reply is rendered
-in a window of a few messages, and the joined windows are compared with whole renderings. Replies
-that start beyond `max_length` are only counted.
+Rendering the whole conversation once for each completion would be quadratic. So a late completion
+is rendered in a window of a few messages, and the joined windows are checked against whole
+renderings. Completions that start beyond `max_length` are only counted.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ class Segment:
     lead: str  # the whole prompt, or what it adds to the previous segment
     reply: str  # ends with `stop`
     stop: str
-    continues: bool  # whether the prompt starts with the previous prompt and its reply
+    continues: bool  # whether the prompt starts with the previous prompt and its completion
 
 
 @dataclass
@@ -42,7 +42,11 @@ def cut_into_segments(
     trained: list[int],
     fits: Callable[[str], bool],
 ) -> Segments:
-    """`trained` are the replies' indices, and `fits` says if a prompt leaves room for a reply."""
+    """Returns a segment for each trained turn that fits.
+
+    `trained` holds those turns' indices, and `fits` says whether a prompt leaves room for a
+    completion.
+    """
     conversation = _Conversation(chat, chat.checked(messages, tools), tools, trained, fits)
     try:
         return conversation.segments(uses_windows=True)
@@ -51,7 +55,10 @@ def cut_into_segments(
 
 
 class _Conversation:
-    """A `place` counts the trained replies, and an `index` counts the messages."""
+    """Renders one conversation's segments.
+
+    Here `place` is a position in the list of trained turns, and `index` a position in `messages`.
+    """
 
     def __init__(
         self,
@@ -103,7 +110,11 @@ class _Conversation:
             raise _WindowsDiffer
 
     def _window(self, place: int, end: int) -> Turn | None:
-        """Renders from the reply before `place` to the message `end`, after the last question."""
+        """Renders a window of the conversation, or returns None if the template refuses it.
+
+        The window holds the system messages, the latest user turn before it, and the messages from
+        the trained turn before `place` up to the index `end`.
+        """
         start = self._trained[place - 1]
         question = self._messages[self._last_user[start]]
         try:
@@ -113,7 +124,7 @@ class _Conversation:
             return None
 
     def _in_window(self, place: int) -> Segment | None:
-        """Returns the reply's segment if, in its window, it continues the previous one."""
+        """Returns the turn's segment if, in its window, it continues the previous one."""
         previous, turn = (self._window(place, end) for end in self._trained[place - 1 : place + 1])
         if previous is None or turn is None:
             return None
@@ -124,8 +135,11 @@ class _Conversation:
         return (self._window(place, self._trained[place]) or self._whole(place)).reply
 
     def _next_that_may_fit(self, place: int) -> int:
-        """After a prompt that is too long, only a new question can shorten one, as templates then
-        drop earlier reasoning. The last reply is always rendered, for the row's length."""
+        """Returns the next trained turn worth rendering after one whose prompt is too long.
+
+        Only a new user turn can make a prompt shorter, as templates then drop earlier reasoning.
+        The last turn is always rendered, to measure the row's length.
+        """
         last, index = len(self._trained) - 1, self._trained[place]
         if self._last_user[index] > self._trained[place - 1]:
             return last

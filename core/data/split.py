@@ -9,7 +9,10 @@ HELD_OUT = "held_out.npy"  # the mask: beside a plan's tokens, and kept in a job
 
 
 def hold_out(prompt_hashes: np.ndarray, wanted: int, seed: int) -> np.ndarray:
-    """A seeded mask of at most `wanted` examples. Equal prompts stay on one side."""
+    """Returns a seeded mask that holds out at most `wanted` examples.
+
+    Examples with equal prompts are either all held out or all trained on.
+    """
     _, group_of, sizes = np.unique(prompt_hashes, return_inverse=True, return_counts=True)
     chosen = np.zeros(len(sizes), dtype=bool)
     for group in np.random.default_rng(seed).permutation(len(sizes)):
@@ -22,9 +25,10 @@ def hold_out(prompt_hashes: np.ndarray, wanted: int, seed: int) -> np.ndarray:
 
 
 def split_to_repeat(task: PlanTask, sha256: str, examples: int) -> np.ndarray | None:
-    """For an evaluation of a job on the file that it trained on, the mask that the job had.
+    """Returns the parent job's held-out mask, if this job evaluates it on its training file.
 
-    The seed would not give it again: it goes by tokens, and many templates write today's date.
+    The seed alone would not reproduce the split: it depends on the tokens, and many templates write
+    today's date.
     """
     parent = task.parent
     if not (isinstance(parent, Parent) and parent.plan and parent.job_folder):

@@ -24,12 +24,12 @@ from core.spec.data_summary import (
 
 PREVIEW_ROWS = 5
 LISTED = 100
-LISTED_LINES = 10_000  # over all reasons; beyond that, each still gets its first LISTED
+LISTED_LINES = 10_000  # in total; beyond that, each reason still lists its first LISTED lines
 
 
 @dataclass(frozen=True)
 class Sharing:
-    """Counts of distinct tokens, for the fast path."""
+    """Token counts with shared prefixes counted once, which size the fast path's memory."""
 
     prefix: int  # the tokens with which every sequence begins
     example: int  # the most in one example
@@ -64,7 +64,7 @@ class Tally:
         rejection = self._rejections.setdefault(
             (source, reason), Rejection(source=source, reason=reason, rows=0, lines=[])
         )
-        rejection.reason = reason  # Validation has dropped the fixes that the text carries.
+        rejection.reason = reason  # Validation dropped the fixes attached to the string.
         rejection.rows += 1
         if len(rejection.lines) < LISTED or self.summary.rows.rejected <= LISTED_LINES:
             rejection.lines.append(line)
@@ -122,7 +122,7 @@ class Tally:
         return summary
 
     def padded_batch_tokens(self, rows: int) -> int:
-        """An upper bound on the tokens of one batch, were each row padded to the longest."""
+        """Returns an upper bound on a batch's tokens if every sequence is padded to the longest."""
         largest = np.sort(np.asarray(self._tokens))[-rows:]
         return int(np.ceil(largest / self.longest_sequence).sum()) * self.longest_sequence
 
@@ -142,7 +142,8 @@ class Tally:
                 self._common = common[: common_length(np.array(common), np.array(ids))]
 
     def _spans(self, sequence: Sequence) -> list[Span]:
-        # Decoding a span alone would lose the space before its first word, so it follows the last.
+        # Decoding a span alone would lose the space before its first word, so each is decoded
+        # together with the span before it.
         decode = partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
         spans, last_start, start = [], 0, 0
         for trained, run in groupby(sequence.trained):

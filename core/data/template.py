@@ -31,7 +31,10 @@ class RowError(Exception):
 
 
 class ThinkingIsOff(TuneryError):
-    """A row holds reasoning, for which the template needs `arguments` that the spec leaves open."""
+    """Raised when a row has reasoning that the template writes only with `arguments` set.
+
+    The spec has not set them either way.
+    """
 
     def __init__(self, message: str, arguments: dict[str, Any]) -> None:
         super().__init__(message, code="invalid_template", param="chat_template_args")
@@ -39,11 +42,14 @@ class ThinkingIsOff(TuneryError):
 
 
 class _OutOfTime(BaseException):
-    """Not an Exception, which Jinja swallows while it works out constants."""
+    """Ends a slow rendering. Jinja would swallow an `Exception` while it folds constants."""
 
 
 def leading_bos(tokenizer: PreTrainedTokenizerBase) -> int | None:
-    """The BOS id, if the tokenizer puts one before plain text. Many name one and never use it."""
+    """Returns the BOS id if the tokenizer puts one before plain text.
+
+    Many define a BOS token and never use it.
+    """
     bos = tokenizer.bos_token_id
     return bos if tokenizer("a")["input_ids"][:1] == [bos] else None
 
@@ -51,7 +57,10 @@ def leading_bos(tokenizer: PreTrainedTokenizerBase) -> int | None:
 def install_template(
     tokenizer: PreTrainedTokenizerBase, asked: str | None, arguments: dict[str, Any]
 ) -> str:
-    """Put the job's template on the tokenizer, where the export finds it. Returns its origin."""
+    """Sets the job's chat template on the tokenizer, where the export finds it.
+
+    Returns where it came from: "model", "custom" or the name of a shipped template.
+    """
     origin = "model" if tokenizer.chat_template else "plain"
     if asked is not None:
         origin = asked if asked in SHIPPED else "custom"
@@ -83,7 +92,10 @@ def _checked_source(asked: str) -> str:
 
 
 def _defaults(arguments: dict[str, Any], template: str) -> str:
-    """Arguments become defaults inside the template, so that inference gets them unasked."""
+    """Returns Jinja text that makes `arguments` the template's defaults.
+
+    Inference then uses them without having to pass them.
+    """
     words = _words(template)
     for name in arguments:
         if name not in words:
@@ -125,7 +137,7 @@ def render(
     *,
     prompt: bool,
 ) -> str:
-    """The conversation as text; with `prompt`, as inference sees it before the next reply."""
+    """Returns the conversation as text. With `prompt`, it ends where a completion starts."""
     try:
         with _time_limit():
             text: str = tokenizer.apply_chat_template(
@@ -166,7 +178,7 @@ def bad_template(problem: str) -> TuneryError:
 
 @contextmanager
 def _time_limit() -> Iterator[None]:
-    """Counts processor time, so that a busy box fails no template."""
+    """Limits a rendering's processor time. Wall time would fail good templates on a busy box."""
 
     def expire(*_: object) -> None:
         raise _OutOfTime

@@ -28,9 +28,10 @@ class TemplateDrops:
     def in_messages(
         self, messages: list[Message], tools: Tools, replies: list[int]
     ) -> Iterator[tuple[int, str]]:
-        """Yields the index of a message and the piece of it that is in no reply or its prompt.
+        """Yields (message index, piece) for each piece that no completion or prompt contains.
 
-        `replies` are the indexes of the trained turns. For a prompt, it is the prompt's length.
+        `replies` holds the indices of the trained turns. For a prompt alone, it holds the prompt's
+        length.
         """
         start = 0
         for reply in replies:
@@ -65,7 +66,10 @@ class TemplateDrops:
     def _in_schema(
         self, schema: dict[str, Any], keys: Path, path: Path, is_dropped: Callable[[Path], bool]
     ) -> Iterator[Path]:
-        """`keys` lead to the schema. `path` is the same, with `*` for each parameter's name."""
+        """Yields the paths in a tool's schema that the template drops.
+
+        `keys` lead to the schema. `path` is the same, with `*` for each parameter's name.
+        """
         for key, value in schema.items():
             if key == "type" or value in ("", [], {}):
                 continue

@@ -41,7 +41,10 @@ class TokenWriter:
 
 
 def read_tokens(folder: Path) -> dict[Source, "Dataset"]:
-    """Memory-mapped examples: each has `input_ids` and `trained`, one list for each sequence."""
+    """Returns the training and held-out examples, memory-mapped.
+
+    Each has `input_ids` and `trained`, with one list for each of its sequences.
+    """
     from datasets import Dataset
 
     examples = Dataset.from_file(str(folder / _TOKENS))

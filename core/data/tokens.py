@@ -56,11 +56,11 @@ class LeftOut:
 
 class RowEncoder(Protocol):
     def encode(self, examples: list[Example | BadRow]) -> Iterator[Encoded | LeftOut | BadRow]:
-        """One result for each example."""
+        """Yields one result for each example."""
 
 
 class Encoder:
-    """Encodes examples for a next-token loss on their replies."""
+    """Encodes examples for a next-token loss on their completions."""
 
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, vocabulary: Vocabulary, max_length: int
@@ -74,7 +74,7 @@ class Encoder:
         self._batch: dict[str, list[int]] = {}
 
     def encode(self, examples: list[Example | BadRow]) -> Iterator[Encoded | LeftOut | BadRow]:
-        """One result for each example. Many at once, which the tokenizer does in parallel."""
+        """Yields one result for each example. It takes a batch so as to tokenise in parallel."""
         drafts = [self._draft(example) for example in examples]
         texts = list({text: None for draft in drafts for text in _texts_of(draft)})
         self._batch = dict(zip(texts, tokenize(self._tokenizer, texts), strict=True))
@@ -120,7 +120,8 @@ class Encoder:
         merged = False
         for segment, lead in zip(segments.kept, _leads(segments), strict=True):
             continues = segment.continues
-            # Inference would see the merged token in the next prompt, so that one starts anew.
+            # The last completion's first token merged with its prompt's end. Inference would see
+            # that merged token in the next prompt, so the next turn starts a new sequence.
             if continues and merged and len(sequences[-1].ids) < self._max_length:
                 lead, continues = "".join([*texts, segment.lead]), False
             if not continues:
@@ -136,11 +137,15 @@ class Encoder:
         cut = row.cut_trained_tokens + sum(
             map(len, tokenize(self._tokenizer, segments.cut_replies))
         )
-        # The last sequence already counts the cut replies, less what the template drops from them.
+        # The last sequence already counts the truncated completions, except for what the template
+        # drops from them.
         return replace(row, cut_tokens=max(row.cut_tokens, cut), cut_trained_tokens=cut)
 
     def _reply_alone(self, segment: Segment) -> list[int]:
-        """A reply's ids with no merge into the prompt, and no space that marks a text's start."""
+        """Returns a completion's ids without merging its first token into the prompt.
+
+        It is tokenised after an anchor, since some tokenizers add a space at the start of a text.
+        """
         for anchor in ("\n", "0", "."):
             before, whole = self._ids(anchor), self._ids(anchor + segment.reply)
             if whole[: len(before)] == before:
@@ -160,7 +165,10 @@ class Encoder:
         )
 
     def _document(self, line: int, text: str) -> Encoded:
-        """Pieces that train each token once. Each starts with BOS, or with the token before it."""
+        """Splits a document into examples of at most `max_length` that train each token once.
+
+        Each starts with BOS or, if the tokenizer uses none, with the token before it.
+        """
         ids = self._ids(text)
         ids = ids if ids[-1:] == [self._eos] else [*ids, self._eos]
         ids = ids if self._bos is None or ids[0] == self._bos else [self._bos, *ids]
@@ -195,10 +203,10 @@ def tokenize(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[
 
 
 def _leads(segments: Segments) -> Iterator[str]:
-    """Yields the text to tokenise before each reply.
+    """Yields the text to tokenise before each completion.
 
-    Tokenizers split at special tokens first, so from the previous stop token on gives the same ids
-    as the whole prompt would, and a long conversation costs linear time.
+    Tokenizers split at special tokens first, so starting at the previous stop token gives the same
+    ids as the whole prompt would. A long conversation then costs linear time.
     """
     stop = ""
     for segment in segments.kept:

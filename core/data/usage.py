@@ -89,7 +89,7 @@ _NULL_ARGUMENTS = (
 
 
 class Usage:
-    """Accounts for each row that a job uses. `kind` is what its algorithm needs of a row."""
+    """Records the unused pieces of each row. `kind` is the kind of data the algorithm takes."""
 
     def __init__(self, kind: DataKind, chat: ChatFormat, graders: list[Grader]) -> None:
         self.kind = kind
@@ -161,7 +161,7 @@ class Usage:
     def _not_taken(
         self, example: Example, origin_of: dict[int, Origin], graded: GraderInputs
     ) -> Iterator[Unused]:
-        """Yields the replies, or parts of them, that the algorithm has no use for."""
+        """Yields the completions, or parts of them, that the algorithm has no use for."""
         taken = self._sides_taken(example)
         left = [m for side in example.replies if not any(side is t for t in taken) for m in side]
         if self.kind == "prompts":
@@ -209,7 +209,7 @@ def _is_trained(message: Message) -> bool:
 def _cautions(
     example: Example, messages: list[Message], origins: list[Origin], trained: list[int]
 ) -> Iterator[str]:
-    """Yields what is trained although the row's author may not have meant it to be."""
+    """Yields a warning for each thing that is trained although the author may not have meant it."""
     for index in (index for index in trained if index < len(messages)):
         if origins[-1].role == "completion" and origins[index].role in ("prompt", "messages"):
             yield _REPLIES_IN_PROMPT

@@ -41,7 +41,7 @@ class UsageReport:
             self._first_seen.setdefault(caution, f"line {example.line}{where}")
 
     def pieces(self) -> list[UnusedPiece]:
-        """Returns the pieces, with the longest columns first: they are likeliest to be missed."""
+        """Returns the unused pieces, longest columns first, as those likely matter most."""
         return [self._pieces[key] for key in sorted(self._pieces, key=lambda k: -self._sizes[k])]
 
     def warnings(self) -> Iterator[str]:
@@ -73,7 +73,7 @@ class UsageReport:
                 fix=piece.fix[:2000],
                 is_bookkeeping=piece.reason == BOOKKEEPING[0] or is_bookkeeping(piece.path[-1]),
             )
-            if len(piece.fix) <= 2000:  # Validation has dropped the fixes that the text carries.
+            if len(piece.fix) <= 2000:  # Validation dropped the fixes attached to the string.
                 self._pieces[key].fix = piece.fix
             is_column = len(piece.path) == 1
             self._sizes[key] = len(str(example.columns.get(piece.path[0]))) if is_column else 0

@@ -1,4 +1,4 @@
-"""Fitting the tokenizer to a job: special tokens, the template, and the token that ends a reply."""
+"""Fits the tokenizer to a job: its special tokens, chat template and end-of-turn token."""
 
 import os
 from collections.abc import Callable
@@ -50,7 +50,7 @@ def fit_vocabulary(
     head: Head = "tokens",
     family: Family | None = None,
 ) -> Vocabulary:
-    """Change the tokenizer as the spec asks, and say what the model needs to match it."""
+    """Changes the tokenizer as the spec asks, and returns what the model needs to match it."""
     if family or head == "score":
         _fall_back(tokenizer, (family or FAMILIES["encoder"]).fallbacks)
     own_stop_ids = [stop for stop in own_stop_ids if 0 <= stop < embedding_rows]
@@ -72,7 +72,8 @@ def fit_vocabulary(
     if any(token >= embedding_rows for token in new | named | special | markers):
         new |= set(range(embedding_rows, len(tokenizer)))
         embedding_rows = len(tokenizer)
-    # A model that does not stop on the template's terminator has likely never seen its markers.
+    # A model that does not stop on the template's end-of-turn token has likely never seen the
+    # template's other special tokens either.
     knows_markers = terminator in own_stop_ids or head == "score"
     unlearnt = set() if knows_markers else markers - {leading_bos(tokenizer)}
     added = tokenizer.convert_ids_to_tokens(sorted(new))
@@ -97,7 +98,7 @@ def _fall_back(tokenizer: PreTrainedTokenizerBase, fallbacks: dict[str, str]) ->
 
 
 def _set_family_tokens(tokenizer: PreTrainedTokenizerBase, family: Family) -> list[int]:
-    """Returns the id of the family's end of turn, if the tokenizer has it."""
+    """Registers the family's mask and end-of-turn tokens, and returns the latter's id, if any."""
     if tokenizer.mask_token != family.mask_token:
         tokenizer.add_special_tokens({"mask_token": family.mask_token})
     if family.end_of_turn not in tokenizer.get_vocab():
@@ -133,7 +134,7 @@ def _set_special_tokens(
             param="special_tokens.eos",
         )
     if tokenizer.pad_token is None:
-        # Padding is masked by position, so sharing the id costs the real EOS nothing.
+        # Padding is masked by position, so a real EOS with the same id is still trained.
         tokenizer.pad_token = tokenizer.eos_token
 
 
@@ -164,7 +165,11 @@ def _add_ordinary_tokens(tokenizer: PreTrainedTokenizerBase, spec: JobSpec | Tok
 
 
 def _keep_padding_apart(tokenizer: PreTrainedTokenizerBase) -> None:
-    """transformers reads a score at the last token that is not padding, and servers at the last."""
+    """Changes the pad token if conversations end with it. transformers reads a score at the last
+    token that is not padding, while servers read it at the very last token.
+
+    The two must agree.
+    """
     text = Dialect(tokenizer).render(_PROBE[:2], [], prompt=False)
     last = tokenizer(text, add_special_tokens=False)["input_ids"][-1]
     if tokenizer.pad_token_id == last:
@@ -176,7 +181,7 @@ def _keep_padding_apart(tokenizer: PreTrainedTokenizerBase) -> None:
 def _read_markers(
     tokenizer: PreTrainedTokenizerBase, preferred: list[int], note: Callable[[str], None]
 ) -> tuple[int, set[int]]:
-    """The token with which the template ends a reply, and all the special tokens that it writes."""
+    """Returns the template's end-of-turn token, and all the special tokens that it writes."""
     dialect = Dialect(tokenizer)
     try:
         ended = dialect.render(_PROBE[:2], [], prompt=False)
@@ -194,7 +199,8 @@ def _read_markers(
             "not, so conversations have none. If the model needs it, add {{ bos_token }}."
         )
     last_ending = ended.partition("QQreply")[2]
-    # Some templates add more after the last reply; what every reply shares ends a turn.
+    # Some templates add more after the last completion. The end of a turn is the text that follows
+    # every completion.
     ending = os.path.commonprefix([last_ending, continued.partition("QQreply")[2]])  # noqa: RUF071
     # Others end no turn, and their models stop on the token that opens the next one.
     following = markers_in(continued.partition("QQreply")[2].partition("QQsecond")[0])[:1]
@@ -209,7 +215,7 @@ def _read_markers(
 
 
 def _end_of_call(tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]) -> list[int]:
-    """Returns the special token with which the template ends a tool call in place of a stop."""
+    """Returns the special token that ends a tool call, if the template writes no stop token."""
     dialect = Dialect(tokenizer)
     after_call = _markers_in(tokenizer, dialect.probe([ASK, CALL], TOOLS).partition("QQplace")[2])
     after_text = _markers_in(tokenizer, dialect.probe(_PROBE[:2], []).partition("QQreply")[2])

@@ -1,4 +1,4 @@
-"""Scoring answers with the graders of a spec. Nothing here imports torch."""
+"""Scores completions with the graders of a spec. Nothing here imports torch."""
 
 from core.graders.answer import Answer
 from core.graders.grader_set import GraderSet, Grades, ScoreWithModel

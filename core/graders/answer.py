@@ -14,7 +14,10 @@ THINK, END_THINK = THINK_TAGS.opening, THINK_TAGS.closing
 
 
 class GraderFault(Exception):
-    """No score can be given. The message names the cause and the fix, without grader or line."""
+    """Raised when a grader cannot give a score.
+
+    The message names the cause and the fix. The caller adds the grader's name and the row's line.
+    """
 
 
 @dataclass(frozen=True)
@@ -23,36 +26,37 @@ class Answer:
 
     messages: list[Message] = field(default_factory=list)  # the prompt
     completion: str = ""  # all that was sampled, without the stop token
-    reference: str | None = None  # the row's own reply
+    reference: str | None = None  # the row's own completion
     columns: dict[str, Any] = field(default_factory=dict)
     tokens: int | None = None
-    finished: bool = True  # it stopped by itself
-    opened_thinking: bool = False  # the prompt ended inside an open thought
+    finished: bool = True  # the model stopped before the length limit
+    opened_thinking: bool = False  # the prompt ended inside a reasoning block
     line: int | None = None
-    tools: list[dict[str, Any]] = field(default_factory=list)  # those that the prompt defines
-    # The model's own. `<think>` and `<tool_call>` are read too, as a prompt may ask for them.
+    tools: list[dict[str, Any]] = field(default_factory=list)  # the tools that the prompt defines
+    # The model's own format. `<think>` and `<tool_call>` tags are read too, as a prompt may ask for
+    # them.
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
-    opening: str = ""  # the marker with which the prompt opened the thought, if that is known
-    reference_calls: list[FunctionCall] = field(default_factory=list)  # in the row's own reply
+    opening: str = ""  # the marker with which the prompt opened the reasoning, if that is known
+    reference_calls: list[FunctionCall] = field(default_factory=list)  # the reference's tool calls
 
     @property
     def whole(self) -> str:
-        """The completion as it was written, after the thought's marker if the prompt wrote that."""
+        """The whole completion, with the reasoning's opening marker if the prompt wrote that."""
         return (self.opening or THINK * self.opened_thinking) + self.completion
 
     @property
     def text(self) -> str:
-        """The answer alone: without the thinking, and empty if that never closes."""
+        """The completion without its reasoning. It is empty if the reasoning never closes."""
         return without_thinking(self.reply_format.split(self.whole, None).content)
 
     @property
     def reasoning(self) -> str | None:
-        """The thought that the completion starts with, without its markers. None if it has none."""
+        """The reasoning that the completion starts with, without its markers, or None."""
         return self._thought()[1]
 
     @property
     def thinks_once_and_answers(self) -> bool:
-        """Whether the completion is one thought with text in it, and then an answer."""
+        """Whether the completion is exactly one non-empty reasoning block, followed by text."""
         markers, reasoning, rest = self._thought()
         opens_again = markers.opening.strip() in f"{reasoning}{rest}"
         closes_again = not markers.closes_with_header and markers.is_closed_in(rest)

@@ -1,4 +1,4 @@
-"""The measures that need no grader: the rows' own completions decide which ones suit the data."""
+"""Scores completions without a grader, by measures chosen to suit the rows' own completions."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ class Match:
 
 
 def detect_kind(references: Iterable[Message]) -> CompletionKind | None:
-    """Returns the kind of these completions, or None if none has anything to compare with.
+    """Returns the kind of these reference completions, or None if all of them are empty.
 
     A sample of a thousand or so is enough.
     """

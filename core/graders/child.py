@@ -1,4 +1,4 @@
-"""The main program of a grader's own process: load the grader, then score what arrives."""
+"""The main program of a grader's own process: it loads the grader, then scores each request."""
 
 import fcntl
 import functools
@@ -25,7 +25,7 @@ from core.graders.rows import graded_text, pattern_of
 from core.spec.grader_texts import pattern_problem, schema_problem
 from core.spec.graders import JsonGrader, MathGrader, PythonGrader, RegexGrader
 
-MAX_BYTES = 2**29  # for a pattern, a schema or an expression
+MAX_BYTES = 2**29  # the memory limit for a pattern, a schema or an expression
 LOAD_SECONDS = 20.0
 _ONE_OF_EACH_TYPE: list[Any] = [None, True, 0, "", [], {}]
 Score = Callable[[Answer], Any]
@@ -57,9 +57,9 @@ def main(channel: socket.socket, lifeline: int) -> None:
 
 
 def _end_with_caller(lifeline: int) -> None:
-    """The kernel kills us when the pipe closes, whatever a plug-in is stuck in.
+    """Has the kernel kill this process when the `lifeline` pipe closes, even if a plug-in hangs.
 
-    PR_SET_PDEATHSIG would do so already when the thread that started us ends.
+    PR_SET_PDEATHSIG does not suit: it fires as soon as the thread that started the process ends.
     """
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
     if sys.platform == "linux":
@@ -89,10 +89,14 @@ def _load(grader: Isolated, source: Source) -> Callable[[Any], Any]:
 
 
 def _load_expressions() -> Callable[[Any], Any]:
-    """A request names a function of `expressions`, followed by its arguments."""
+    """Returns the `math` grader's handler.
+
+    Each request is the name of a function in `expressions`, followed by its arguments.
+    """
     from core.graders import expressions  # SymPy is slow to import
 
-    # The parser and the simplifier set themselves up on first use, which no answer should pay for.
+    # The parser and the simplifier set themselves up on first use. Do that now, so that it does not
+    # count against a completion's time limit.
     expressions.are_equal(r"\frac{(x+1)^2}{\sqrt{2}}", "x")
     return lambda request: getattr(expressions, request[0])(*request[1:])
 
@@ -101,7 +105,7 @@ def _load_pattern(grader: RegexGrader) -> Score:
     if problem := pattern_problem(grader.pattern):
         raise GraderFault(problem)
 
-    @functools.lru_cache(maxsize=1)  # a row's answers come together
+    @functools.lru_cache(maxsize=1)  # a row's completions arrive together
     def matcher(pattern: str) -> Callable[[str], Any]:
         flags = regex.IGNORECASE if grader.ignore_case else 0
         compiled = regex.compile(pattern, flags, cache_pattern=False)
@@ -126,7 +130,10 @@ def _load_schema(grader: JsonGrader) -> Score:
 
 @contextmanager
 def _processor_limit(seconds: float) -> Iterator[None]:
-    """Processor time, so that a busy box fails nothing sound. SIGPROF ends the process."""
+    """Ends the process with SIGPROF after `seconds` of processor time.
+
+    A limit on wall time would fail good graders on a busy box.
+    """
     signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Finding the text of the final expression in an answer or a reference.
+"""Finds the text of the final expression in a completion or a reference.
 
 math-verify can search prose too, but it then takes any number that it can parse: it reads "It is
 2x+1" as 2. So it is given only the whole expression that is found here.
@@ -35,7 +35,7 @@ _AS_LATEX = {
     r"\)(?= ?[(\d])": r") \\cdot ",
     r"(?<=[\^_]) +|(?<=\{) +| +(?=[{}^_])": "",
 }
-# math-verify's own list of units has `t`, `c` and `ab`, by which `2t` would equal 2.
+# math-verify's own list of units has `t`, `c` and `ab`, which would make `2t` equal 2.
 _UNIT = re.compile(
     r"(?<=[\d})a-z]) ?(?:\\(?:text|mbox|mathrm)\{(?![ei]\}|[^{}]*(?:illion|thousand|\bor\b))"
     rf"[A-Za-z ./]+\}}|(?<=\d) ?(?:{UNIT_SYMBOLS}|degrees|dollars))(?:\^\{{?[23]\}}?)?\Z"

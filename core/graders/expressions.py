@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse, verify
 
-# math-verify rounds to six decimals, by which all numbers below a millionth would be equal.
+# math-verify rounds to six decimals, which would make all numbers below a millionth equal.
 RELATIVE_ERROR = 1e-4
 _WHOLE_LATEX = LatexExtractionConfig(
     boxed_match_priority=-1,
@@ -39,7 +39,7 @@ def restated(reference: str) -> str | None:
 
 
 def _is_log_with_base(part: Any) -> bool:
-    """SymPy would print it without the base."""
+    """Whether this is a logarithm with an explicit base, which SymPy would print without it."""
     return isinstance(part, sympy.log) and len(part.args) == 2
 
 
@@ -52,7 +52,7 @@ def _written(expression: Any) -> str:
     return sympy.latex(expression, ln_notation=True, inv_trig_style="full").replace(r"\ ", "")
 
 
-@functools.lru_cache(maxsize=256)  # a row's answers come together, and many are the same
+@functools.lru_cache(maxsize=256)  # a row's completions arrive together, and many are the same
 def _parsed(latex: str) -> Any:
     found = parse(
         f"$${latex}$$",
@@ -71,7 +71,7 @@ def _differ_in_size(wanted: Any, given: Any) -> bool:
     )
     if not all(isinstance(side, sympy.Expr) and side.is_number for side in (wanted, given)):
         return False
-    if wanted.has(sympy.UnevaluatedExpr) or given.has(sympy.UnevaluatedExpr):  # 9% answers 9
+    if wanted.has(sympy.UnevaluatedExpr) or given.has(sympy.UnevaluatedExpr):  # 9% matches 9
         return False
     sizes = [abs(side.doit().evalf(30)) for side in (wanted, given, wanted - given)]
     if not all(size.is_Float or size.is_zero for size in sizes):  # infinite, or not worked out

@@ -50,15 +50,17 @@ _READS_FROM_THE_ROW: dict[str, Callable[[Any, Answer], object]] = {
 
 @dataclass(frozen=True)
 class Grades:
-    rewards: list[float]  # for each answer, the weighted sum of its scores
+    rewards: list[float]  # for each completion, the weighted sum of its scores
     scores: dict[str, list[float]]  # by label, before the weights
 
 
 class GraderSet:
-    """Its child processes end when it is closed or dropped, or when this process ends.
+    """Scores completions with a list of graders. Its child processes end when it is closed or
+    dropped, or when this process ends.
 
-    `param` is where the graders stand in the request, for errors. A job that was planned gives
-    `report`, and is then not stopped by a reference that only an earlier release's plan accepted.
+    `param` is the graders' field in the request, for errors. A running job passes `report`. A
+    reference that only an earlier release's plan accepted then gives a warning, and does not stop
+    the job.
     """
 
     def __init__(
@@ -122,7 +124,7 @@ class GraderSet:
         return None
 
     def score(self, index: int, answer: Answer) -> float:
-        """Returns one grader's score. It is not for reward models and formulas."""
+        """Returns one grader's score. The grader must not be a reward model or a formula."""
         with self._blame(index, _failed_on([answer])):
             return as_score(self._score(index, answer))
 
@@ -178,7 +180,7 @@ class GraderSet:
         except Exception as error:
             known = explain(error)
             if not isinstance(error, GraderFault) and known.code != "internal_error":
-                raise  # a lack of memory, or a model that cannot load, has its own code and mend
+                raise  # a lack of memory, or a model that cannot load, has its own code and fix
             cause = error if isinstance(error, GraderFault) else f"It raised {known.message}."
             raise TuneryError(
                 f"The grader '{self.labels[index]}' {what}. {cause}",

@@ -1,4 +1,4 @@
-"""Whether an answer is JSON, and whether it fits a schema."""
+"""Checks whether a completion is JSON, and whether it fits a schema."""
 
 import json
 import math
@@ -43,12 +43,12 @@ def schema_test(schema: dict[str, Any]) -> Callable[[Any], bool]:
     import referencing
 
     def multiple_of(validator: Any, step: float, value: Any, _: Any) -> Iterator[Exception]:
-        """In decimals: the library divides floats, by which 0.07 is no multiple of 0.01."""
+        """Checks `multipleOf` exactly. With jsonschema's floats, 0.07 is no multiple of 0.01."""
         if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
             yield jsonschema.ValidationError("not a multiple")
 
     def unique_items(validator: Any, asked: bool, value: Any, _: Any) -> Iterator[Exception]:
-        """By hashing: the library compares every pair of objects."""
+        """Checks `uniqueItems` by hashing, since jsonschema compares every pair of objects."""
         if asked and isinstance(value, list) and len(set(map(comparable, value))) < len(value):
             yield jsonschema.ValidationError("not unique")
 
@@ -58,7 +58,7 @@ def schema_test(schema: dict[str, Any]) -> Callable[[Any], bool]:
     )
     # A $ref to a root with $schema would go back to the library's own class.
     schema = {keyword: value for keyword, value in schema.items() if keyword != "$schema"}
-    return draft(schema, registry=referencing.Registry()).is_valid  # the default one fetches
+    return draft(schema, registry=referencing.Registry()).is_valid  # empty: fetches no URLs
 
 
 def _finite(text: str) -> float:

@@ -1,4 +1,4 @@
-"""The `math` grader: whether an answer's final expression equals the reference."""
+"""The `math` grader: whether a completion's final expression equals the reference."""
 
 import functools
 import logging
@@ -39,7 +39,10 @@ class MathScorer:
             return 0.0
 
     def reference(self, answer: Answer) -> tuple[str, str]:
-        """Returns the row's expression, and the same in other words. Raises if it has none."""
+        """Returns the row's reference expression, and an equal one written differently.
+
+        Raises GraderFault if the reference cannot be parsed.
+        """
         reference = reference_of(self._grader, answer)
         wanted = reference_expression(reference)
         other_form = self._restated(wanted) if wanted else None

@@ -1,4 +1,4 @@
-"""The `numeric` grader: whether an answer's final number is the reference's."""
+"""The `numeric` grader: whether a completion's final number equals the reference."""
 
 from fractions import Fraction
 
@@ -9,7 +9,7 @@ from core.spec.graders import NumericGrader
 
 
 class LooseReference(GraderFault):
-    """The reference is no plain number. Only an earlier release's plan accepted that."""
+    """The reference is not a plain number. Only jobs planned by an earlier release have such."""
 
 
 def numeric(grader: NumericGrader, answer: Answer) -> float:
@@ -27,7 +27,7 @@ def _score(grader: NumericGrader, answer: Answer, wanted: Number) -> float:
     if given is None:
         return 0.0
     pairs = [(given.value, wanted.value)]
-    if given.is_percent != wanted.is_percent:  # "50%" answers both 50 and 0.5
+    if given.is_percent != wanted.is_percent:  # "50%" matches both 50 and 0.5
         pairs.append((given.value * (Fraction(1, 100) if given.is_percent else 100), wanted.value))
     absolute, relative = Fraction(str(grader.tolerance)), Fraction(str(grader.relative_tolerance))
     return float(any(abs(a - b) <= max(absolute, relative * abs(b)) for a, b in pairs))

@@ -23,7 +23,8 @@ def _rouge(size: int, words: Words, wanted: Words) -> float:
 def _bleu(words: Words, wanted: Words) -> float:
     from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
 
-    # As is usual for one sentence: or any answer without four words in a row would score 0.
+    # Smoothing is usual for one sentence. Without it, a completion with no matching 4-gram scores
+    # 0.
     orders = min(len(words), 4)
     return sentence_bleu([wanted], words, [1 / orders] * orders, SmoothingFunction().method3)
 

@@ -21,7 +21,10 @@ Source = Path | EntryPoint
 
 
 def find_plugin(name: str, roots: list[Path]) -> Source:
-    """Looks the name up among those installed. It never becomes part of a path or an import."""
+    """Returns the installed plug-in with this name.
+
+    The name is only looked up, and never becomes part of a path or an import.
+    """
     installed: dict[str, set[Source]] = defaultdict(set)
     for entry in entry_points(group=GROUP):
         installed[entry.name].add(entry)
@@ -45,7 +48,10 @@ def find_plugin(name: str, roots: list[Path]) -> Source:
 
 
 def load_plugin(grader: PythonGrader, source: Source) -> Callable[[Answer], Any]:
-    """Runs the plug-in's code, so it is for the grader's own process alone."""
+    """Loads a plug-in and returns its scoring function.
+
+    This runs the plug-in's code, so call it only in the grader's own process.
+    """
     random.seed(0)
     grade = getattr(_run_file(source), "grade", None) if isinstance(source, Path) else source.load()
     if not callable(grade):
@@ -73,7 +79,7 @@ def _run_file(path: Path) -> Any:
 
 
 def _seed(answer: Answer) -> None:
-    """By the answer, not by the count of calls, so that a resumed job scores alike."""
+    """Seeds the random generators from the completion, so that a resumed job scores the same."""
     seed = zlib.crc32(ascii((answer.line, answer.messages, answer.completion)).encode())
     random.seed(seed)
     if numpy := sys.modules.get("numpy"):

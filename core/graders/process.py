@@ -1,6 +1,6 @@
-"""A grader in an interpreter of its own, where a hang or a crash can be told and ended.
+"""Runs a grader in a process of its own, where a hang or a crash can be detected and ended.
 
-Plug-ins, patterns, schemas and SymPy run there: we do not control what they cost.
+Plug-ins, patterns, schemas and SymPy run there, because we do not control what they cost.
 """
 
 import json
@@ -21,7 +21,7 @@ from core.spec.graders import JsonGrader, MathGrader, PythonGrader, RegexGrader
 
 Isolated = RegexGrader | JsonGrader | MathGrader | PythonGrader
 START_SECONDS = 300.0
-# These ask a job to save and stop, for which it must be able to finish its step.
+# These signals ask a job to save and stop. Graders ignore them, so that it can finish its step.
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
@@ -30,17 +30,17 @@ class OutOfTime(GraderFault):
 
 
 class GraderProcess:
-    """Started once, and again only after a fault has ended it. For one thread at a time."""
+    """A grader's process, which is restarted only after a failure. It is not thread-safe."""
 
     def __init__(self, grader: Isolated, source: Source | None = None) -> None:
         self._grader, self._source = grader, source
         self._start()
 
     def call(self, request: Any) -> Any:
-        """Returns the grader's reply to a request, which for most graders is an `Answer`."""
+        """Returns the grader's result for a request, which for most graders is an `Answer`."""
         if not self._stop.alive:
             self._start()
-        # The others are limited in processor time instead, by the child's own timer.
+        # Only plug-ins have a wall-time limit. The child limits the others' processor time.
         seconds = self._grader.timeout_seconds if isinstance(self._grader, PythonGrader) else None
         return self._ask(
             request,
@@ -79,7 +79,7 @@ class GraderProcess:
                 code = self._process.wait(seconds)
                 raise OutOfTime(late) if code == -signal.SIGPROF else GraderFault(_ending(code))
         except BaseException as error:
-            self.close()  # or a late reply would pass for the next answer's
+            self.close()  # or a late result would be taken for the next request's
             if isinstance(error, TimeoutError | subprocess.TimeoutExpired):
                 raise OutOfTime(late) from None
             raise
@@ -91,10 +91,10 @@ class GraderProcess:
 
 
 def _spawn(descriptors: list[int]) -> subprocess.Popen[bytes]:
-    """Not a fork, since the caller may hold CUDA and OpenMP state."""
+    """Starts the child as a new interpreter. A fork would inherit CUDA and OpenMP state."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path),
-        "PYTHONHASHSEED": "0",  # the order of sets, for a resumed job
+        "PYTHONHASHSEED": "0",  # so that a resumed job sees sets in the same order
         "CUDA_VISIBLE_DEVICES": "",  # the plan gives the trainer all of the device's memory
     }
     command = [sys.executable, "-P", "-u", "-m", "core.graders.child"]

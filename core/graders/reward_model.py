@@ -1,4 +1,4 @@
-"""Scoring answers with reward models."""
+"""Scores completions with reward models."""
 
 from collections.abc import Callable
 
@@ -70,7 +70,8 @@ class RewardModel:
     @torch.no_grad()
     def score(self, exchanges: list[tuple[list[Message], str]], token_budget: int) -> list[float]:
         rows = [self._fitted(self._inputs(messages, reply)) for messages, reply in exchanges]
-        # A decoder finds the end of a padded row by its config's pad id. With none, no padding.
+        # A decoder finds the end of a padded row by its config's pad id. If it has none, rows are
+        # scored one at a time, so that none is padded.
         pad_id = getattr(self._model.config.get_text_config(), "pad_token_id", None)
         batch = {
             name: pad_sequence(
@@ -102,5 +103,5 @@ class RewardModel:
         if self.context is None or len(inputs["input_ids"]) <= self.context:
             return inputs
         self.has_cut = True
-        # The first token may be the one that is scored.
+        # Keep the first token, because an encoder reads its score there.
         return {name: row[:1] + row[1 - self.context :] for name, row in inputs.items()}

@@ -1,4 +1,4 @@
-"""What graders read from the row and from the answer, and templates over them."""
+"""What graders read from the row and from the completion, and how their templates are filled in."""
 
 import json
 from collections.abc import Callable
@@ -13,11 +13,11 @@ MAX_ROW_CHARACTERS = 100_000
 
 
 class NotInAnswer(Exception):
-    """The answer lacks a part that a template names. That is the model's fault, and scores 0."""
+    """The completion lacks a part that a template names. That is the model's fault: it scores 0."""
 
 
 def graded_text(grader: ReadingGrader, answer: Answer) -> str:
-    """Returns the answer, or the whole completion if the grader asks for the thinking too."""
+    """Returns the completion's text, with its reasoning only if the grader asks for that."""
     return answer.whole.strip() if grader.include_thinking else answer.text
 
 
@@ -37,8 +37,12 @@ def pattern_of(grader: RegexGrader, answer: Answer) -> str:
 
 
 def sides_of(grader: TextGrader, answer: Answer, *, row_only: bool = False) -> tuple[str, str]:
-    """The text to grade, and the reference. `row_only` checks a row that has no answer yet."""
-    # Empty text is part of every answer, so it would reward anything. But a field can equal it.
+    """Returns the text to grade and the reference.
+
+    `row_only` is for checking a row that has no completion yet.
+    """
+    # Every completion contains the empty text, so an empty reference would reward anything. It is
+    # allowed only for an exact match with one field of the completion.
     is_of_a_field = isinstance(grader, ExactGrader) and grader.input not in (None, "{@text}")
     read_row = _reader(answer, may_be_empty=is_of_a_field)
     graded = graded_text(grader, answer)
@@ -112,7 +116,7 @@ def _part_of_answer(answer: Answer, graded: str, name: str) -> str:
 
 
 def _calls(answer: Answer) -> list[dict[str, Any]]:
-    """Returns the answer's tool calls as chat gives them, with the arguments as JSON text."""
+    """Returns the completion's tool calls as chat gives them, with JSON text as arguments."""
     return [
         {"type": "function", "function": {**call, "arguments": _as_text(call["arguments"])}}
         for call in answer.tool_calls

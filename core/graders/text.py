@@ -1,4 +1,4 @@
-"""Graders of an answer's text and shape."""
+"""Graders of a completion's text and shape."""
 
 import unicodedata
 
@@ -19,7 +19,7 @@ from core.spec.graders import (
 # In scripts that put no spaces between words, each character counts as one.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = regex.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
-# No language has one, and normalising it takes quadratic time.
+# No language stacks this many combining marks, and normalising them takes quadratic time.
 _PILE_OF_MARKS = regex.compile(r"\p{M}{31}")
 
 
@@ -47,7 +47,7 @@ def length(grader: LengthGrader, answer: Answer) -> float:
     size = answer.tokens if grader.unit == "tokens" else len(graded_text(grader, answer))
     if size is None:
         raise GraderFault('The length in tokens is not known. Give `tokens`, or use "characters".')
-    if grader.max is not None and not answer.finished:  # it would have gone on
+    if grader.max is not None and not answer.finished:  # it was cut off, so its true length is more
         return 0.0
     beyond = max((grader.min or 0) - size, 0 if grader.max is None else size - grader.max, 0)
     return max(0.0, 1 - beyond / (grader.margin or 1))

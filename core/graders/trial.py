@@ -1,4 +1,4 @@
-"""Trying graders on one sample answer, as a job would run them."""
+"""Tries graders on one sample completion, as a job would run them."""
 
 from core.data.example import Message
 from core.graders.answer import Answer

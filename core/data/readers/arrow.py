@@ -36,7 +36,7 @@ def _check_size(metadata: Any) -> None:
 
 
 def read_batches(batches: Iterable[Any]) -> Iterator[Row | BadRow]:
-    """The rows of Arrow batches or tables, numbered from 1."""
+    """Yields the rows of Arrow batches or tables, numbered from 1."""
     line = 0
     for batch in batches:
         columns = [(field.name, _converter(field.type, depth=1)) for field in batch.schema]
@@ -54,7 +54,10 @@ def read_batches(batches: Iterable[Any]) -> Iterator[Row | BadRow]:
 
 
 def _python_rows(batch: Any) -> list[dict[str, Any] | str]:
-    """Each row's values, or the reason why it has none. A faulty batch is taken row by row."""
+    """Returns each row's values, or the reason why the row cannot be read.
+
+    A batch that is too large or fails to convert is retried row by row.
+    """
     fault = limits.TOO_LONG
     if batch.nbytes <= limits.MAX_ROW_CHARACTERS or batch.num_rows == 1:
         try:
@@ -87,7 +90,7 @@ def _converter_of_present(kind: Any, depth: int) -> Convert:
     if getattr(kind, "extension_name", None) == "arrow.json":
         return lambda value: decoded(value, "A JSON value")
     if pa.types.is_struct(kind):
-        # A struct has every key that any row has. Its nulls are that padding.
+        # Arrow gives a struct every key that any row has, and pads with nulls. Drop those.
         members = [(field.name, _converter(field.type, depth + 1)) for field in kind]
         return lambda value: {
             k: convert(value[k]) for k, convert in members if value[k] is not None

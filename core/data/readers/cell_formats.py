@@ -1,4 +1,4 @@
-"""A spreadsheet's numbers and dates as its cells show them, in English.
+"""Formats a spreadsheet's numbers and dates as its cells show them, in English.
 
 openpyxl gives the stored value and the format code, and does not apply one to the other.
 """
@@ -12,7 +12,7 @@ _TOKEN = re.compile(r'"[^"]*"|\\.|[_*].|\[[^\]]*\]|AM/PM|y+|m+|d+|h+|s+|.', re.I
 _SECTION = re.compile(r'(?:"[^"]*"|\\.|[^;])*')
 _DIGITS = re.compile(r"(?P<whole>[#0]+(?:,[#0]+)*)?(?:\.(?P<fraction>0*#*))?")
 _SHORT_DATES = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd hh:mm"}
-_WIDE = Context(prec=400, rounding=ROUND_HALF_UP)  # any double, in full
+_WIDE = Context(prec=400, rounding=ROUND_HALF_UP)  # enough digits for any double
 _MONTHS = "January February March April May June July August September October November December"
 _DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
 
@@ -22,7 +22,7 @@ class UnknownFormat(ValueError):
 
 
 def plain(value: Any) -> str:
-    """A value as the General format shows it; dates in ISO form."""
+    """Returns a value as the General format shows it, with dates in ISO form."""
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, float):
@@ -31,6 +31,7 @@ def plain(value: Any) -> str:
 
 
 def shown(value: Any, code: str) -> str:
+    """Returns a value as the format `code` shows it. Raises UnknownFormat if unsupported."""
     if isinstance(value, bool) or code.lower() in ("general", "@"):
         return plain(value)
     if isinstance(value, int | float):
@@ -52,7 +53,7 @@ def _literal(token: str) -> str:
         return token[2:-1].partition("-")[0]
     if token.startswith("["):
         if not token[1:-1].isalpha():
-            raise UnknownFormat(token)  # a condition, where a colour would do no harm
+            raise UnknownFormat(token)  # a condition; only colours can be ignored
         return ""
     if token[0] in "_*":  # padding
         return ""
@@ -88,7 +89,7 @@ def _digits(value: Decimal, tokens: list[str]) -> str:
 
 
 def _masked(value: Decimal, tokens: list[str]) -> str:
-    """Digits with text between them, as in 000-0000."""
+    """Formats a number whose digits have text between them, as in 000-0000."""
     digits = list(str(value).zfill(tokens.count("0")))
     if not str(value).isdigit() or len(digits) != tokens.count("0") + tokens.count("#"):
         raise UnknownFormat("".join(tokens))
@@ -103,7 +104,7 @@ def _moment(value: dt.datetime | dt.date | dt.time | dt.timedelta, tokens: list[
     for index, (token, code) in enumerate(zip(tokens, codes, strict=True)):
         before, after = "".join(units[:index]), "".join(units[index + 1 :])
         if code in ("m", "mm") and (before.endswith("h") or after.startswith("s")):
-            code = code.replace("m", "n")  # minutes, by their neighbours
+            code = code.replace("m", "n")  # after hours or before seconds, m means minutes
         if code not in fields and (code[0].isascii() and code[0].isalnum()):
             raise UnknownFormat("".join(tokens))
         parts.append(fields[code] if code in fields else _literal(token))

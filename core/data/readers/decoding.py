@@ -1,4 +1,4 @@
-"""From bytes to text with `\\n` line ends. A code page is never guessed."""
+"""Decodes a file's bytes to text with `\n` line ends. A code page is never guessed."""
 
 import codecs
 import io
@@ -36,7 +36,10 @@ class TextFile:
                 yield line
 
     def fault(self, text: str, line: int) -> str | None:
-        """Returns why `text`, starting at `line`, is damaged. Raises if it may be a code page."""
+        """Returns an error message if `text`, which starts at `line`, has undecodable bytes.
+
+        If no encoding was declared it raises instead, as the whole file may be in a code page.
+        """
         if text.isascii() or not (undecoded := _UNDECODED.search(text)):
             return None
         if self.encoding is None:
@@ -46,7 +49,7 @@ class TextFile:
 
 
 def text_file(path: Path, start: bytes, given: str | None, note: Callable[[str], None]) -> TextFile:
-    """`start` is the file's first bytes, and `given` is `data.encoding`."""
+    """Chooses a file's encoding from its first bytes (`start`) and `data.encoding` (`given`)."""
     found, named = json.detect_encoding(start), _codec_name(given) if given else None
     if found in ("utf-8-sig", "utf-16", "utf-32"):  # a byte-order mark leaves no doubt
         encoding: str = found
@@ -77,7 +80,11 @@ def _codec_name(given: str) -> str:
 
 
 def _is_utf8_beyond_ascii(path: Path) -> bool:
-    """One option serves a job's two files, and a code page would garble UTF-8 without an error."""
+    """Whether the file is valid UTF-8 and has non-ASCII characters.
+
+    Such a file overrides `data.encoding`: that one setting applies to both of a job's files, and a
+    code page would garble UTF-8 without an error.
+    """
     with io.TextIOWrapper(open_bytes(path), "utf-8") as stream:
         try:
             return sum(not text.isascii() for text in iter(lambda: stream.read(limits.MIB), "")) > 0

@@ -29,7 +29,7 @@ class Dialect:
 
 
 def split_records(lines: Iterable[str], dialect: Dialect) -> Iterator[tuple[Record | BadRow, str]]:
-    """Returns each record with its source text. A stray quote costs only the line that it is on."""
+    """Yields each record with its source text. A stray quote spoils only the line that it is on."""
     line, reread = 1, 0
     while True:
         lines, ahead = tee(lines)

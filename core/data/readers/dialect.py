@@ -29,7 +29,7 @@ class _Reading:
     header: Record
     is_first: bool  # nothing stands above the header
     is_above_gap: bool  # a blank line follows it, as one follows a heading
-    expected: int  # how many of the header's names are known
+    expected: int  # how many of the header's cells are known column names
     agreement: float  # the share of the records below that are as wide as the header
 
     @property
@@ -45,13 +45,13 @@ class _Reading:
         if self.expected > 1 or (self.expected and self.is_first and table.could_be_header(header)):
             return True
         are_identifiers = all(_IDENTIFIER.fullmatch(cell) for cell in header.filled)
-        if self.dialect.is_spaced:  # as in any sentence with a comma
+        if self.dialect.is_spaced:  # prose has spaces after its commas too
             return are_identifiers and self.agreement >= 0.6
         return self.agreement >= 0.6 or (self.is_first and are_identifiers)
 
 
 def find_dialect(head: str, data: DataSpec) -> Dialect | None:
-    """The dialect of a file that starts with `head`, or None if it is not a table."""
+    """Returns the dialect of a file that starts with `head`, or None if it is not a table."""
     preamble = _PREAMBLE.match(head)
     assert preamble is not None  # every part is optional
     given = data.delimiter or preamble["delimiter"]

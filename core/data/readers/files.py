@@ -1,4 +1,4 @@
-"""Knows a file's format by its content, and hands it to that format's reader."""
+"""Detects a file's format from its content, and hands it to that format's reader."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -34,7 +34,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
 
 
 def read_file(path: Path, data: DataSpec, note: Callable[[str], None]) -> Iterator[Row | BadRow]:
-    """Every record of a file, in order. A fault of the whole file raises `TuneryError`."""
+    """Yields every record of a file, in order. Raises `TuneryError` if the file is unusable."""
     rows = read_records(path, data, note)
     first = next(rows, None)
     if first is None:
@@ -45,7 +45,7 @@ def read_file(path: Path, data: DataSpec, note: Callable[[str], None]) -> Iterat
 
 
 def read_records(path: Path, data: DataSpec, note: Callable[[str], None]) -> Iterator[Row | BadRow]:
-    """As `read_file`, for one file of several, which may be empty."""
+    """Like `read_file`, but allows an empty file, as one of a data set's several may be."""
     packing.refuse_bomb(path)
     with packing.open_bytes(path) as stream:
         start = stream.read(4096)
@@ -97,7 +97,7 @@ def _read_text(
 
 
 def _head(file: TextFile) -> str:
-    """The start of the file, reaching past any blank lines at its top."""
+    """Returns the start of the file, reading past any blank lines at its top."""
     with file.open() as stream:
         head = stream.read(_HEAD_CHARACTERS)
         while head.isspace() and (more := stream.read(_HEAD_CHARACTERS)):

@@ -23,7 +23,7 @@ _REMOTE = "hf://datasets/"
 _OWN_FORMATS = {"json": "json", "csv": "csv", "text": "lines"}
 _BUILDERS = (*_OWN_FORMATS, "parquet", "arrow", "cache")
 _PLAIN_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt)(\.gz)?$", re.IGNORECASE)
-# A card that sets one of these describes files that only the loader can read.
+# If a data set's card sets one of these options, only `datasets` can read its files.
 _CARD_OPTIONS = (
     "field column_names names header skiprows skipfooter nrows usecols quotechar quoting "
     "escapechar comment sample_by keep_linebreaks"
@@ -33,7 +33,11 @@ _CARD_OPTIONS = (
 def read_hub(
     source: HubData, location: str, note: Callable[[str], None], data: DataSpec | None = None
 ) -> Iterator[Row | BadRow]:
-    """The rows of one split. `location` is a hub id, or the absolute path of a vetted folder."""
+    """Yields the rows of one split.
+
+    `location` is a hub id, or the absolute path of a folder that has already been checked against
+    the allowed roots.
+    """
     root = Path(location).resolve() if Path(location).is_absolute() else None
     _check_request(source, location, root)
     try:
@@ -99,7 +103,8 @@ def _split_files(builder: Any, source: HubData, root: Path | None) -> list[str]:
             f"There is no split '{source.split}'.{did_you_mean(source.split, splits)} "
             f"Splits: {listed(splits)}. For a part of one, set data.max_rows."
         )
-    # A card or a link can point anywhere, and the loader opens the first split whichever is asked.
+    # A data set's card or a symlink can point anywhere. Check every split, because the loader opens
+    # the first one whichever is asked for.
     for file in (file for files in splits.values() for file in files):
         if not _is_inside(file, root):
             raise _refusal(
@@ -130,7 +135,10 @@ def _is_plain(builder: Any, files: list[str]) -> bool:
 def _read_files(
     builder: Any, files: list[str], data: DataSpec, note: Callable[[str], None]
 ) -> Iterator[Row | BadRow]:
-    """One file keeps its line numbers; several are numbered by row, straight through."""
+    """Yields the rows of a split's files.
+
+    A single file keeps its line numbers. The rows of several files are numbered consecutively.
+    """
     from datasets import DownloadManager
 
     data, number = _with_card_options(data, builder), 0
@@ -160,7 +168,7 @@ def _with_card_options(data: DataSpec, builder: Any) -> DataSpec:
 
 def _read_streamed(builder: Any, split: str) -> Iterator[Row | BadRow]:
     if builder.name == "csv":
-        builder.config.converters = dict.fromkeys(range(16_384), str)  # by position: no retyping
+        builder.config.converters = dict.fromkeys(range(16_384), str)  # keep cells as text
         builder.config.na_filter = False
     stream = builder.as_streaming_dataset(split)
     return read_batches(stream.with_format("arrow").iter(BATCH_ROWS))
@@ -169,7 +177,7 @@ def _read_streamed(builder: Any, split: str) -> Iterator[Row | BadRow]:
 def _with_class_names(
     rows: Iterator[Row | BadRow], features: dict[str, Any], note: Callable[[str], None]
 ) -> Iterator[Row | BadRow]:
-    """A class is stored as a number, and the hub shows its name. So should the model."""
+    """Replaces class numbers with their names, so that the model learns what the hub shows."""
     classes = {
         column: dict(enumerate(feature.names))
         for column, feature in features.items()

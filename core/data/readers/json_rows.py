@@ -25,7 +25,7 @@ _USUAL_WRAPPERS = ("data", "rows", "examples", "items", "records", "train")
 
 
 def looks_like_json(head: str) -> bool:
-    """Also true of broken JSON, which must never pass as plain text."""
+    """Whether a file's start looks like JSON, even broken JSON, which must never pass as text."""
     lines = [line.strip() for line in head.split("\n", 200)[:200]]
     lines = [line for line in lines if line and not line.startswith(_REMARKS)]
     if _OPENING.match("\n".join(lines[:5])):
@@ -60,7 +60,7 @@ class _Reader:
                 yield from self._record(in_list=False)
 
     def _next(self) -> str:
-        """The first character of the next value, past commas, comments and code fences."""
+        """Returns the next value's first character, skipping commas, comments and code fences."""
         scanner = self._scanner
         while (first := scanner.peek()) and first in ",/#`":
             if first == ",":
@@ -160,7 +160,7 @@ class _Reader:
 
 
 def _members(scanner: Scanner) -> Iterator[str]:
-    """The keys of the object ahead. The caller passes each key's value."""
+    """Yields the keys of the object ahead. The caller must consume each key's value."""
     scanner.advance(1)
     while (first := scanner.peek()) not in ("}", ""):
         if first == ",":
@@ -186,7 +186,7 @@ def _pass_value(scanner: Scanner) -> Any:
 
 
 def _wrapped_key(file: TextFile) -> str | None:
-    """The key of the list of rows, if the file is one object around such a list."""
+    """Returns the key of the list of rows, if the file is one object around such a list."""
     with file.open() as stream:
         scanner = _at_first_object(Scanner(stream))
         is_broken = False
@@ -227,7 +227,10 @@ def _first_list_of_rows(scanner: Scanner) -> str | None:
 
 
 def _refuse_columns(value: dict[str, Any]) -> None:
-    """pandas saves by column unless told otherwise, which would read as a single row."""
+    """Raises if the object is a table saved by column, which is pandas' default.
+
+    It would otherwise be read as a single row.
+    """
     if value and all(isinstance(cells, dict) and "0" in cells for cells in value.values()):
         raise TuneryError(
             "The file holds a table column by column. Save it row by row: in pandas, "

@@ -14,7 +14,7 @@ from core.data.shapes.json_values import DECODER
 
 _CHUNK = 1 << 16
 _LOOKAHEAD = 256  # longer than any token that the window's end could cut into a wrong one
-_SPACE = re.compile(r"[\s\ufeff\x1a\x1e]*")  # joined files keep their byte-order and end marks
+_SPACE = re.compile(r"[\s\ufeff\x1a\x1e]*")  # joined files keep their BOMs and end-of-file marks
 _INDENT = re.compile(r"[ \t]*")
 
 
@@ -51,7 +51,7 @@ class Scanner:
                 return ""
 
     def decode(self) -> tuple[Any, str]:
-        """The next value and its source. It stays ahead until `advance` passes it."""
+        """Returns the next value and its source text, without consuming it. `advance` does that."""
         while True:
             try:
                 value, end = DECODER.raw_decode(self._window, self._at)
@@ -75,13 +75,13 @@ class Scanner:
         return pattern.match(self._window, self._at + offset) is not None
 
     def indent(self) -> int | None:
-        """How far the next value is indented; None if it is not the first on its line."""
+        """Returns the next value's indentation, or None if it is not the first on its line."""
         before = self._window[max(0, self._at - _LOOKAHEAD) : self._at]
         _, newline, prefix = before.rpartition("\n")
         return len(prefix) if newline and not prefix.strip("\ufeff \t") else None
 
     def skip_line(self) -> str:
-        """Passes the rest of the line, and returns its last character that is not a space."""
+        """Skips the rest of the line, and returns its last character that is not a space."""
         last = ""
         while True:
             end = self._window.find("\n", self._at)
@@ -92,7 +92,7 @@ class Scanner:
                 return last
 
     def skip_block(self, indent: int) -> None:
-        """Passes the remaining lines of a pretty-printed value that opened at `indent`."""
+        """Skips the remaining lines of a pretty-printed value that opened at `indent`."""
         while start := self.ahead():
             depth = _end_of(_INDENT, start, 0)
             first = start[depth : depth + 1]
@@ -104,7 +104,10 @@ class Scanner:
             self.skip_line()
 
     def _extend(self) -> bool:
-        """Reads on, doubling what lies ahead, so that a long value costs linear time."""
+        """Reads more of the stream, and returns False at its end.
+
+        It doubles the unread part of the window, so that a long value costs linear time.
+        """
         kept = min(self._at, _LOOKAHEAD)
         chunk = "" if self._ended else self._stream.read(max(_CHUNK, len(self._window) - self._at))
         self._window, self._at = self._window[self._at - kept :] + chunk, kept

@@ -51,7 +51,7 @@ def open_bytes(path: Path) -> IO[bytes]:
 
 
 def refuse_bomb(path: Path) -> None:
-    """Unpacks enough to meet the ratio limit now, rather than after parsing millions of rows."""
+    """Unpacks the start of a gzip file, so that a zip bomb is refused before rows are parsed."""
     if _is_gzipped(path):
         with open_bytes(path) as stream:
             for _ in range(limits.RATIO_APPLIES_FROM_BYTES // limits.MIB + 1):
@@ -60,7 +60,10 @@ def refuse_bomb(path: Path) -> None:
 
 @contextmanager
 def open_seekable(path: Path) -> Iterator[IO[bytes]]:
-    """Parquet and xlsx keep their index at the end, so a gzipped one is unpacked to disk."""
+    """Opens a file for random access, unpacking it to disk first if it is gzipped.
+
+    Parquet and xlsx need this, because they keep their index at the end.
+    """
     with open_bytes(path) as stream:
         if stream.seekable():
             yield stream

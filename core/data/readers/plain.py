@@ -10,7 +10,7 @@ SECTION_CHARACTERS = 32_000
 
 
 def read_sections(file: TextFile) -> Iterator[Row | BadRow]:
-    """Rows that join up to the file again, apart from blank stretches and its blank end."""
+    """Yields the file in consecutive sections. Blank sections and trailing space are dropped."""
     line, text = 1, ""
     with file.open() as stream:
         while text := text + stream.read(SECTION_CHARACTERS + 1 - len(text)):

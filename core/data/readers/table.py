@@ -37,7 +37,7 @@ class Record(NamedTuple):
 
 
 def expected_names(data: DataSpec) -> frozenset[str]:
-    """The folded names that mark a header: those that detection knows, and those in the spec."""
+    """Returns the folded column names that mark a header: the known ones and the spec's."""
     mapped = data.columns.model_dump(exclude_none=True).values() if data.columns else ()
     given = [*mapped, *placeholders(data.prompt_template or "")]
     return names.KNOWN | {names.fold(name) for name in given if name}
@@ -52,12 +52,12 @@ def could_be_header(record: Record) -> bool:
 
 
 def find_header(records: list[Record], expected: frozenset[str]) -> int:
-    """The index of the header among records that are not blank."""
+    """Returns the index of the header among records that are not blank."""
     usual = Counter(len(record.filled) for record in records).most_common()
     width = max(count for count, times in usual if times == usual[0][1])
     top = records[:_HEADER_WITHIN]
     counts = [count_expected(record, expected) for record in top]
-    # A title has one cell, while a header may lack one name, above pandas' index.
+    # A title row has one cell. A header may be one name short, as pandas' index column has none.
     wide = [i for i, r in enumerate(top) if len(r.filled) >= max(min(width, 2), width - 1)]
     first = wide[0] if wide else 0
     for index, record in enumerate(top):
@@ -71,7 +71,10 @@ def find_header(records: list[Record], expected: frozenset[str]) -> int:
 def read_table(
     records: Iterable[Record | BadRow], data: DataSpec, note: Callable[[str], None], *, ragged: bool
 ) -> Iterator[Row | BadRow]:
-    """`ragged` is for sheets, whose rows simply end at their last value."""
+    """Finds the header, and yields the rows below it.
+
+    `ragged` allows rows shorter than the header, since a sheet's rows end at their last value.
+    """
     remaining = (r for r in records if isinstance(r, BadRow) or any(map(str.strip, r.cells)))
     head = list(islice(remaining, SAMPLE_RECORDS))
     readable = [record for record in head if isinstance(record, Record)]

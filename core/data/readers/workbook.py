@@ -110,7 +110,7 @@ def _has_known_header(records: list[Record], data: DataSpec) -> bool:
 
 
 def _merged_downwards(archive: zipfile.ZipFile, sheet: Any) -> dict[tuple[int, int], int]:
-    """The last row of each merged range, by its first row and column index.
+    """Returns the last row of each merged range, keyed by its first row and column index.
 
     A streaming openpyxl sheet does not report these, and they follow the cells in the XML.
     """
@@ -151,7 +151,10 @@ class _Sheet:
                 yield BadRow(line, str(error))
 
     def _calculated(self, line: int, cells: Any) -> Any:
-        """The saved results. Read alone, a formula without one would look like an empty cell."""
+        """Returns a row's cells with each formula replaced by its saved result.
+
+        Raises for a formula without one, which would otherwise look like an empty cell.
+        """
         if self._results is None:
             self._results = _rows(_load(self._file, data_only=True)[self._sheet.title])
         results = next(row for number, row in self._results if number == line)
@@ -184,7 +187,7 @@ class _Sheet:
             return cell_formats.plain(value)
 
     def _with_merged(self, line: int, texts: list[str]) -> list[str]:
-        """A cell merged over several rows belongs to each of them."""
+        """Copies the text of a cell that is merged over several rows into each of those rows."""
         self._carried = {i: held for i, held in self._carried.items() if held[0] >= line}
         if any(texts):
             for index, (_, text) in self._carried.items():

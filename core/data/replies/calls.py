@@ -1,4 +1,4 @@
-"""Finding tool calls in a reply, by the text that a template writes around them.
+"""Finds tool calls in a completion, by the text that a template writes around them.
 
 Every format is `opening CALL (separator CALL)* closing`. Formats differ in those three texts, and
 in the notation of one call.
@@ -16,12 +16,12 @@ from core.data.replies.markers import unfinished_at
 
 NAME = r"[\w.:/-]+"
 Tools = list[dict[str, Any]]
-_MOST_TRIES = 2000  # to parse a call in one reply, so that one full of markers is read quickly
+_MOST_TRIES = 2000  # parse attempts in one completion, so that one full of markers is quick
 
 
 @dataclass(frozen=True)
 class JsonObject:
-    """`{"name": "find", "arguments": {"place": "Oslo"}}`, under the template's own two keys."""
+    """A call written as `{"name": "find", "arguments": {"place": "Oslo"}}`. The keys may differ."""
 
     name_key: str = "name"
     arguments_key: str = "arguments"
@@ -33,11 +33,15 @@ class JsonObject:
 
 @dataclass(frozen=True)
 class NameThenArguments:
-    """`find{"place": "Oslo"}` in JSON, or `find(place="Oslo"` in Python, less the last bracket."""
+    """A call written as a name and then its arguments, in JSON or in Python.
+
+    Examples are `find{"place": "Oslo"}` and `find(place="Oslo"`. The last bracket of the Python
+    form belongs to the format's `closing`.
+    """
 
     after_name: str  # a pattern
     language: Literal["json", "python"]
-    quote: str | None = None  # in JSON that has bare keys and its own mark around strings
+    quote: str | None = None  # the string delimiter, for JSON with unquoted keys
 
     def read(self, text: str, _: Tools) -> tuple[Any, Any]:
         name, arguments = _name_and_rest(self.after_name, text)
@@ -51,7 +55,7 @@ class NameThenArguments:
 
 @dataclass(frozen=True)
 class TaggedArguments:
-    """`find<key>place</key><value>Oslo</value>`, where a string has no quotes."""
+    """A call written as `find<key>place</key><value>Oslo</value>`. Strings have no quotes."""
 
     after_name: str  # a pattern
     argument: str  # a pattern with the groups `key` and `value`, and `is_text` if it can tell
@@ -71,15 +75,19 @@ class TaggedArguments:
 
 @dataclass(frozen=True)
 class CallFormat:
-    """The three texts are patterns. With an empty `opening`, a call is the whole reply."""
+    """How a template writes tool calls.
+
+    `opening`, `separator` and `closing` are regular expressions. With an empty `opening`, a call is
+    the whole completion.
+    """
 
     opening: str
-    separator: str | None  # None if a reply can hold only one call
+    separator: str | None  # None if a completion can hold only one call
     closing: str
     notation: JsonObject | NameThenArguments | TaggedArguments
 
     def split(self, text: str, tools: Tools) -> tuple[str, list[FunctionCall]]:
-        """Returns the text without its well-formed calls, and those. A broken call stays text."""
+        """Returns the text with its well-formed calls removed, and the calls. Broken ones stay."""
         kept, position, tries = "", 0, iter(range(_MOST_TRIES))
         calls: list[FunctionCall] = []
         for opened in regex.finditer(self.opening or r"\A", text):
@@ -92,13 +100,16 @@ class CallFormat:
         return kept + text[position:], calls
 
     def may_start_at(self, text: str) -> int:
-        """Returns where a call starts, or may be starting, in a reply that has not ended."""
+        """Returns where a call starts, or may be starting, in an unfinished completion."""
         return unfinished_at(self.opening or r"\A\s*\{", text)
 
     def _block(
         self, text: str, start: int, tools: Tools, tries: Iterator[int]
     ) -> tuple[list[FunctionCall], int]:
-        """Returns the calls from `start` up to the last closing that follows one, and its end."""
+        """Returns the consecutive calls from `start`, and the position where their block ends.
+
+        Calls that no `closing` follows are left out.
+        """
         calls: list[FunctionCall] = []
         closed_calls, end = 0, 0
         while found := self._call_at(text, start, tools, tries):
@@ -115,7 +126,10 @@ class CallFormat:
     def _call_at(
         self, text: str, start: int, tools: Tools, tries: Iterator[int]
     ) -> tuple[FunctionCall, int] | None:
-        """Tries each place where the call could end, as a marker may also stand in a string."""
+        """Returns the call at `start` and its end, or None if there is no well-formed call.
+
+        It tries each possible end, because a closing marker may also occur inside a string.
+        """
         endings = "|".join(filter(None, [self._closing, self.separator]))
         for _, end in zip(tries, regex.finditer(endings, text, pos=start), strict=False):
             try:
@@ -143,7 +157,7 @@ def _name_and_rest(after_name: str, text: str) -> tuple[str, str]:
 
 
 def _takes_text(tools: Tools, name: str, key: str) -> bool:
-    """Whether the tool's schema allows a string, so that `75001` is one."""
+    """Whether the tool's schema allows a string for this argument, so `75001` stays text."""
     for function in (tool["function"] for tool in tools):
         if function["name"] == name:
             try:

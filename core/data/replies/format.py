@@ -12,7 +12,7 @@ from core.data.replies.thinking import Thinking
 
 @dataclass(frozen=True)
 class Reply:
-    reasoning: str | None  # None if the reply has no thought
+    reasoning: str | None  # None if the completion has no reasoning block
     content: str
     calls: list[FunctionCall]
 
@@ -20,20 +20,24 @@ class Reply:
 @dataclass(frozen=True)
 class ReplyFormat:
     thinking: Thinking | None = None
-    # What the template writes around a reply's text: a space, or markers such as a channel's name.
+    # What the template writes around the content: a space, or markers such as a channel's name.
     text_openings: tuple[str, ...] = ()
     text_closings: tuple[str, ...] = ()
     calls: tuple[CallFormat, ...] = ()
-    header: str = ""  # of a reply, if the template leaves it to the model after a tool's result
+    header: str = ""  # the turn's header, if the model must write it itself after a tool's result
 
     def opening_in(self, prompt: str) -> str:
-        """Returns the start of the reply that the prompt wrote: an open thought's marker, or ""."""
+        """Returns the opening marker if the prompt ends inside a reasoning block, or else ""."""
         stem, thought = self.thinking.split_prompt(prompt) if self.thinking else (prompt, "none")
         return prompt[len(stem) :] if thought == "open" else ""
 
     def split(self, reply: str, tools: Tools | None, *, has_ended: bool = True) -> Reply:
-        """Splits a reply that starts with `opening_in` its prompt. With `tools` None, calls stay
-        text. Until the reply has ended, it gives no calls, and only text that is sure to stay."""
+        """Splits a completion into its reasoning, content and tool calls.
+
+        The caller puts `opening_in(prompt)` before the completion. If `tools` is None, calls stay
+        in the text. An unfinished completion gives no calls, and only text that later tokens cannot
+        change.
+        """
         is_in_header = not has_ended and self.header.startswith(reply)
         reasoning, text = None, "" if is_in_header else reply.removeprefix(self.header)
         if self.thinking:

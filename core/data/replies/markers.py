@@ -19,7 +19,7 @@ def unfinished_at(pattern: str, text: str) -> int:
 
 
 def shared_start(*texts: str) -> str:
-    """Returns the texts' common prefix, without the first characters of a tag that then differs."""
+    """Returns the texts' common prefix, cut back so that it does not end inside a tag."""
     shared = os.path.commonprefix(texts)  # noqa: RUF071
     return regex.sub(r"[<\[][^<>\[\]\s]*\Z", "", shared)
 

@@ -1,4 +1,4 @@
-"""Reads from a chat template how its model writes a reply, by rendering probes."""
+"""Works out from a chat template how its model writes a completion, by rendering probes."""
 
 from dataclasses import replace
 
@@ -11,11 +11,11 @@ from core.data.template import RowError
 
 
 def read_reply_format(chat: ChatFormat) -> ReplyFormat:
-    """Returns the format of the replies that `chat` trains, so that it reads each of them back."""
+    """Returns the format that parses completions as `chat` renders them for training."""
     found = ReplyFormat(chat.thinking)
 
     def written(reply: Message, *earlier: Message) -> str:
-        """Returns the reply between its thought and its stop token; nothing if it is refused."""
+        """Returns the text between the reasoning and the stop token, or "" if it is refused."""
         try:
             turn = chat.turn([ASK, *earlier, reply], TOOLS if "tool_calls" in reply else [])
         except RowError:

@@ -46,9 +46,10 @@ _OTHER_SPELLINGS = {
 
 
 def call_formats(one: str, two: str) -> tuple[CallFormat, ...]:
-    """`one` and `two` are replies, after any thought, with that many calls of ARGUMENTS.
+    """Returns the tool call formats that parse the probe's completions, if any does.
 
-    A format counts only if it reads its probe back. `two` is empty if the template refuses it.
+    `one` and `two` are completions, without reasoning, that hold one and two calls with ARGUMENTS.
+    `two` is empty if the template refuses two calls.
     """
     expected = {"name": FUNCTION, "arguments": ARGUMENTS}
     for notation, call in _notations(one):

@@ -23,10 +23,11 @@ _FIRST_TAG = regex.compile(r"[^>\]]*[>\]]")
 
 
 def read_thinking(dialect: Dialect) -> Thinking | None:
-    """Returns the markers of the template's reasoning, or None if it knows of no reasoning."""
+    """Returns the template's reasoning markers, or None if it does not support reasoning."""
     if dialect.reasoning_key:
         return _around_field(dialect)
-    # With no field for it, a template may still open a thought, or cut one from earlier replies.
+    # A template without a reasoning key may still open a reasoning block in the prompt, or strip
+    # one from earlier turns.
     if tag := _THOUGHT_TAG.search(dialect.probe([ASK], [])):
         return _as_tags(tag[1], "\n" * ("\n" in tag[2]))
     inline = f"{THINK_TAGS.opening}{REASONING}{THINK_TAGS.closing}{CONTENT}"
@@ -49,11 +50,12 @@ def _around_field(dialect: Dialect) -> Thinking | None:
     plain = written([ASK, PLAIN_REPLY], [])
     header = shared_start(before, written([ASK], []), plain, written([ASK, PLAIN_REPLY, ASK], []))
     opening = before.removeprefix(header)
-    if not opening.strip():  # every reply opens a thought, so the header seems to include it
+    if not opening.strip():  # every turn opens with reasoning, so the header took the marker
         opening = tag[0] if (tag := _LAST_TAG.search(before)) else ""
     if CONTENT in after:
         closing = after.partition(CONTENT)[0]
-        # What stands before the text even without reasoning, as a channel's name, is not closing.
+        # Text that precedes the content even without reasoning, such as a channel's name, is not
+        # part of the closing marker.
         own = closing.removesuffix(plain.partition(CONTENT)[0].removeprefix(header).lstrip())
         closing = own if own.strip() else closing
     else:

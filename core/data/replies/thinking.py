@@ -1,4 +1,4 @@
-"""The markers around a model's reasoning, and splitting a prompt or a reply at them."""
+"""The markers around a model's reasoning, and how a prompt or a completion is split at them."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,19 +8,19 @@ import regex
 from core.data.replies.markers import loosely, unfinished_at
 
 Thought = Literal["none", "open", "closed"]
-_LONGEST_ENDING = 400  # characters of a prompt's end that can hold an empty thought
+_LONGEST_ENDING = 400  # characters; enough of a prompt's end to hold an empty reasoning block
 
 
 @dataclass(frozen=True)
 class Thinking:
-    """Both markers are as the template writes them, with their white space."""
+    """The markers of a reasoning block, as the template writes them, with their white space."""
 
     opening: str
     closing: str
-    closes_with_header: bool = False  # the closing starts a new message, as every prompt does
+    closes_with_header: bool = False  # the closing is also the header that ends every prompt
 
     def split_prompt(self, prompt: str) -> tuple[str, Thought]:
-        """Returns the prompt without the thought that it ends in, and that thought's state."""
+        """Returns the prompt without its trailing reasoning block, and that block's state."""
         opening, closing = loosely(self.opening), loosely(self.closing)
         optional = "" if self.closes_with_header else "?"
         ending = rf"(?:(?:{opening}\s*){optional}(?P<closed>{closing})|{opening})\s*\Z"
@@ -30,9 +30,9 @@ class Thinking:
         return prompt[: found.start()], "closed" if found["closed"] else "open"
 
     def split(self, reply: str, *, has_ended: bool = True) -> tuple[str | None, str]:
-        """Returns the reasoning that the reply starts with, or None, and the text after it.
+        """Returns the completion's leading reasoning, or None, and the text after it.
 
-        While a reply has not ended, whatever may yet become a marker is left out of both.
+        In an unfinished completion, text that may yet become a marker is left out of both.
         """
         opening, closing = r"\s*" + loosely(self.opening), loosely(self.closing)
         opened = regex.match(opening, reply, partial=not has_ended)

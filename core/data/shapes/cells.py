@@ -17,12 +17,12 @@ from core.data.shapes.values import is_blank
 class Cells:
     layout: RowLayout
     fields: dict[str, Any]
-    keys: dict[str, str]  # by role
+    keys: dict[str, str]  # the row's column for each role
     free: list[str]  # the columns that have no role
     ledger: Ledger = field(default_factory=Ledger)
 
     def get(self, role: str) -> Any:
-        """The role's value, or None if it is absent, null or empty."""
+        """Returns the role's value, or None if it is absent, null or empty."""
         value = self.fields[self.keys[role]] if role in self.keys else None
         if is_blank(value):
             return None
@@ -46,7 +46,7 @@ class Cells:
 
 
 class Binder:
-    """Matches each row's keys to the layout, since rows need not spell or have the same ones."""
+    """Matches each row's keys to the layout's roles. Rows may lack keys or spell them otherwise."""
 
     def __init__(self, layout: RowLayout, is_mapped: bool) -> None:
         self._layout = layout

@@ -28,8 +28,8 @@ _EXCLUSIVE = {
 @dataclass(frozen=True)
 class RowLayout:
     shape: str
-    columns: dict[str, str]  # by role
-    optional: dict[str, tuple[str, ...]]  # names of the roles that later rows may still bring
+    columns: dict[str, str]  # the column for each role
+    optional: dict[str, tuple[str, ...]]  # column names for the roles that only later rows may have
     encoded: frozenset[str]  # roles whose cells hold messages written as JSON
     template: PromptTemplate | None
     has_plain_prompt: bool  # the prompt column holds text, and not messages
@@ -55,7 +55,7 @@ def detect(sample: Sample, data: DataSpec, takes_pairs: bool) -> RowLayout:
 
 
 class _Roles:
-    """The roles given out so far, starting from `data.columns`."""
+    """The roles assigned to columns so far, starting from `data.columns`."""
 
     def __init__(self, sample: Sample, data: DataSpec) -> None:
         mapping = data.columns.model_dump(exclude_none=True) if data.columns else {}
@@ -141,7 +141,7 @@ def _is_scored(value: Any) -> bool:
 
 
 def _find_responses_request(roles: _Roles) -> None:
-    """In OpenAI's Responses, `input` is the request, and `instructions` is the system message."""
+    """Detects OpenAI's Responses format: `input` is the prompt and `instructions` the system."""
     sample, reply = roles.sample, roles.columns.get("completion")
     inputs = sample.named(("input",), [])
     has_another_request = any(map(sample.values, sample.named(names.CLEAR_PROMPTS, [])))
@@ -162,12 +162,15 @@ def _holds_typed_items(value: Any) -> bool:
 
 
 def _find_implied_pair(roles: _Roles) -> None:
-    """ms-swift names only the rejected reply. The row's own reply is then the chosen one."""
+    """Detects ms-swift's pairs, which name only the rejected completion.
+
+    The row's own completion is then the chosen one.
+    """
     if roles.has("chosen", "ranked", "label") or "chosen" in roles.mapped:
         return
     if not roles.has("completion", "messages", "rejected"):
         return
-    # A column that is called just `rejected` may be a verdict on the row, and not a reply.
+    # A column that is called just `rejected` may be a flag on the row, and not a completion.
     roles.claim_if("rejected", lambda value: as_label(value) is None)
     roles.claim_if("rejected", lambda _: True, names.SYNONYMS["rejected"][1:])
     if roles.has("rejected") and not _has_whole_conversations(roles):
@@ -254,7 +257,7 @@ def _undetected(roles: _Roles) -> TuneryError:
     for role in missing:
         mapping[role] = free.pop(0) if free else f"<the {role} column>"
     example = propose("data.columns", mapping)
-    if not is_complete:  # A mapping with a placeholder in it is no fix.
+    if not is_complete:  # A mapping with a placeholder in it cannot be applied as a fix.
         example.fixes = ()
     return TuneryError(
         (
@@ -272,7 +275,7 @@ def _undetected(roles: _Roles) -> TuneryError:
 
 
 def _missing_roles(roles: _Roles, free: list[str]) -> list[str]:
-    """The likeliest roles for the free columns, which it orders to match."""
+    """Returns the likeliest roles for the free columns, and sorts `free` into the same order."""
     chats = [column for column in free if roles.sample.mostly(column, is_conversation)]
     free.sort(key=lambda column: column not in chats)
     if not roles.columns and (chats or len(free) == 1):
@@ -300,7 +303,8 @@ def _is_plain(roles: _Roles) -> bool:
 
 def _encoded(roles: _Roles) -> frozenset[str]:
     spelled = {r for r, c in roles.columns.items() if roles.sample.mostly(c, _spells_messages)}
-    # After a plain request, a reply that spells messages is the text that the model should write.
+    # After a plain-text prompt, a completion that looks like JSON messages is the literal text that
+    # the model should write, so it is not decoded.
     has_plain_request = roles.template or (roles.has("prompt") and "prompt" not in spelled)
     return frozenset(spelled - ({"input", "completion"} if has_plain_request else {"input"}))
 

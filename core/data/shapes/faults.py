@@ -1,4 +1,4 @@
-"""The fault of a single row, and the words to describe what it held."""
+"""The error for a row that cannot be parsed, and helpers that quote its values in messages."""
 
 import reprlib
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ class RowError(Exception):
 
 
 def brief(value: Any) -> str:
-    """A value, short enough for a message."""
+    """Returns a value's repr, shortened to fit in a message."""
     return _BRIEF.repr(value)
 
 

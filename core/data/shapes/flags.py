@@ -65,7 +65,10 @@ def take_flags(fields: Fields, text: str) -> bool | None:
 
 
 def take_context_flags(fields: Fields) -> None:
-    """Takes the flags which say that another speaker's turn is not trained, as it never is."""
+    """Marks as read the flags that say a user, system or tool turn is not trained.
+
+    Such turns never are, so the flags need no warning.
+    """
     for key in filter(is_flag, fields.value):
         means_trained = _MEANS_TRAINED.get(names.fold(key))
         if means_trained is not None and _as_switch(fields.value[key]) is (not means_trained):
@@ -95,7 +98,10 @@ def _is_on(key: str, value: Any) -> bool:
 
 
 def _spans_train(key: str, spans: Any, text: str) -> bool:
-    """Reads Axolotl's list of character ranges. Both ends count, and gaps are not trained."""
+    """Whether Axolotl's list of character ranges trains the text.
+
+    Raises if it trains only a part. Ranges include both ends, and text between them is not trained.
+    """
     try:
         marked = [(s["begin_offset"], s["end_offset"], _is_on("train", s["train"])) for s in spans]
         trained = sorted((int(begin), int(end)) for begin, end, is_on in marked if is_on)

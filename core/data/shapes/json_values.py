@@ -50,7 +50,10 @@ DECODER = json.JSONDecoder(parse_float=_float, parse_constant=_constant, object_
 
 
 def check_decoded(value: Any, source: str) -> None:
-    """Refuses what would crash a later stage. `source` tells cheaply whether to look at all."""
+    """Raises if a decoded value is too deep or has a lone surrogate, which would crash later.
+
+    Its JSON text, `source`, shows cheaply whether the value needs checking at all.
+    """
     if source.count("{") + source.count("[") > limits.MAX_NESTING and limits.is_too_deep(value):
         raise RowError(limits.TOO_DEEP)
     if _SURROGATE_ESCAPE.search(source):
@@ -64,7 +67,10 @@ def check_decoded(value: Any, source: str) -> None:
 
 
 def decoded(value: Any, what: str) -> Any:
-    """The structure that a string spells, in JSON or as pandas writes it. Others pass through."""
+    """Parses a string as JSON, or as the Python literal that pandas writes.
+
+    A value that is not a string is returned unchanged.
+    """
     if not isinstance(value, str):
         return value
     try:

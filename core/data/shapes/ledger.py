@@ -78,13 +78,16 @@ class CellPath:
         return fields
 
     def made(self, message: Message, keys: dict[str, Path] | None = None) -> Message:
-        """Records that the message comes from here, and returns it."""
+        """Records that the message was read at this path, and returns the message."""
         self.ledger.record(message, Origin(self.path, self.role, keys or {}))
         return message
 
 
 class Fields:
-    """An object in a row. Case and punctuation do not matter: `toolUse` is `tool_use`."""
+    """An object in a row, which remembers the keys that were read.
+
+    Case and punctuation do not matter in keys: `toolUse` matches `tool_use`.
+    """
 
     def __init__(self, value: dict[str, Any], place: CellPath) -> None:
         self.value, self.place = value, place
@@ -108,7 +111,7 @@ class Fields:
         return self.enter(*names)[0]
 
     def enter(self, *names: str) -> tuple[Any, CellPath]:
-        """Takes a key, and also returns its place, for a value that has pieces of its own."""
+        """Like `take`, but also returns the value's path, for reading the pieces inside it."""
         key = self.find(*names)
         if key is None:
             return None, self.place

@@ -36,7 +36,7 @@ class Leftovers:
         self._column = lru_cache(maxsize=256)(self._explain_column)
 
     def of_row(self, cells: Cells, messages: list[Message]) -> Iterator[Unused]:
-        """Yields what is left when `messages` have been made of the row."""
+        """Yields the pieces of the row that did not go into `messages`."""
         texts = {message["content"].strip() for message in messages} if cells.free else set()
         for column in cells.free:
             value = cells.fields[column]

@@ -7,14 +7,14 @@ from functools import lru_cache
 
 @lru_cache(maxsize=4096)
 def fold(name: str) -> str:
-    """A name without its case, spaces and punctuation: `System Prompt` equals `system_prompt`."""
+    """Returns a name without case, spaces or punctuation: `System Prompt` is `system_prompt`."""
     letters = "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
     return letters or name
 
 
 @lru_cache(maxsize=4096)
 def words(name: str) -> tuple[str, ...]:
-    """The words of a name in lower case: `toolUseId` and `tool_use_id` have the same three."""
+    """Splits a name into lower-case words: `toolUseId` and `tool_use_id` give the same three."""
     return tuple(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
 
 
@@ -50,7 +50,7 @@ SYNONYMS = {
     "label": folded("label kto_tag"),
 }
 
-# These are the request only when a reply stands beside them.
+# These are the prompt only when the row also has a completion column.
 PROMPTS_BESIDE_A_REPLY = folded("text context source")
 
 # Beside one of these, `input` is an addition to the prompt and not the prompt itself.
@@ -58,7 +58,8 @@ CLEAR_PROMPTS = folded("instruction prompt question query problem")
 # These are a ranking only when their items have a score or a rank, as in Gemini's format.
 RANKED_IF_SCORED = folded("completions responses candidates")
 
-# Beside a `text` column, these suggest a task to learn, not a corpus. Names come before numbers.
+# Beside a `text` column, these suggest a task to learn, not a corpus. Columns of class names come
+# before columns of class numbers.
 ANSWERS_TO_A_TEXT = folded(
     "label_text label_name label labels category categories class intent sentiment emotion topic "
     "tag tags summary translation rating stars"
@@ -72,7 +73,7 @@ ABOUT_A_DOCUMENT = frozenset(
     )
 )
 
-# A column with one of these words in its name probably holds the thinking behind the reply.
+# A column with one of these words in its name probably holds the completion's reasoning.
 REASONING_WORDS = frozenset(folded("reasoning thinking thought thoughts cot rationale"))
 
 MEDIA = frozenset(folded("image images audio audios video videos"))
@@ -96,7 +97,7 @@ def is_bookkeeping(name: str) -> bool:
 
 
 def find(name: str, columns: list[str]) -> str | None:
-    """The column that `name` means: the one spelled the same, or the first that folds alike."""
+    """Returns the column called `name`, or else the first whose folded name is the same."""
     if name in columns:
         return name
     return next((column for column in columns if fold(column) == fold(name)), None)

@@ -29,15 +29,15 @@ _MEDIA = folded("image image_url input_image audio input_audio")
 
 @dataclass
 class Content:
-    """What the parts of one turn add up to."""
+    """The text, reasoning, tool calls and tool results collected from one turn's parts."""
 
     is_assistant: bool = False
     text: str = ""
     reasoning: str = ""
     calls: list[ToolCall] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
-    paths: dict[str, Path] = field(default_factory=dict)  # by the key of the message
-    flags: set[bool | None] = field(default_factory=set)  # of its parts; None where one has none
+    paths: dict[str, Path] = field(default_factory=dict)  # where each key of the message was read
+    flags: set[bool | None] = field(default_factory=set)  # each part's loss flag, or None
 
     def add(self, body: Any, place: CellPath) -> None:
         """Adds a string, a part or a list of parts."""

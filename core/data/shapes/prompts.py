@@ -1,4 +1,4 @@
-"""The part of a row that comes before its replies: system message, history, request and tools."""
+"""Reads what precedes a completion: the system message, history, prompt and tools."""
 
 from typing import Any
 

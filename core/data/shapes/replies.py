@@ -1,4 +1,4 @@
-"""Replies: one completion, the sides of a pair or a ranking, or a reply with its label."""
+"""Reads a row's completions: a single one, a pair, a ranking, or one with a label."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ def completion(cells: Cells, prompt: Turns) -> Turns:
 
 
 def add_reasoning(cells: Cells, reply: Message) -> None:
-    """Gives the row's last reply the text of the reasoning column, if that has any."""
+    """Sets the last completion's reasoning from the reasoning column, if that has any text."""
     if (reasoning := cells.get("reasoning")) is None:
         return
     title = cells.title("reasoning")
@@ -52,7 +52,7 @@ def label(cells: Cells) -> bool:
 
 
 def split_last_reply(messages: Turns) -> tuple[Turns, Turns]:
-    """A conversation's prompt, and all that follows the user's last turn."""
+    """Splits a conversation after the user's last turn, into the prompt and the completion."""
     asked = [index for index, message in enumerate(messages) if message["role"] == "user"]
     if not asked or messages[-1]["role"] != "assistant":
         raise RowError("The conversation must have a user's turn, and end with a reply to judge.")
@@ -60,7 +60,7 @@ def split_last_reply(messages: Turns) -> tuple[Turns, Turns]:
 
 
 def compared(cells: Cells, prompt: Turns) -> tuple[Turns, list[Turns]]:
-    """The shared prompt, and the replies from best to worst."""
+    """Returns the shared prompt of a pair or a ranking, and its completions from best to worst."""
     layout = cells.layout
     if layout.shape == "ranking":
         given = [(value, cells.title("ranked"), place) for value, place in _ranking(cells)]
@@ -71,14 +71,14 @@ def compared(cells: Cells, prompt: Turns) -> tuple[Turns, list[Turns]]:
     sides = [
         parse_turns(*side) if is_transcript(side[0]) else _reply(*side, cells) for side in given
     ]
-    if len(sides) == 1:  # as ms-swift has it: the conversation ends with the chosen reply
+    if len(sides) == 1:  # ms-swift's form: the conversation ends with the chosen completion
         is_whole = sides[0] and sides[0][0]["role"] != "assistant"
         prompt, chosen = ([], prompt) if is_whole else split_last_reply(prompt)
         sides, titles = [chosen, *sides], [cells.title("messages"), *titles]
     if all(side and side[0]["role"] in ("system", "user") for side in sides):
         prompt, sides = _split_shared(sides, prompt)
     elif sides[0] and prompt[-len(sides[0]) :] == sides[0]:
-        prompt = prompt[: -len(sides[0])]  # the conversation column repeats the better reply
+        prompt = prompt[: -len(sides[0])]  # the conversation repeats the better completion
     for side, title in zip(sides, titles, strict=True):
         _check_joins(prompt, side, title)
     return prompt, sides
@@ -106,7 +106,10 @@ def _check_joins(prompt: Turns, reply: Turns, title: str) -> None:
 
 
 def _split_shared(sides: list[Turns], prompt: Turns) -> tuple[Turns, list[Turns]]:
-    """Cuts whole conversations at the first turn where they part, never inside a turn."""
+    """Splits whole conversations into their shared prompt and their completions.
+
+    The cut is at the first turn in which they differ, never inside a turn.
+    """
     last = min(len(side) for side in sides) - 1
     cut = next((i for i in range(last) if any(side[i] != sides[0][i] for side in sides)), last)
     if any(side[cut]["role"] != "assistant" for side in sides):
@@ -169,6 +172,6 @@ def _sorted_by(
 
 
 def _without_mark(key: str, item: dict[str, Any], place: CellPath) -> tuple[Any, CellPath]:
-    """Returns the reply in an object that also holds its rank or score."""
+    """Returns the completion from an object that also holds its rank or score."""
     rest = {name: value for name, value in item.items() if name != key}
     return (rest, place) if is_turn(rest) else place.open(rest).enter(*_RANKED_TEXT_KEYS)

@@ -18,11 +18,14 @@ class Sample:
         self.columns = list(self._values)
 
     def values(self, column: str) -> list[Any]:
-        """The column's values that are not blank."""
+        """Returns the column's values that are not blank."""
         return self._values[column]
 
     def named(self, synonyms: tuple[str, ...], taken: list[str]) -> list[str]:
-        """The free columns that bear one of these names: by precedence, empty ones last."""
+        """Returns the columns with one of these names that are not `taken`.
+
+        They come in the order of `synonyms`, with empty columns last.
+        """
         free = [c for c in self.columns if names.fold(c) in synonyms and c not in taken]
         return sorted(free, key=lambda c: (not self._values[c], synonyms.index(names.fold(c))))
 

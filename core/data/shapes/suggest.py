@@ -1,4 +1,4 @@
-"""Suggests a mapping for a table that is read as documents but looks like questions and answers."""
+"""Suggests a column mapping for a table that is read as documents but looks like a task."""
 
 from core.data.shapes import names
 from core.data.shapes.detect import RowLayout
@@ -7,7 +7,7 @@ from core.spec.data import DataSpec
 
 
 def suggest_columns(layout: RowLayout, sample: Sample, data: DataSpec) -> dict[str, str] | None:
-    """Returns the `data.columns` that would train a table such as `text,label` to answer.
+    """Returns the `data.columns` that reads a table such as `text,label` as prompt and completion.
 
     A corpus often has columns beside its text, such as a title or a source. Those get no
     suggestion, and neither does a table whose text column the spec names.

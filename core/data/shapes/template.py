@@ -1,4 +1,4 @@
-"""`data.prompt_template`: column names in braces, and nothing that can run."""
+"""Fills in `data.prompt_template`, which takes column names in braces and cannot run code."""
 
 import re
 from typing import Any

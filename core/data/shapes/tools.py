@@ -42,7 +42,10 @@ def read_call(item: Fields) -> tuple[ToolCall, Path]:
 
 
 def drop_padded_arguments(messages: list[Message], tools: list[dict[str, Any]]) -> None:
-    """Removes nulls that a tool does not declare: Arrow exports give each call the others' keys."""
+    """Removes null arguments that the tool does not declare.
+
+    Arrow exports pad each call with the keys of all the others.
+    """
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
     for call in (call for message in messages for call in message.get("tool_calls", ())):
         function = call["function"]

@@ -37,7 +37,7 @@ _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in s
 _ROLE_KEYS = ("role", "from", "speaker")
 _CALL_KEYS = ("tool_calls", "function_call")
 _BODY_KEYS = frozenset(map(fold, (*CONTENT_KEYS, *_CALL_KEYS))) - {"message"}
-# An exchange is one object for a request and its reply, as ms-swift and XTuner write them.
+# An exchange is one object for a prompt and its completion, as ms-swift and XTuner write them.
 _EXCHANGE_KEYS: dict[Role, tuple[str, ...]] = {
     "system": ("system",),
     "user": ("human", "user", "input", "query", "prompt", "question"),
@@ -83,7 +83,10 @@ def parse_transcript(transcript: str, place: CellPath) -> list[Message]:
 
 
 def parse_turns(value: Any, what: str, place: CellPath | None = None) -> list[Message]:
-    """The messages of a list of turns, of one turn, of a transcript, or of either as JSON text."""
+    """Returns the messages in a list of turns, a single turn or a transcript.
+
+    A list or a turn may also be given as JSON text.
+    """
     place = place or CellPath()
     if is_transcript(value):
         return parse_transcript(value, place)
@@ -109,7 +112,7 @@ def parse_turns(value: Any, what: str, place: CellPath | None = None) -> list[Me
 
 
 def content_text(value: Any, place: CellPath) -> str:
-    """The text of a string, of a list of text parts, or of a turn that holds either."""
+    """Returns the text of a string, of a list of text parts, or of a turn that holds either."""
     if isinstance(value, dict) and ("parts" in value or is_turn(value)):
         turn = place.open(value)
         turn.take(*_ROLE_KEYS)
@@ -232,7 +235,7 @@ def _read_other_keys(fields: Fields, turn: _Turn) -> None:
 
 
 def _read_flags(fields: Fields, content: Content) -> None:
-    """A part without a flag of its own takes its turn's."""
+    """Reads a turn's loss flags into `content`. A part without a flag inherits the turn's."""
     if not content.is_assistant:
         flags.take_context_flags(fields)
         return

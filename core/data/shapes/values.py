@@ -17,7 +17,7 @@ def is_blank(value: Any) -> bool:
 
 
 def as_text(value: Any, what: str) -> str:
-    """Text as it is, and a number or a boolean as it was typed."""
+    """Returns text unchanged, and a number or a boolean as typed. Raises for a list or object."""
     if isinstance(value, str):
         return value
     if isinstance(value, dict | list):
@@ -26,12 +26,12 @@ def as_text(value: Any, what: str) -> str:
 
 
 def written(value: Any) -> str:
-    """Any value as text: lists and objects as JSON, null as nothing."""
+    """Returns any value as text: lists and objects as JSON, and null as ""."""
     if isinstance(value, dict | list | bool):
         return json.dumps(value, ensure_ascii=False)
     return "" if value is None else str(value)
 
 
 def as_label(value: Any) -> bool | None:
-    """True for a good reply, False for a bad one, None if the value says neither."""
+    """Returns True for a good label, False for a bad one, and None for any other value."""
     return _LABELS.get(str(value).strip().lower())
