@@ -74,7 +74,7 @@ def test_the_result_types_agree_with_the_schema(api):
     def name_of(kind):
         return names.get(typing.get_origin(kind) or kind, "object")
 
-    views = ["File", "Plan", "Job", "Event", "Metric", "Artifact", "Checkpoint"]
+    views = ["File", "Plan", "Job", "Event", "Metric", "Artifact", "Checkpoint", "Sweep"]
     for name in [*views, "Report", "QueueEntry", "PlanEntry", "ChatCompletion"]:
         check(getattr(results, name), schemas[name + "View" * (name in views)], name)
     assert checked == set(results.Result.__subclasses__()) - {results.ChatPiece}

@@ -79,7 +79,7 @@ def test_a_database_of_schema_0006_keeps_its_rows_and_gains_the_peaks(empty):
     before = dump(empty)
     migrate(empty)
     plans = [row | {"started_at": None} for row in before["plans"]]
-    assert dump(empty) == before | {"plans": plans, "memory_peaks": []}
+    assert dump(empty) == before | {"plans": plans, "memory_peaks": [], "sweeps": [], "trials": []}
     with empty.write() as tx:
         peaks.record(tx, CARD.name, 80 * GIB, 81 * GIB)
         assert peaks.recent(tx, [CARD])[0].peak_bytes == 81 * GIB
