@@ -1,4 +1,4 @@
-// A classic script, which runs before the first paint: a dark page never flashes white.
+// Sets the theme before the first paint, so a dark page never flashes white. Hence not a module.
 {
   const system = matchMedia("(prefers-color-scheme: dark)");
   const apply = () => {

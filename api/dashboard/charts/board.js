@@ -13,10 +13,10 @@ const SHORT_RUN = 200;
 
 const stepsOf = ({ progress }) => progress.total_steps ?? progress.step;
 
-/** Changes whenever a job's curves may have. */
+/** A key that changes whenever a job's curves may have changed. */
 const stateOf = (job) => JSON.stringify([job.status, job.attempts, job.progress]);
 
-/** The jobs are polled by their page. Curves are asked for only when a job has moved. */
+/** Loads the jobs' curves. The page polls the jobs, and only changed ones are fetched again. */
 function useCurves(jobs, range) {
   const view = JSON.stringify(range);
   const states = jobs.map(stateOf);
@@ -28,7 +28,7 @@ function useCurves(jobs, range) {
         return { ...(await loadCurves(job.id, range, known, signal)), view, state: states[index] };
       }),
     );
-  // By a timer and not by `version`, which would abort a long first load at every step.
+  // Refresh on a timer. Using `version` would abort a long first load at every step.
   return useResource(load, [jobs.map((job) => job.id).join()], { every: 1, version: view });
 }
 
@@ -43,7 +43,7 @@ export function Board({ jobs, labels = jobs.map(titleOf) }) {
     [runs.map((run) => run.view + run.state).join(), labels.join()],
   );
   const width = Math.max(1, ...runs.map((run) => run.width));
-  // On a short run the smoothed line lags by much of the chart, and seems to lie above the held-out.
+  // No smoothing on a short run: the line would lag, and seem to lie above the held-out curve.
   const smoothing = chosenSmoothing ?? (jobs.some((job) => stepsOf(job) > SHORT_RUN) ? 0.6 : 0);
   const isZoomed = range.from != null || range.to != null;
 

@@ -14,8 +14,8 @@ const TITLES = new Map([
 ]);
 
 /**
- * A job's curves over a range of steps. Given those of the last call, it asks only for the end:
- * from the last run of steps, which may have grown or been given a held-out measure.
+ * Loads a job's curves over a range of steps. Given the last call's result as `known`, it fetches
+ * only from the last bucket on, which may have grown or gained a held-out measure.
  */
 export async function loadCurves(jobId, { from, to }, known, signal) {
   const start = Math.max((from ?? 0) - 1, 0);

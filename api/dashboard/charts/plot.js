@@ -1,4 +1,4 @@
-// All that knows of uPlot.
+// Draws charts with uPlot. No other module depends on that library.
 import { compact, count } from "../lib/format.js";
 import uPlot from "../vendor/uplot.js";
 
@@ -11,7 +11,7 @@ const WHOLE_SIZES = [...Array(50).keys()].map((power) => 2 ** power);
 const css = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 
 export const colourName = (index) => `--series-${index % COLOURS}`;
-/** Once the colours have run out, they come again with dashes. */
+/** When the colours run out, they are reused with dashes. */
 export const isDashed = (index) => index >= COLOURS;
 
 /** Each line is three series: its lowest values, its highest, and its smoothed means. */

@@ -3,7 +3,9 @@ import { html, useState } from "../lib/ui.js";
 import { showError } from "./dialog.js";
 import { Icon } from "./icon.js";
 
-/** Runs `run` once at a time, and shows its error. It is never disabled, which would drop focus. */
+/**
+ * Runs `run`, never twice at once, and shows its error. It is not disabled, as that drops focus.
+ */
 export function Action({ run, icon, children, ...attributes }) {
   const [isBusy, setBusy] = useState(false);
   async function click() {
@@ -70,7 +72,7 @@ export function Copy({ text, label, children }) {
   `;
 }
 
-/** One of a few. `options` maps each value to its label. */
+/** A row of buttons for choosing one value. `options` maps each value to its label. */
 export function Segments({ label, options, value, onChange }) {
   return html`
     <div class="segments" role="group" aria-label=${label}>

@@ -21,7 +21,7 @@ export function DropZone({ onUploaded }) {
   const own = useStore(uploads).find((each) => each.id === id);
   const isSending = own && isUnderway(own);
   const error = refusal ?? own?.error;
-  // Sent now, the form would name the file before this one, or none.
+  // Block the form during an upload, or it would be sent with the previous file or with none.
   const input = useProblem(isSending ? `Wait until ${own.file.name} is uploaded, or stop it.` : "");
   useEffect(() => () => leave(id), [id]);
   useLayoutEffect(() => {

@@ -1,4 +1,4 @@
-// The states of whatever is loaded: loading, empty and failed.
+// Components for the states of a request: loading, empty and failed.
 import { createContext, html, useContext } from "../lib/ui.js";
 import { fixLabel, inPagesWords } from "../lib/wording.js";
 import { Icon } from "./icon.js";
@@ -17,7 +17,7 @@ export function Notice({ tone = "info", children }) {
   `;
 }
 
-/** The function that applies a fix, where the page has a way to. */
+/** Provides the function that applies a fix, on pages that can apply one. */
 export const ApplyFix = createContext(undefined);
 
 export function FixButtons({ fixes = [] }) {
@@ -76,7 +76,7 @@ export function Empty({ title, children }) {
   `;
 }
 
-/** Calls its child with the resource's data. The shell tells of a service that is down. */
+/** Calls its child with the resource's data. Outages are reported by the shell, not here. */
 export function Loaded({ resource: { data, error, reload }, children }) {
   const isShown = error && (data === undefined || error.code !== "unreachable");
   return html`

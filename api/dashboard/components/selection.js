@@ -4,7 +4,7 @@ import { html, useState } from "../lib/ui.js";
 import { openDialog } from "./dialog.js";
 import { Message, Notice, Problem } from "./feedback.js";
 
-/** What is ticked stays so across pages and filters. `listed` are the rows in view. */
+/** Tracks the ticked rows, across pages and filters. `listed` are the rows in view. */
 export function useSelection(listed = []) {
   const [ticked, setTicked] = useState([]);
   const has = ({ id }) => ticked.some((row) => row.id === id);
@@ -28,7 +28,7 @@ export function Tick({ selection, row, name }) {
   `;
 }
 
-/** Its children are what can be done with the ticked rows. */
+/** Its children are the actions on the ticked rows. */
 export function SelectionBar({ selection: { rows, listed, has, set }, children }) {
   if (!listed.length) return null;
   return html`
@@ -55,8 +55,9 @@ export function SelectionBar({ selection: { rows, listed, has, set }, children }
 }
 
 /**
- * Asks, deletes each of `rows` under `path`, and then tells of refusals. `warnings` go with `rows`.
- * A job is kept while another starts from it, so those that were refused are tried again.
+ * Asks for confirmation, deletes each of `rows` under `path`, and reports any refusals. `warnings`
+ * go with `rows`. Refused rows are tried again, because a job cannot be deleted until the jobs that
+ * start from it have been.
  */
 export function confirmDeleting({ title, text, warnings = [], path, rows, nameOf, onDeleted }) {
   async function submit() {

@@ -16,7 +16,7 @@ const SECTIONS = [
   { section: "users", label: "Users", icon: "users", isForAdmins: true },
 ];
 
-/** Choosing the system's own theme goes back to following the system. */
+/** Switches the theme. Choosing the system's own theme goes back to following the system. */
 function switchTheme() {
   const toDark = document.documentElement.dataset.theme !== "dark";
   if (toDark === matchMedia("(prefers-color-scheme: dark)").matches) {

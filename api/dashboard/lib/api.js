@@ -17,7 +17,7 @@ export class ApiError extends Error {
   }
 }
 
-/** The error in an answer's text. A proxy's own errors are not in the API's shape. */
+/** Parses the error in a response's text. A proxy's own errors are not in the API's shape. */
 function errorFrom(status, text) {
   try {
     return new ApiError(JSON.parse(text).error, status);
@@ -40,7 +40,7 @@ function failure(status, text, key) {
  */
 export async function request(path, options = {}) {
   const { method, query, body, headers, signal, key = session.get().key } = options;
-  // A service that hangs refuses nothing. Only a GET is sure to be quick.
+  // A hung service gives no error, so a slow GET marks it unreachable. Other methods may be slow.
   const alarm = method ? undefined : setTimeout(() => isReachable.set(false), PATIENCE_MS);
   const response = await fetch(`v1/${path}${queryString(query)}`, {
     method,
@@ -81,7 +81,7 @@ export async function getAll(path, { query, signal, cursor = "id" } = {}) {
   }
 }
 
-/** The `data` of an answer's server-sent events, in the batches in which they arrive. */
+/** Yields the `data` of a response's server-sent events, in the batches in which they arrive. */
 export async function* eventBatches(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
@@ -92,7 +92,7 @@ export async function* eventBatches(response) {
   }
 }
 
-/** By XMLHttpRequest, since fetch tells nothing of an upload's progress. */
+/** Uploads a file with XMLHttpRequest, because fetch does not report an upload's progress. */
 export function upload(file, { onProgress, signal }) {
   const { key } = session.get();
   const form = new FormData();

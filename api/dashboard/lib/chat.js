@@ -1,7 +1,7 @@
 import { ApiError, eventBatches, request } from "./api.js";
 
 /**
- * Streams one answer, calling `onText` with all of its text and reasoning so far.
+ * Streams one completion, calling `onText` with all of its text and reasoning so far.
  * @returns {Promise<string>} Why it ended.
  */
 export async function streamAnswer(body, onText, signal) {
@@ -29,8 +29,8 @@ export async function streamAnswer(body, onText, signal) {
 }
 
 /**
- * What one side has heard and said. A turn that it did not answer is left out. The system message
- * is sent even if it is empty, or a job would get the one that it was trained with.
+ * Returns the messages to send to one of the two models, without turns that it failed to complete.
+ * The system message is sent even if empty, or a job would get the one that it was trained with.
  */
 export function messagesFor(side, system, turns, prompt) {
   const answered = turns.filter(

@@ -2,7 +2,7 @@
 const PRECISION_SECONDS = 3;
 let offset = 0;
 
-/** Learns from an answer's Date header, which is exact to a second or two. */
+/** Sets the clock from a response's Date header, which is exact to a second or two. */
 export function noteServiceTime(header) {
   const seen = (Date.parse(header) - Date.now()) / 1000;
   if (Math.abs(seen - offset) > PRECISION_SECONDS) offset = seen;

@@ -1,4 +1,4 @@
-// What several pages need to know of a job.
+// Facts about a job that several pages need.
 // The API generates this module from what each algorithm declares (api/routes/dashboard.py).
 import { ALGORITHMS } from "./algorithms.js";
 

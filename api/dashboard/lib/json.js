@@ -6,7 +6,9 @@ function asWritten(_, value, { source }) {
   return isWhole && `${value}` !== source ? JSON.rawJSON(source) : value;
 }
 
-/** For a spec that is only shown or sent on: such a number is no use in arithmetic. */
+/**
+ * Parses JSON and keeps its numbers as written. They can be shown or sent, but not computed with.
+ */
 export function parseExactly(text) {
   if (!JSON.rawJSON) throw new Error("This needs Chrome 117, Firefox 135, Safari 18.4 or later.");
   return JSON.parse(text, asWritten);

@@ -65,7 +65,7 @@ function secondsUntilNext({ data, error }, every) {
   return typeof every === "function" ? every(data) : every;
 }
 
-/** Gives a function that aborts the work before, and returns the next one's signal. */
+/** Returns a function that aborts the previous request and gives the signal for the next. */
 export function useFreshSignal() {
   const current = useRef(null);
   useEffect(() => () => current.current?.abort(), []);

@@ -5,9 +5,9 @@ function follow(url, filename) {
   Object.assign(document.createElement("a"), { href: url, download: filename }).click();
 }
 
-/** By a signed link, so that the browser streams to disk whatever the size. */
+/** Downloads through a signed link, so that the browser streams to disk whatever the size. */
 export async function download(path, filename = "") {
-  // A download that is refused shows no reason, so first see the start of the answer.
+  // The browser shows no reason for a refused download, so check the start of the response first.
   await (await request(path)).body.cancel();
   const link = await post("links", { path: `/v1/${path}` });
   follow(`.${link.url}`, filename);
@@ -17,7 +17,7 @@ export async function download(path, filename = "") {
 export const downloadArtifact = (job, name) =>
   download(`jobs/${job.id}/artifacts/${name.split("/").map(encodeURIComponent).join("/")}`);
 
-/** A spreadsheet would run text that starts like a formula. Numbers stay numbers. */
+/** Escapes text that a spreadsheet would run as a formula. Numbers stay numbers. */
 function csvCell(value) {
   if (typeof value !== "string") return value ?? "";
   const inert = /^\s*[=+\-@＝＋－＠]|^[\t\r\n]/.test(value) ? `'${value}` : value;
@@ -33,7 +33,9 @@ export function saveCsv(filename, rows) {
   setTimeout(() => URL.revokeObjectURL(url), 60_000);
 }
 
-/** What was measured before training is no step's metric, but the curves start with it. */
+/**
+ * The measures from before training are not among the steps' metrics, but the curves start there.
+ */
 async function stepsOf(job) {
   const [{ curves }, steps] = await Promise.all([
     get(`jobs/${job.id}/curves`, { query: { until: 1 } }),
@@ -45,7 +47,7 @@ async function stepsOf(job) {
   return before.length ? [{ step: 0, ...Object.fromEntries(before) }, ...steps] : steps;
 }
 
-/** Every step of these jobs, unthinned. */
+/** Saves the metrics of every step of these jobs, without downsampling. */
 export async function saveMetrics(jobs) {
   const metrics = await Promise.all(jobs.map(stepsOf));
   const names = new Set(["step"]);

@@ -1,7 +1,7 @@
 import { createStore } from "./store.js";
 import { createContext, useContext } from "./ui.js";
 
-/** One proxy may serve several services, each under its own prefix. */
+/** The key is stored per path, because one proxy may serve several services under prefixes. */
 export const storageName = (name) => `tunery.${name}:${location.pathname}`;
 
 const KEY = storageName("key");

@@ -8,7 +8,7 @@ export const html = htm.bind(h);
 export { createContext, render } from "../vendor/preact.js";
 export * from "../vendor/preact-hooks.js";
 
-/** A ref that writes a new value into its input. Unlike `value`, a redraw spares what is typed. */
+/** A ref that writes a new value into its input. Unlike `value`, a redraw keeps what was typed. */
 export function useShown(value) {
   return useMemo(
     () => (input) => {

@@ -1,4 +1,4 @@
-// Rewrites the service's messages for people at a page: routes as buttons, settings as fields.
+// Rewrites the service's messages for the dashboard: routes as buttons, settings as fields.
 import { words } from "./format.js";
 
 const LABELS = {

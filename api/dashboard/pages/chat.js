@@ -29,7 +29,7 @@ async function loadModels(asked, signal) {
 
 export function ChatPage({ query }) {
   const asked = query.get("model");
-  // Loaded once: a job that ends meanwhile must not take over the conversation.
+  // Load once, so that a job which ends meanwhile does not take over the conversation.
   const models = useResource(
     async (signal, before) => before ?? loadModels(asked, signal),
     [asked],
@@ -310,7 +310,9 @@ function Composer({ turns, isBusy, send, stop, clear, hasModel }) {
   `;
 }
 
-/** These belong to the composer's form, but stand apart so that it stays small on a phone. */
+/**
+ * The chat settings. They belong to the message form, but sit apart to keep it small on a phone.
+ */
 function Settings({ system }) {
   return html`
     <div class="row chat-settings">

@@ -27,7 +27,7 @@ async function loadBox(signal) {
 /** The whole team sees an entry, and only some may open its job. */
 const mayOpen = (me, entry) => Boolean(entry.name) || me.is_admin || entry.owner === me.name;
 
-/** An entry does not say what its job trains. Each is asked for once, and again as it moves on. */
+/** Loads the waiting jobs, as queue entries have no spec. Each reloads when its status changes. */
 function useWaitingJobs(entries = []) {
   const me = useMe();
   const waiting = entries.filter((entry) => entry.status !== "running" && mayOpen(me, entry));
@@ -45,7 +45,7 @@ export function QueuePage() {
   const queue = usePages("queue", { limit: 25 }, { every: 2 });
   const waiting = useWaitingJobs(queue.data?.data);
   const jobOf = ({ id }) => box.data?.jobs.get(id) ?? waiting?.get(id);
-  // The two lists are asked for at different moments. A running job must read the same in both.
+  // The two lists are fetched at different moments, but must show a running job the same way.
   const asOnItsDevice = (entry) => {
     const same = box.data?.entries.get(entry.id);
     return same?.status === "running" && entry.status === "running" ? same : entry;

@@ -21,7 +21,7 @@ export function SignInPage({ reason }) {
     const key = field.current.value.trim();
     setState({ isBusy: true });
     try {
-      // fetch would refuse such a header in the way that it tells of a service that is down.
+      // fetch would reject such a header with the same error as for a service that is down.
       if (!/^[ -~]+$/.test(key)) throw new Error("The key is not valid. Copy it again.");
       await get("users/me", { key });
       signIn(key, { remember });

@@ -13,7 +13,7 @@ const unitOf = (limit) => (limit.endsWith("_bytes") ? 2 ** 30 : 1);
 const shownLimit = (user, limit) =>
   `${user?.limits[limit] == null ? "" : user.limits[limit] / unitOf(limit)}`;
 
-/** Only those that were edited: the others may be the team's, and should go on following it. */
+/** Returns only the edited limits. The others may be the team's defaults, and must stay so. */
 function changedLimits(fields, user) {
   const changed = LIMITS.filter(({ limit }) => fields[limit] !== shownLimit(user, limit));
   const value = (limit) =>

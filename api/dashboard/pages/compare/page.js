@@ -13,7 +13,7 @@ import { html, useState } from "../../lib/ui.js";
 import { Results } from "./results.js";
 import { Ranking, useSweep } from "./sweep.js";
 
-/** A job that is gone, or not shared, leaves the others to compare. */
+/** Loads the jobs to compare, skipping any that is deleted or not shared. */
 async function findJobs(sweep, ids, signal) {
   if (sweep)
     return (await getAll("jobs", { signal, query: { "metadata[sweep]": sweep } })).reverse();

@@ -29,7 +29,7 @@ function useEvents(job) {
 
   async function follow(signal) {
     while (!signal.aborted) {
-      // The page's own polling tells of a service that is down, or a job that is gone.
+      // The page's own polling reports an outage or a deleted job.
       const isWhole = await read(signal).then(
         () => true,
         () => false,

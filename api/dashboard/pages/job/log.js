@@ -1,4 +1,4 @@
-// The end of a job's log, which grows by ranges of bytes.
+// Shows the end of a job's log, and fetches new bytes with Range requests.
 import { Action } from "../../components/buttons.js";
 import { Empty, Loaded } from "../../components/feedback.js";
 import { Card } from "../../components/layout.js";
@@ -16,7 +16,7 @@ const COLOUR_CODES = /\x1b\[[0-9;?]*[A-Za-z]/g;
 /** @returns {Promise<{start: number, end: number, pieces: string[], decoder: TextDecoder}>} */
 async function readOn(path, signal, known) {
   const goesOn = known?.end > 0 && known.end - known.start < MOST_BYTES;
-  // From the last byte that is known: a range with nothing in it would be refused.
+  // Start at the last known byte, because an empty range would be refused.
   const range = goesOn ? `${known.end - 1}-${known.end + MOST_BYTES}` : `-${TAIL_BYTES}`;
   const response = await request(path, { signal, headers: { Range: `bytes=${range}` } });
   const content = new Uint8Array(await response.arrayBuffer());
@@ -54,7 +54,10 @@ export function Log({ job }) {
   `;
 }
 
-/** Stays at the end until the reader scrolls up. A node for each piece keeps a selection. */
+/**
+ * Follows the log's end until the reader scrolls up. Each piece has its own node, so that selected
+ * text stays selected.
+ */
 function Tail({ pieces }) {
   const element = useRef(null);
   const isAtEnd = useRef(true);

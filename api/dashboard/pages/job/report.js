@@ -145,7 +145,7 @@ function Changes({ changes }) {
   `;
 }
 
-/** The interval on a scale of its own, whose middle is no change. */
+/** Draws the confidence interval on its own scale, centred on no change. */
 function Interval({ before, after, change_low: low, change_high: high, verdict }) {
   const reach = Math.max(Math.abs(low), Math.abs(high), Math.abs(after - before)) || 1;
   const x = (change) => 50 + (45 * change) / reach;

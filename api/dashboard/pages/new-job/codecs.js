@@ -1,5 +1,5 @@
-// Values as the text in an input, and back. Nothing that was typed is dropped: text that cannot be
-// read goes to the API as it is, which then names the fault, unless `check` names it first.
+// Converts values to and from the text in an input. Nothing typed is dropped: text that cannot be
+// parsed goes to the API unchanged, which reports the error unless `check` does so first.
 import { isObject, parseExactly } from "../../lib/json.js";
 
 const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value));
@@ -17,7 +17,7 @@ function readNumber(text) {
   return text.trim() && Number.isFinite(Number(text)) ? Number(text) : text;
 }
 
-/** In short if that reads back the same, which a text with a line break would not; else as JSON. */
+/** Returns the short text if it parses back to the value (a line break would not), or else JSON. */
 function shortOrJson(value, short, read) {
   return JSON.stringify(read(short)) === JSON.stringify(value) ? short : asText(value);
 }

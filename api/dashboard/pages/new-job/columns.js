@@ -7,7 +7,7 @@ import { child, children, set } from "./nodes.js";
 
 const USUAL_ROLES = ["prompt", "completion", "messages", "text"];
 
-/** `data` is the node of the spec's section. Only an upload's rows can be shown. */
+/** The column mapping. `data` is the spec's `data` node. Rows are shown only for an upload. */
 export function Columns({ data }) {
   const own = child(data, "columns");
   const node = { ...own, shape: { ...own.shape, nullable: false } };

@@ -10,7 +10,7 @@ const EPOCHS = ["training", "epochs"];
 /** What an empty form holds. The API's own default is one epoch, which suits only large files. */
 export const BLANK = { training: { epochs: "auto" } };
 
-/** A clone, a start from a model or a file, or else what was last typed in this tab. */
+/** Returns the form's first spec: a clone, one made from a model or a file, or this tab's draft. */
 export async function firstSpec(query, signal) {
   const { clone, model, file, fix, algorithm, predictions } = Object.fromEntries(query);
   if (algorithm) return { first: { model, algorithm } };
@@ -55,7 +55,7 @@ function withValue(section, [name, ...rest], value) {
   return Object.keys(next).length ? next : undefined;
 }
 
-/** At the top of the spec null means off. Further in, it is the same as an empty field. */
+/** Applies a fix to a spec. Null turns a top-level section off, and clears any deeper field. */
 export function withFix(spec, { field, value }) {
   const path = field.split(".");
   return withValue(spec, path, path.length > 1 ? (value ?? undefined) : value) ?? {};

@@ -34,7 +34,7 @@ export const Offers = createContext([]);
 
 const labelOf = ({ path }) => fieldLabel(path.at(-1));
 const optionName = (option) => ({ true: "yes", false: "no" })[option] ?? option;
-/** The schema speaks of null where the form has a field that is left empty. */
+/** The schema's descriptions say "null" where the form has an empty field. */
 const inFormsWords = (help) =>
   help.replace(/\bNull\b/g, "The default").replace(/\bnull\b/g, "empty");
 
@@ -121,7 +121,7 @@ export function Field(props) {
 function Typed({ node, list, placeholder, ...frame }) {
   const { shape, value } = node;
   const codec = CODECS[shape.kind];
-  // "1e-" or "0.10" stays as it was typed, for as long as the value is the one that it gave.
+  // Keep text such as "1e-" or "0.10" as typed, for as long as the value still comes from it.
   const [draft, setDraft] = useState();
   const show = (value) => (value == null ? "" : codec.show(value));
   const text = draft && draft.value === value ? draft.text : show(value);
@@ -317,7 +317,7 @@ function List({ node }) {
   `;
 }
 
-/** It starts open if any of its fields is set. Closed, it names those. */
+/** A collapsible group. It starts open if any of its fields is set, and lists those when closed. */
 export function Fold({
   title,
   nodes,

@@ -12,7 +12,10 @@ import { isObject } from "../../lib/json.js";
 
 export const set = (node, value) => node.update(() => value);
 
-/** Where null means off, an empty section means on, with its defaults. Any other is left out. */
+/**
+ * Returns a section with one field changed. An empty section is left out, unless it is nullable:
+ * there null means off, and an empty section means on with its defaults.
+ */
 function withField(shape, section, name, value) {
   const next = { ...(isObject(section) && section), [name]: value };
   if (value === undefined) delete next[name];
@@ -60,7 +63,8 @@ export function memberFields(node) {
   return children({ path: node.path, shape, value: spelt(node.value), update }, [node.shape.tag]);
 }
 
-// What a switch has taken out of the spec, by path. Switching back brings it back.
+// The values that switching has removed from the spec, by path, so that switching back restores
+// them.
 const setAside = new Map();
 export const forgetSetAside = () => setAside.clear();
 
@@ -70,7 +74,7 @@ export function switchKind(node, from, to, fresh) {
   set(node, setAside.get(`${node.path} ${to}`) ?? fresh);
 }
 
-/** Chooses another member, or none. It gets the settings that it has too, and its earlier ones. */
+/** Switches a union to another member, or to none. It keeps shared and set-aside settings. */
 export function retag(node, tag) {
   const key = node.path.join();
   const given = { ...setAside.get(key), ...(isObject(node.value) && node.value) };

@@ -1,4 +1,4 @@
-// Asking for a plan, and what the panel beside the form shows of it.
+// Requests a plan, and shows it beside the form.
 import { Empty, Loaded, Loading, Notice, Problem } from "../../components/feedback.js";
 import { Plan, Rejections } from "../../components/plan.js";
 import { get, post } from "../../lib/api.js";
@@ -7,7 +7,9 @@ import { html, useState } from "../../lib/ui.js";
 import { withFix } from "./draft.js";
 import { MappingOffer } from "./mapping.js";
 
-/** Aborting cancels the plan: by hanging up at first, and by its id once that is known. */
+/**
+ * Makes a plan. Aborting cancels it: by closing the connection, or by its id once that is known.
+ */
 export async function makePlan(spec, signal) {
   let plan = await post("plans", spec, { signal });
   // It may have ended meanwhile, and nobody waits for the answer any more.
@@ -84,7 +86,7 @@ export function Outcome({ spec, plan, error, planning, isStale, blockedBy, onCho
   `;
 }
 
-/** A refusal names the first bad row. A plan that skips them finds all. */
+/** Lists all bad rows by planning with `on_bad_row: skip`. An error names only the first. */
 function AllBadRows({ spec }) {
   const [isAsked, setAsked] = useState(false);
   const skipping = withFix(spec, { field: "data.on_bad_row", value: "skip" });

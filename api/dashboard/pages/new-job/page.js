@@ -65,7 +65,7 @@ function Editor({ shape, exampleModel, first, isDraft }) {
   const form = useRef(null);
   const freshSignal = useFreshSignal();
   const text = JSON.stringify(spec);
-  // Pressed again after a lost answer, Submit finds the same job.
+  // If Submit is pressed again after a lost response, this key makes it return the same job.
   const idempotencyKey = useMemo(randomKey, [text]);
   useEffect(() => sessionStorage.setItem(DRAFT, text), [text]);
 
@@ -136,7 +136,8 @@ function Editor({ shape, exampleModel, first, isDraft }) {
   }
 
   const isStale = outcome.of !== text;
-  // A plan reads all the data. It is made unasked only when data is picked or the model is entered.
+  // A plan reads all the data, so it starts by itself only when data is picked or a model is
+  // entered.
   const source = spec.data?.train ?? spec.data?.eval;
   const picked = typeof source === "string" ? source : source?.sample;
   const [modelsEntered, setModelsEntered] = useState(0);
