@@ -55,7 +55,7 @@ def download(
 
     with _staging(folder) as staging:
         parts = {file: _inside(staging, file.partial_name) for file in missing}
-        _check_room(folder, sum(file.bytes - _size(part) for file, part in parts.items()))
+        _check_free_space(folder, sum(file.bytes - _size(part) for file, part in parts.items()))
         for file, part in parts.items():
             _fetch_checked(transport, file, part, report)
             done += file.bytes
@@ -113,7 +113,7 @@ def _check_names_are_free(files: list[Wanted], folder: Path, overwrite: bool) ->
             )
 
 
-def _check_room(folder: Path, needed: int) -> None:
+def _check_free_space(folder: Path, needed: int) -> None:
     if needed > (free := shutil.disk_usage(folder).free):
         message = f"The download needs {needed:,} bytes, and {folder} has {free:,} free."
         raise TuneryError(message, code="disk_full")
@@ -167,7 +167,7 @@ def _fetch(transport: Transport, file: Wanted, part: Path, report: Callable[[int
             except TuneryError as error:
                 if content.tell() > start:
                     outage.end()
-                outage.sit_out(error)
+                outage.wait_or_raise(error)
         content.flush()
         os.fsync(content.fileno())
 

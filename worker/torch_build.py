@@ -32,18 +32,18 @@ class NoBuildFits(Exception):
 def fitting_build(driver: str, capabilities: list[float]) -> str:
     """Returns the build for a driver such as 550.54 and GPUs of these compute capabilities."""
     major = int(driver.partition(".")[0])
-    has_old_card, has_new_card = min(capabilities) < TURING, max(capabilities) > HOPPER
-    if has_old_card and has_new_card:
+    has_old_gpu, has_new_gpu = min(capabilities) < TURING, max(capabilities) > HOPPER
+    if has_old_gpu and has_new_gpu:
         raise NoBuildFits(
             "No build of torch serves both a card older than Turing and a Blackwell one. Run "
             f"`make install TORCH_CUDA={DEFAULT}` for the newer cards, or `make install "
             f"TORCH_CUDA={LEGACY}` for the older."
         )
-    if major >= CUDA_13_DRIVER and not has_old_card:
+    if major >= CUDA_13_DRIVER and not has_old_gpu:
         return DEFAULT
-    if major >= CUDA_12_DRIVER and not has_new_card:
+    if major >= CUDA_12_DRIVER and not has_new_gpu:
         return LEGACY
-    upgrade = _UPGRADE.format("-open" if has_new_card else "")  # Blackwell needs the open modules
+    upgrade = _UPGRADE.format("-open" if has_new_gpu else "")  # Blackwell needs the open modules
     raise NoBuildFits(f"No build of torch serves these cards with driver {driver}. {upgrade}")
 
 
@@ -67,14 +67,14 @@ def _build_for_this_box() -> str | None:
         answer = subprocess.run(query, capture_output=True, text=True)
     except FileNotFoundError:
         return None
-    cards = re.findall(r"^([\d.]+), (\d+\.\d+)$", answer.stdout, re.MULTILINE)
-    if not cards:
+    gpus = re.findall(r"^([\d.]+), (\d+\.\d+)$", answer.stdout, re.MULTILINE)
+    if not gpus:
         said = (answer.stdout + answer.stderr).strip().partition("\n")[0]
         raise NoBuildFits(
             f"nvidia-smi lists no card ({said}). Fix the driver, or name the build yourself: "
             f"`make install TORCH_CUDA={DEFAULT}`, or `TORCH_CUDA=cpu` to train without a GPU."
         )
-    return fitting_build(cards[0][0], [float(capability) for _, capability in cards])
+    return fitting_build(gpus[0][0], [float(capability) for _, capability in gpus])
 
 
 def main() -> None:

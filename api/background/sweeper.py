@@ -60,9 +60,9 @@ class Sweeper:
                 if not self._clock_is_steady():
                     continue  # leases and time limits would seem to have run out
                 self._reap()
-                self._tell()
+                self._start_notifications()
                 self._tidy()
-                self._steer()
+                self._schedule_and_wake()
                 self._advance_sweeps()
                 self._last_fault = None
             except Exception as error:
@@ -84,7 +84,7 @@ class Sweeper:
             for work_id in recovery.reap(tx, storage):
                 logger.warning("Took %s back from a worker that is gone.", work_id)
 
-    def _tell(self) -> None:
+    def _start_notifications(self) -> None:
         service, start = self._service, self._threads.start
         with service.database.read() as tx:
             endpoints, due_feeds = webhooks.endpoints_due(tx), feeds.due(tx)
@@ -104,12 +104,12 @@ class Sweeper:
                 decide()
         self.notify()  # the trials that go on are queued
 
-    def _steer(self) -> None:
+    def _schedule_and_wake(self) -> None:
         with self._service.database.read() as tx:
             live = len(workers.live_workers(tx))
             has_plans, orders = plans.next_pending(tx) is not None, queue.decide(tx)
             has_chats = bool(chats.waiting(tx))
-        if orders.change_jobs:
+        if orders.has_stops_or_reservations:
             with self._service.database.write() as tx:
                 queue.give_orders(tx)
         # Send one per worker, because a busy worker may take a wake-up meant for an idle one.

@@ -51,7 +51,7 @@ async def upload_file(request: Request, service: TheService, user: Caller) -> Fi
     file_id = new_id("file")
     staged = service.storage.file(file_id).with_suffix(f".{user.id}.partial")
     stated = int(request.headers.get("content-length", 0))
-    allow = partial(_check_room, service, user, staged.name)
+    allow = partial(_check_storage_limit, service, user, staged.name)
     await run_in_threadpool(allow, max(stated - MULTIPART_OVERHEAD, 1))
     try:
         upload = await receive_upload(request, staged, service.settings.max_upload_bytes, allow)
@@ -65,11 +65,11 @@ async def upload_file(request: Request, service: TheService, user: Caller) -> Fi
         remove(staged)
 
 
-def _check_room(service: Service, user: User, own_name: str, size: int) -> int:
+def _check_storage_limit(service: Service, user: User, own_name: str, size: int) -> int:
     """Raises if an upload exceeds the user's storage limit. Returns the size to check again at."""
     with service.database.read() as tx:
-        room = usage.room_left(tx, user)
-        if room is None:
+        left = usage.bytes_left(tx, user)
+        if left is None:
             return service.settings.max_upload_bytes
         others = 0
         for path in service.storage.files.glob(f"*.{user.id}.partial"):
@@ -79,7 +79,7 @@ def _check_room(service: Service, user: User, own_name: str, size: int) -> int:
                     others += stat.st_size
         what = "The file, with the other uploads under way," if others else "The file"
         usage.check_can_store(tx, user, size + others, what)
-    return min(room - others, size + _CHECK_EVERY_BYTES)
+    return min(left - others, size + _CHECK_EVERY_BYTES)
 
 
 def _register(service: Service, user: User, file_id: str, upload: Upload) -> FileView:

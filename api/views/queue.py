@@ -21,8 +21,8 @@ from core.store.tables import Event, User
 
 DEFAULT_ENTRIES = 100
 FRESH_SECONDS = 1.0
-# A queue that takes over DEAR_SECONDS to compute gets at most TIME_SHARE of the API's time.
-DEAR_SECONDS, TIME_SHARE = 0.1, 0.1
+# A queue that takes over SLOW_SECONDS to compute gets at most TIME_SHARE of the API's time.
+SLOW_SECONDS, TIME_SHARE = 0.1, 0.1
 _REASONS = {
     "starting": "A device is free, and its worker is about to start the job.",
     "making_room": "A running job is saving a checkpoint, or chat is leaving, to make room for it.",
@@ -42,7 +42,7 @@ _ORDER = ["running", "queued", "waiting", "validating", "paused"]
 
 
 @dataclass(frozen=True)
-class _Drawing:
+class _CachedQueue:
     entries: dict[str, QueueEntry]
     shared: set[str]
     event: int  # the number of the latest event that it reflects
@@ -53,7 +53,7 @@ class _Drawing:
 class QueueView:
     def __init__(self, service: Service) -> None:
         self._database, self._lock = service.database, threading.Lock()
-        self._drawing: _Drawing | None = None
+        self._cached: _CachedQueue | None = None
         self._changed_at = 0.0
         self._latest_event, self._event_read_at = 0, 0.0
 
@@ -64,11 +64,11 @@ class QueueView:
 
     def page(self, user: User, after: str | None, limit: int) -> Page[QueueEntry]:
         """Returns part of the queue, without the names that the user may not see."""
-        drawing = self._current(self._read_latest_event())
-        page = by_id(list(drawing.entries.values()), after, limit)
+        cached = self._current(self._read_latest_event())
+        page = by_id(list(cached.entries.values()), after, limit)
         page.data = [
             entry
-            if user.is_admin or entry.owner == user.name or entry.id in drawing.shared
+            if user.is_admin or entry.owner == user.name or entry.id in cached.shared
             else entry.model_copy(update={"name": None})
             for entry in page.data
         ]
@@ -103,21 +103,21 @@ class QueueView:
 
     def _current(
         self, event: int | None = None, statuses: dict[str, Any] | None = None
-    ) -> _Drawing:
+    ) -> _CachedQueue:
         with self._lock:
-            if self._drawing is None or self._is_stale(self._drawing, event, statuses or {}):
-                self._drawing = self._draw()
-            return self._drawing
+            if self._cached is None or self._is_stale(self._cached, event, statuses or {}):
+                self._cached = self._compute()
+            return self._cached
 
-    def _is_stale(self, drawing: _Drawing, event: int | None, statuses: dict[str, Any]) -> bool:
-        age = time.monotonic() - drawing.made_at
-        if drawing.cost_seconds > DEAR_SECONDS:
-            return age > drawing.cost_seconds / TIME_SHARE
-        shown = {job_id: getattr(drawing.entries.get(job_id), "status", 0) for job_id in statuses}
-        has_changed = self._changed_at > drawing.made_at or event not in (None, drawing.event)
+    def _is_stale(self, cached: _CachedQueue, event: int | None, statuses: dict[str, Any]) -> bool:
+        age = time.monotonic() - cached.made_at
+        if cached.cost_seconds > SLOW_SECONDS:
+            return age > cached.cost_seconds / TIME_SHARE
+        shown = {job_id: getattr(cached.entries.get(job_id), "status", 0) for job_id in statuses}
+        has_changed = self._changed_at > cached.made_at or event not in (None, cached.event)
         return age > FRESH_SECONDS or has_changed or shown != statuses
 
-    def _draw(self) -> _Drawing:
+    def _compute(self) -> _CachedQueue:
         made_at, began, event = time.monotonic(), time.thread_time(), self._read_latest_event()
         with self._database.read() as tx:
             queue = read_queue(tx, also=("waiting", "validating", "paused"))
@@ -130,7 +130,7 @@ class QueueView:
         }
         shared = {row.id for row in queue.rows.values() if row.shared}
         entries = {entry.id: entry for entry in _entries(queue, awaits)}
-        return _Drawing(entries, shared, event, made_at, time.thread_time() - began)
+        return _CachedQueue(entries, shared, event, made_at, time.thread_time() - began)
 
 
 def _entries(queue: Queue, awaits: dict[str, set[str]]) -> list[QueueEntry]:

@@ -98,7 +98,7 @@ def record(
 
 def succeed(tx: Transaction, plan: PlanRequest) -> None:
     plan.status, plan.lease_expires_at = "succeeded", None
-    states.forget_needs_of_lone(tx, plan)
+    states.drop_dependencies_if_no_job(tx, plan)
     if (job := job_of(tx, plan)) and plan.result:
         for warning in [] if plan.is_provisional else plan.result["warnings"]:
             states.add_event(tx, job, "plan_warning", warning, "warn")

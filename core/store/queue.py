@@ -67,7 +67,7 @@ class Orders:
     stops: dict[str, StopReason]
 
     @property
-    def change_jobs(self) -> bool:
+    def has_stops_or_reservations(self) -> bool:
         """Whether the orders stop a job or reserve devices. Starting jobs is left to workers."""
         return bool(self.stops or self.decision.reserving)
 

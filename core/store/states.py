@@ -200,10 +200,10 @@ def close_plan(tx: Transaction, plan: PlanRequest, error: Json | None) -> None:
     """Marks a plan request as failed, so that no worker takes it again."""
     plan.status, plan.lease_expires_at, plan.error = "failed", None, error
     plan.is_provisional = False
-    forget_needs_of_lone(tx, plan)
+    drop_dependencies_if_no_job(tx, plan)
 
 
-def forget_needs_of_lone(tx: Transaction, plan: PlanRequest) -> None:
+def drop_dependencies_if_no_job(tx: Transaction, plan: PlanRequest) -> None:
     """Deletes the dependencies of a finished plan that has no job."""
     if plan.job_id is None:
         tx.execute(delete(Dependency).where(Dependency.plan_id == plan.id))

@@ -102,7 +102,7 @@ def check_can_store(tx: Transaction, user: User, size: int, what: str) -> None:
         )
 
 
-def room_left(tx: Transaction, user: User) -> int | None:
+def bytes_left(tx: Transaction, user: User) -> int | None:
     """Returns how many more bytes the user may store, or None if there is no limit."""
     most = limit_of(tx, user, "max_stored_bytes")
     return None if most is None else most - stored_bytes(tx, user) - _promised_bytes(tx, user)

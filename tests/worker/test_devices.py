@@ -105,7 +105,7 @@ def test_a_hang_is_told_from_silent_work(process, code, has_stepped, verdict):
     deadline = time.monotonic() + (30 if verdict else 1.2)
     while not (fault := watch.stall()) and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert verdict in fault.what if verdict else fault is None and "busy" in watch.worry()
+    assert verdict in fault.what if verdict else fault is None and "busy" in watch.silence_warning()
 
 
 @pytest.mark.parametrize("disk_writes", [True, False])

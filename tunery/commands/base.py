@@ -84,9 +84,9 @@ def with_options(function: Command, options: dict[str, Any], default: object) ->
 
 
 def fail(error: TuneryError) -> NoReturn:
-    with _printing_last_words(sys.stdout):
+    with _tolerating_write_errors(sys.stdout):
         emit_error(error)
-    with _printing_last_words(sys.stderr):
+    with _tolerating_write_errors(sys.stderr):
         message = with_flags(as_commands(error.message), error.fixes)
         if error.param == "overwrite":
             message += " The flag for that is --overwrite."
@@ -95,7 +95,7 @@ def fail(error: TuneryError) -> NoReturn:
 
 
 @contextmanager
-def _printing_last_words(stream: TextIO) -> Iterator[None]:
+def _tolerating_write_errors(stream: TextIO) -> Iterator[None]:
     """Tolerates a failed write of an error, so that a full disk does not change the exit code.
 
     The error can then still reach the other stream.

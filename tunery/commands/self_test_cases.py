@@ -63,7 +63,7 @@ class Cases:
         }
         if sum(device["id"].startswith("GPU-") for device in worker["devices"]) > 1:
             for strategy in ("data_parallel", "sharded", "layers"):
-                cases[f"two cards, {strategy}"] = partial(self._on_two_cards, strategy)
+                cases[f"two cards, {strategy}"] = partial(self._on_two_gpus, strategy)
         for name, case in cases.items():
             yield name, partial(self._run, name, case)
 
@@ -160,7 +160,7 @@ class Cases:
         self._client.download(self._job, self._folder / "merged", artifact="merged")
         return f"The reloaded merge is {check.kl_export:.1g} nats from the adapter."
 
-    def _on_two_cards(self, strategy: str) -> str:
+    def _on_two_gpus(self, strategy: str) -> str:
         self._needs_lora()
         self._compare_with_lora(
             self._wait(self._submit(resources={"devices": 2, "strategy": strategy}))

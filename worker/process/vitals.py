@@ -32,7 +32,7 @@ class Vitals:
         self._reported_at = self._busy_at = self._looked_at = time.monotonic()
         self._work, self._longest_gap = (0.0, 0), 0.0
         self._saving_at, self._written = self._reported_at, _written_to_disks()
-        self._is_stepping = self._has_worried = False
+        self._is_stepping = self._has_warned = False
 
     def note(self, update: Update) -> None:
         now = time.monotonic()
@@ -60,12 +60,12 @@ class Vitals:
         fix = f"{_FIX}, or raise TUNERY_STALL_SECONDS"
         return Fault("stalled", f"The job's process {what}, and was ended.", fix)
 
-    def worry(self) -> str | None:
+    def silence_warning(self) -> str | None:
         """Returns a warning, only once, if a busy stage has long been silent. That may be
         harmless."""
-        if self._has_worried or self._silence < 2 * self._stall_seconds:
+        if self._has_warned or self._silence < 2 * self._stall_seconds:
             return None
-        self._has_worried = True
+        self._has_warned = True
         return f"The job's process is busy, but has reported nothing for {self._silence:.0f} s."
 
     def was_killed_for_memory(self) -> bool:

@@ -142,8 +142,8 @@ class Supervisor(Generic[Leased]):
                 continue
             if stall := vitals.stall():
                 raise Lost(stall)
-            if self.job_id and (worry := vitals.worry()):
-                updates.append(Note(type="slow", level="warn", message=worry))
+            if self.job_id and (silence_warning := vitals.silence_warning()):
+                updates.append(Note(type="slow", level="warn", message=silence_warning))
             if self._sync(updates):
                 updates = []
                 child.say(BEAT)

@@ -53,13 +53,13 @@ def test_tags_cannot_take_a_user_past_the_limit(tx, storage):
     for step in (1, 2):
         checkpoints.tag(tx, job, steps.save(tx, storage, job, step)[0], "keep")
     third, second, _ = steps.save(tx, storage, job, 3)
-    assert usage.room_left(tx, job.owner) == 50
+    assert usage.bytes_left(tx, job.owner) == 50
     with pytest.raises(TuneryError, match="Keeping the checkpoint needs about 100 bytes"):
         checkpoints.tag(tx, job, third, "keep")
     checkpoints.tag(tx, job, second, "renamed")
     checkpoints.tag(tx, job, second, None)
     checkpoints.tag(tx, job, third, "keep")
-    assert usage.room_left(tx, job.owner) == 50
+    assert usage.bytes_left(tx, job.owner) == 50
 
 
 def test_the_warning_on_a_file_names_only_jobs_that_the_user_sees(tx):
