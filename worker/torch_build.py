@@ -35,8 +35,8 @@ def fitting_build(driver: str, capabilities: list[float]) -> str:
     has_old_gpu, has_new_gpu = min(capabilities) < TURING, max(capabilities) > HOPPER
     if has_old_gpu and has_new_gpu:
         raise NoBuildFits(
-            "No build of torch serves both a card older than Turing and a Blackwell one. Run "
-            f"`make install TORCH_CUDA={DEFAULT}` for the newer cards, or `make install "
+            "No build of torch serves both a GPU older than Turing and a Blackwell one. Run "
+            f"`make install TORCH_CUDA={DEFAULT}` for the newer GPUs, or `make install "
             f"TORCH_CUDA={LEGACY}` for the older."
         )
     if major >= CUDA_13_DRIVER and not has_old_gpu:
@@ -44,7 +44,7 @@ def fitting_build(driver: str, capabilities: list[float]) -> str:
     if major >= CUDA_12_DRIVER and not has_new_gpu:
         return LEGACY
     upgrade = _UPGRADE.format("-open" if has_new_gpu else "")  # Blackwell needs the open modules
-    raise NoBuildFits(f"No build of torch serves these cards with driver {driver}. {upgrade}")
+    raise NoBuildFits(f"No build of torch serves these GPUs with driver {driver}. {upgrade}")
 
 
 def install_command(version: str, build: str) -> list[str]:
@@ -71,7 +71,7 @@ def _build_for_this_box() -> str | None:
     if not gpus:
         said = (answer.stdout + answer.stderr).strip().partition("\n")[0]
         raise NoBuildFits(
-            f"nvidia-smi lists no card ({said}). Fix the driver, or name the build yourself: "
+            f"nvidia-smi lists no GPU ({said}). Fix the driver, or name the build yourself: "
             f"`make install TORCH_CUDA={DEFAULT}`, or `TORCH_CUDA=cpu` to train without a GPU."
         )
     return fitting_build(gpus[0][0], [float(capability) for _, capability in gpus])

@@ -67,7 +67,7 @@ class Sweeper:
                 self._last_fault = None
             except Exception as error:
                 if self._last_fault != (fault := str(error).partition("\n")[0]):
-                    logger.warning("Cannot reach the broker or the database; trying on: %s", fault)
+                    logger.warning("Cannot reach the broker or the database; will retry: %s", fault)
                 self._last_fault = fault
 
     def _clock_is_steady(self) -> bool:

@@ -28,7 +28,7 @@ class BackgroundThreads:
                 work()
             except Exception as error:  # it is started again when its lease runs out
                 fault = hide_credentials(repr(error))[:500]
-                logger.warning("Cannot tell %s of %s; trying on: %s", kind, key, fault)
+                logger.warning("Cannot notify %s of %s; will retry: %s", kind, key, fault)
             finally:
                 running.discard(key)
 

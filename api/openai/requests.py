@@ -130,7 +130,7 @@ class Method(OpenAiSection):
     @model_validator(mode="after")
     def _check_sections(self) -> Self:
         for other in sorted(self.model_fields_set - {"type", self.type}):
-            raise invalid(other, f"The type is {self.type}, which would ignore this. Mend either.")
+            raise invalid(other, f"The type is {self.type}, which would ignore this. Change one.")
         if self.type == "reinforcement" and self.reinforcement is None:
             raise invalid("reinforcement", "Required, with a `grader`.")
         return self

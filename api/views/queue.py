@@ -25,7 +25,7 @@ FRESH_SECONDS = 1.0
 SLOW_SECONDS, TIME_SHARE = 0.1, 0.1
 _REASONS = {
     "starting": "A device is free, and its worker is about to start the job.",
-    "making_room": "A running job is saving a checkpoint, or chat is leaving, to make room for it.",
+    "making_room": "A running job is saving a checkpoint, or chat is unloading, to free memory.",
     "devices_busy": "It is next for its devices, which are busy.",
     "behind_others": "Jobs before it are waiting for the same devices.",
     "device_limit": "With it, its owner would hold more devices than max_running_devices allows.",

@@ -37,7 +37,7 @@ def main() -> None:
         cause = getattr(error, "orig", error)
         _fail(f"The database failed. Check TUNERY_DATABASE_URL: {cause}", "database_unavailable")
     except OSError as error:
-        _fail(f"A copy failed. Check the folders' room and permissions: {error}", "copy_failed")
+        _fail(f"A copy failed. Check free space and permissions: {error}", "copy_failed")
 
 
 def _back_up(settings: Settings, folder: Path) -> Summary:

@@ -63,7 +63,7 @@ class Cases:
         }
         if sum(device["id"].startswith("GPU-") for device in worker["devices"]) > 1:
             for strategy in ("data_parallel", "sharded", "layers"):
-                cases[f"two cards, {strategy}"] = partial(self._on_two_gpus, strategy)
+                cases[f"two GPUs, {strategy}"] = partial(self._on_two_gpus, strategy)
         for name, case in cases.items():
             yield name, partial(self._run, name, case)
 
@@ -165,7 +165,7 @@ class Cases:
         self._compare_with_lora(
             self._wait(self._submit(resources={"devices": 2, "strategy": strategy}))
         )
-        return "The losses are those of one card."
+        return "The losses are those of one GPU."
 
     def _needs_lora(self) -> Job:
         if self._lora is None:

@@ -21,7 +21,7 @@ def visible_uuids() -> list[str]:
         return subprocess.check_output(command, text=True, timeout=_SECONDS).split()
     except subprocess.SubprocessError as error:
         raise TuneryError(
-            "CUDA does not say which cards the numbers in CUDA_VISIBLE_DEVICES mean. Give the "
+            "CUDA does not say which GPUs the numbers in CUDA_VISIBLE_DEVICES mean. Give the "
             "UUIDs that `nvidia-smi -L` shows, or set CUDA_DEVICE_ORDER=PCI_BUS_ID.",
             code="invalid_setting",
         ) from error

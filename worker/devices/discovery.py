@@ -46,7 +46,7 @@ def find_devices(
     if importlib.metadata.version("torch").endswith("+cpu"):
         raise TuneryError(
             "This box has a GPU, but torch is a CPU build. Run `make install TORCH_CUDA=cu130` "
-            "(`cu126` for a driver before 580 or a card before Turing), or pass --devices cpu.",
+            "(`cu126` for a driver before 580 or a GPU before Turing), or pass --devices cpu.",
             code="invalid_setting",
         )
     return _devices_of(physical_gpus, warn)

@@ -47,7 +47,7 @@ def run_checks(checks: dict[str, Check], seconds: dict[str, int]) -> list[dict[s
         try:
             found[name] = list(checks[name]())
         except Exception as error:
-            fix = "Mend what this names, and run the doctor again."
+            fix = "Fix what this names, and run the doctor again."
             found[name] = [Finding("fail", f"The check broke off: {first_line(error)}.", fix)]
 
     began, rows = time.monotonic(), []
