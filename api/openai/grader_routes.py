@@ -76,7 +76,11 @@ async def run_openai_grader(
 ) -> Any:
     """Score one completion as a job would, by way of `POST /v1/graders/try`."""
     grader, began = asked.grader, time.monotonic()
-    trial = {"graders": grader.panel(), "completion": asked.model_sample, "columns": asked.item}
+    trial = {
+        "graders": grader.tunery_graders(),
+        "completion": asked.model_sample,
+        "columns": asked.item,
+    }
     result = await try_graders(request, GraderTrial.model_validate(trial), service, user, notify)
     if not isinstance(result, GraderTrialResult):
         if result.status_code == 202:

@@ -82,7 +82,7 @@ class _Comparison(OpenAiSection):
     reference: Template
     """The text to grade it against, such as `{{item.answer}}`."""
 
-    def panel(self) -> list[Json]:
+    def tunery_graders(self) -> list[Json]:
         texts = {"input": _native(self.input), "reference": _native(self.reference)}
         return [self._scoring() | texts | {"name": self.name}]
 
@@ -179,8 +179,11 @@ class Multi(OpenAiSection):
     calculate_output: str = Field(min_length=1, max_length=2000)
     """As in the `formula` grader."""
 
-    def panel(self) -> list[Json]:
-        parts = [part.panel()[0] | {"name": key, "weight": 0} for key, part in self.graders.items()]
+    def tunery_graders(self) -> list[Json]:
+        parts = [
+            part.tunery_graders()[0] | {"name": key, "weight": 0}
+            for key, part in self.graders.items()
+        ]
         return [*parts, {"type": "formula", "formula": self.calculate_output, "name": self.name}]
 
     def shown(self) -> Json:

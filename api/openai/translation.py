@@ -140,7 +140,7 @@ def _said(asked: FineTuningRequest, model: str) -> Json:
         "data.train": asked.training_file,
         "data.eval": asked.validation_file,
         "algorithm.beta": given.get("beta"),
-        "algorithm.graders": reinforcement and reinforcement.grader.panel(),
+        "algorithm.graders": reinforcement and reinforcement.grader.tunery_graders(),
         "algorithm.group_size": compute and round(GROUP_SIZE * compute),
         "training.epochs": given.get("n_epochs"),
         "training.batch_size": given.get("batch_size"),

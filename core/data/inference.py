@@ -106,7 +106,7 @@ def blaming(param: str) -> Iterator[None]:
     """Turns an error about a row or a template into one about the request's field `param`."""
     try:
         yield
-    except (RowError, faults.RowError) as error:
+    except (RowError, faults.ParseError) as error:
         raise TuneryError(_cause(str(error)), code="invalid_value", param=param) from None
     except TuneryError as error:
         if error.code != "invalid_template":

@@ -16,7 +16,7 @@ from core.data.split import hold_out, split_to_repeat
 from core.data.tally import Sharing, Tally
 from core.data.token_file import TokenWriter
 from core.data.tokens import Encoded, LeftOut, RowEncoder
-from core.data.usage import JUDGED_KINDS, Usage
+from core.data.usage import JUDGED_KINDS, UsageTracker
 from core.errors import TuneryError
 from core.fixes import fixes_of, propose
 from core.protocol.tasks import PlanTask
@@ -55,7 +55,7 @@ class DataPass:
         training: TrainingSpec,
         tokenizer: PreTrainedTokenizerBase,
         encoder: RowEncoder,
-        usage: Usage,
+        usage: UsageTracker,
         task: PlanTask,
         note: Callable[[str], None],
     ) -> None:

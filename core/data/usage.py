@@ -88,7 +88,7 @@ _NULL_ARGUMENTS = (
 )
 
 
-class Usage:
+class UsageTracker:
     """Records the unused pieces of each row. `kind` is the kind of data the algorithm takes."""
 
     def __init__(self, kind: DataKind, chat: ChatFormat, graders: list[Grader]) -> None:

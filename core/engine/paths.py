@@ -99,7 +99,7 @@ class FastPath(StockPath):
     ) -> Predictions:
         # A router's loss counts every token. Otherwise nothing reads those after the last target.
         tree = PrefixTree.of(needed_tokens(batch, whole=routed))
-        targets = _Targets(tree, batch)
+        targets = _TrainedTokens(tree, batch)
         with self._backbone_on(model, tree, targets.parents), own_output_head():
             inputs = {"input_ids": targets.ids, "shift_labels": targets.ids}
             # The backbone never sees this mask. The router's loss weighs each node by it.
@@ -164,7 +164,7 @@ def needed_tokens(batch: Batch, *, whole: bool) -> list[np.ndarray]:
     return [ids[: max(end, 1)] for ids, end in zip(sequences, ends, strict=True)]
 
 
-class _Targets:
+class _TrainedTokens:
     """The distinct trained tokens of a batch: each is an id, and the node that predicts it."""
 
     def __init__(self, tree: PrefixTree, batch: Batch) -> None:

@@ -53,7 +53,7 @@ def main(channel: socket.socket, lifeline: int) -> None:
     except BaseException as error:  # a plug-in may call sys.exit
         traceback.print_exc()
         cause = f"{type(error).__name__}: {str(error)[:500]}".rstrip(": .")
-        reply(fault=f"It raised {cause}. Mend the grader; the log has the traceback.")
+        reply(fault=f"It raised {cause}. Fix the grader; the log has the traceback.")
 
 
 def _end_with_caller(lifeline: int) -> None:
@@ -124,7 +124,7 @@ def _load_schema(grader: JsonGrader) -> Score:
         for sample in _ONE_OF_EACH_TYPE:
             fits(sample)
     except RecursionError:
-        raise GraderFault("A $ref leads back to itself without end. Mend the schema.") from None
+        raise GraderFault("A $ref leads back to itself without end. Fix the schema.") from None
     return functools.partial(valid_json, grader, fits=fits)
 
 

@@ -55,7 +55,7 @@ def load_plugin(grader: PythonGrader, source: Source) -> Callable[[Answer], Any]
     random.seed(0)
     grade = getattr(_run_file(source), "grade", None) if isinstance(source, Path) else source.load()
     if not callable(grade):
-        raise GraderFault("It has no function `grade(answer)`. Ask the operator to mend it.")
+        raise GraderFault("It has no function `grade(answer)`. Ask the operator to fix it.")
     signature = inspect.signature(grade)
     try:
         signature.bind(None, **grader.args)

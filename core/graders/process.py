@@ -114,4 +114,4 @@ def _ending(code: int) -> str:
     how = f"exited with status {code}"
     if code < 0:
         how = f"was ended by a signal ({signal.strsignal(-code)})"
-    return f"Its process {how}. Mend the grader; the log has what it printed."
+    return f"Its process {how}. Fix the grader; the log has what it printed."

@@ -94,7 +94,7 @@ class RewardModel:
             return scored_inputs(self._tokenizer, messages, reply)
         except RowError as error:
             raise TuneryError(
-                f"A reward model's chat template refuses a conversation: {error.__cause__}. Mend "
+                f"A reward model's chat template refuses a conversation: {error.__cause__}. Fix "
                 "the prompts, or choose another reward model.",
                 code="grader_failed",
             ) from error

@@ -22,7 +22,7 @@ def try_graders(
         tokens=trial.tokens,
         opened_thinking=trial.opened_thinking,
     )
-    with GraderSet(trial.graders, access, score_with_model, param="graders") as panel:
-        grades = panel.grade([answer])
+    with GraderSet(trial.graders, access, score_with_model, param="graders") as graders:
+        grades = graders.grade([answer])
     scores = {label: scores[0] for label, scores in grades.scores.items()}
     return GraderTrialResult(reward=grades.rewards[0], scores=scores, answer=answer.text)

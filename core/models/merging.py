@@ -19,7 +19,7 @@ from core.models.weight_files import WeightFiles
 from core.spec.weights import Dtype, EightBit, FourBit
 
 
-class Merge:
+class MergedWeights:
     """The values of a base's parameters with an adapter merged in, computed as they are asked for.
 
     peft does the arithmetic, on a model whose large matrices are placeholders until their turn.

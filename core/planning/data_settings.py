@@ -9,7 +9,7 @@ from typing import Any
 from core.data.example import Row
 from core.data.shapes import REFERENCE_ROLES, SAMPLE_ROWS, names
 from core.data.shapes.faults import brief, listed
-from core.data.shapes.sample import Sample
+from core.data.shapes.sample import ColumnSample
 from core.data.shapes.template import placeholders
 from core.data.sources import OpenSource
 from core.errors import TuneryError
@@ -57,7 +57,7 @@ def with_inherited_data(spec: JobSpec, task: PlanTask, note: Callable[[str], Non
     merged = data.model_copy(update=changes | {"columns": Columns(**inherited | given)})
 
     # The new file need not have all the columns of the earlier one.
-    if columns := Sample(first_rows(merged, task)).columns:
+    if columns := ColumnSample(first_rows(merged, task)).columns:
         fitting = _Fitting(job_id, columns, given, note)
         if template := changes.get("prompt_template"):
             changes["prompt_template"], inherited = fitting.template(template, inherited)

@@ -15,7 +15,7 @@ from core.planning import placement, schedule
 from core.planning.adapter import check_adapter, check_dropout, settle_quantization
 from core.planning.data_settings import with_inherited_data
 from core.planning.evaluate_job import with_objective
-from core.planning.inheritance import Lineage
+from core.planning.inheritance import StartingWeights
 from core.planning.lineage import resolve_lineage
 from core.protocol.tasks import PendingParent, PlanTask
 from core.sizing import precision
@@ -68,7 +68,7 @@ def _starting_skeleton(start: Start, task: PlanTask) -> PreTrainedModel:
 
 def _resolve_settings(
     spec: JobSpec,
-    lineage: Lineage,
+    lineage: StartingWeights,
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     device: Device,

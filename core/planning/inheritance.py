@@ -12,7 +12,7 @@ from core.spec.weights import EightBit, FourBit, LoraSpec
 
 
 @dataclass(frozen=True)
-class Lineage:
+class StartingWeights:
     """The weights that a job starts from, with the adapter and quantisation that it will use."""
 
     start: Start
@@ -104,10 +104,10 @@ def _under_a_new_head(lora: LoraSpec) -> LoraSpec:
 
 def settled(
     start: Start, lora: LoraSpec | None, quantization: FourBit | EightBit | None
-) -> Lineage:
+) -> StartingWeights:
     """Returns the lineage, or refuses to train quantised weights without an adapter."""
     if quantization and lora is None:
         raise unsupported(
             "lora", "Quantised weights cannot train. Set `lora`, or use the original."
         )
-    return Lineage(start, lora, quantization)
+    return StartingWeights(start, lora, quantization)

@@ -10,13 +10,13 @@ from core.models.families import is_encoder
 from core.models.lora import stored_lora
 from core.models.resolving import ModelQuery, ResolvedModel, job_output, resolve_model
 from core.planning import inheritance
-from core.planning.inheritance import Lineage
+from core.planning.inheritance import StartingWeights
 from core.protocol.tasks import Parent, PlanTask
 from core.spec.job import JobSpec
 from core.spec.plan import Start
 
 
-def resolve_lineage(spec: JobSpec, task: PlanTask, note: Callable[[str], None]) -> Lineage:
+def resolve_lineage(spec: JobSpec, task: PlanTask, note: Callable[[str], None]) -> StartingWeights:
     """Resolves the spec's model, and settles the head, adapter and quantisation of the job."""
     query = ModelQuery(
         name=spec.model,
@@ -48,7 +48,7 @@ def resolve_lineage(spec: JobSpec, task: PlanTask, note: Callable[[str], None]) 
     return lineage
 
 
-def _from_whole_model(spec: JobSpec, task: PlanTask, model: ResolvedModel) -> Lineage:
+def _from_whole_model(spec: JobSpec, task: PlanTask, model: ResolvedModel) -> StartingWeights:
     start = model.start
     if spec.trains:
         start.head = inheritance.head_after(spec, start.head)
@@ -68,19 +68,19 @@ def _from_whole_model(spec: JobSpec, task: PlanTask, model: ResolvedModel) -> Li
         )
     elif spec.quantization:
         raise unsupported("quantization", "A checkpoint is exported as it is. Leave this out.")
-    return Lineage(start, None, model.quantization)
+    return StartingWeights(start, None, model.quantization)
 
 
 def _from_adapter(
     spec: JobSpec, task: PlanTask, model: ResolvedModel, note: Callable[[str], None]
-) -> Lineage:
+) -> StartingWeights:
     start, quantized, own_head = model.start, model.quantization, model.start.head
     start.head = inheritance.head_after(spec, own_head)
     if not spec.trains:
         is_given = "quantization" in spec.model_fields_set and not start.is_provisional
         if is_given and not inheritance.is_same_quantization(spec.quantization, quantized):
             raise unsupported("quantization", "The adapter records its base's. Leave this out.")
-        return Lineage(_merged(start), None, quantized)
+        return StartingWeights(_merged(start), None, quantized)
 
     own_lora = model.lora
     if own_lora is None:  # The adapter was made elsewhere.

@@ -10,7 +10,7 @@ from core.data.prepare import DataPass, PreparedData
 from core.data.prompts import PromptEncoder, WithoutPrefills
 from core.data.tally import Sharing
 from core.data.tokens import Encoder, RowEncoder, tokenize
-from core.data.usage import Usage
+from core.data.usage import UsageTracker
 from core.models.probe import PROBE_TOKENS
 from core.planning.draft import Draft
 from core.planning.grading import GraderTrials
@@ -31,7 +31,7 @@ def read_data(draft: Draft, vocabulary: Vocabulary, reply_length: int | None) ->
         training = training.model_copy(update={"batch_size": EXAMPLES_AT_ONCE})
     replies = Encoder(tokenizer, vocabulary, training.max_length)
     graders = [*spec.evaluation.graders, *(spec.sampling.graders if spec.sampling else [])]
-    usage = Usage(objective.data_kind if objective else "prompts", replies.chat, graders)
+    usage = UsageTracker(objective.data_kind if objective else "prompts", replies.chat, graders)
 
     def read_with(encoder: RowEncoder) -> PreparedData:
         return DataPass(data, training, tokenizer, encoder, usage, draft.task, draft.note).run()

@@ -7,13 +7,13 @@ from core.spec.graders import Graders
 GRADERS = TypeAdapter(Graders)
 
 
-def panel(*graders, roots=(), model=None, **options):
+def grader_set(*graders, roots=(), model=None, **options):
     access = Access(grader_roots=list(roots))
     return GraderSet(GRADERS.validate_python(list(graders)), access, model, **options)
 
 
 def score(grader, completion, **row):
-    with panel(grader) as graders:
+    with grader_set(grader) as graders:
         return graders.grade([Answer(completion=completion, **row)]).rewards[0]
 
 

@@ -21,7 +21,7 @@ from tests.support.store_steps import SPEC
 from worker.devices import discovery as devices
 from worker.devices.other_programs import Neighbours
 from worker.doctor import device_trial as device_trial
-from worker.doctor.device_trial import Trial
+from worker.doctor.device_trial import DeviceTrial
 
 ROOT = Path(__file__).parents[2]
 UNREADABLE = Card("Grid", uuid="GPU-1", nvml_memory_error=pynvml.NVML_ERROR_NOT_SUPPORTED)
@@ -103,7 +103,11 @@ def test_numbers_in_cuda_visible_devices_are_in_cudas_order(fit, monkeypatch, tm
 
 def test_a_card_that_torch_cannot_use_is_left_out_and_a_full_one_is_not(fit, monkeypatch, caplog):
     fit(*(Card(uuid=f"GPU-{n}") for n in range(3)), driver="550.54")
-    trials = [Trial(), Trial(error="no kernel image"), Trial(error="CUDA error: out of memory")]
+    trials = [
+        DeviceTrial(),
+        DeviceTrial(error="no kernel image"),
+        DeviceTrial(error="CUDA error: out of memory"),
+    ]
     monkeypatch.setattr(device_trial, "try_devices", lambda gpus, train: trials)
     assert [gpu.id for gpu in device_trial.usable(devices.find_devices(None))] == ["GPU-0", "GPU-2"]
     assert "no kernel image" in caplog.text and "torch==2.13.0+cu126" in caplog.text

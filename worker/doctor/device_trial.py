@@ -22,7 +22,7 @@ _TAKEN = ("out of memory", "busy or unavailable")
 
 
 @dataclass(frozen=True)
-class Trial:
+class DeviceTrial:
     cuda: str | None = None  # the version that torch is built for
     error: str | None = None
     warnings: list[str] = field(default_factory=list)
@@ -32,7 +32,7 @@ class Trial:
         return any(words in (self.error or "") for words in _TAKEN)
 
 
-def try_devices(gpus: list[Device], *, train: bool) -> list[Trial]:
+def try_devices(gpus: list[Device], *, train: bool) -> list[DeviceTrial]:
     """Runs a matrix product on each GPU, and with `train` also a tiny job."""
     with ThreadPoolExecutor(len(gpus)) as pool:
         return list(pool.map(lambda gpu: _try_device(gpu, train), gpus))
@@ -68,7 +68,7 @@ def how_to_reinstall(gpus: list[Device]) -> str:
     return f"Install the build for this driver and these cards: `{command}`."
 
 
-def _try_device(gpu: Device, train: bool) -> Trial:
+def _try_device(gpu: Device, train: bool) -> DeviceTrial:
     arguments = [gpu.model_dump_json()] if train else []
     try:
         done = subprocess.run(
@@ -79,8 +79,8 @@ def _try_device(gpu: Device, train: bool) -> Trial:
             timeout=SECONDS,
         )
     except subprocess.TimeoutExpired:
-        return Trial(error=f"no answer within {SECONDS} s")
+        return DeviceTrial(error=f"no answer within {SECONDS} s")
     if done.returncode:
         said = done.stderr.strip().rpartition("\n")[2]
-        return Trial(error=said or f"the process ended with {done.returncode}")
-    return Trial(**json.loads(done.stdout.splitlines()[-1]))
+        return DeviceTrial(error=said or f"the process ended with {done.returncode}")
+    return DeviceTrial(**json.loads(done.stdout.splitlines()[-1]))

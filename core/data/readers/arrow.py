@@ -6,7 +6,7 @@ from typing import IO, Any
 
 from core.data import limits
 from core.data.example import BadRow, Row
-from core.data.shapes.faults import RowError, brief
+from core.data.shapes.faults import ParseError, brief
 from core.data.shapes.json_values import decoded
 from core.errors import TuneryError
 
@@ -47,9 +47,9 @@ def read_batches(batches: Iterable[Any]) -> Iterator[Row | BadRow]:
             line += 1
             try:
                 if isinstance(fields, str):
-                    raise RowError(fields)
+                    raise ParseError(fields)
                 yield Row(line, {name: convert(fields[name]) for name, convert in columns})
-            except RowError as error:
+            except ParseError as error:
                 yield BadRow(line, str(error))
 
 

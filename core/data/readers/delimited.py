@@ -8,7 +8,7 @@ from itertools import islice, tee
 from core.data import limits
 from core.data.example import BadRow, Row
 from core.data.readers.decoding import TextFile
-from core.data.readers.table import Record, read_table
+from core.data.readers.table import TableRow, read_table
 from core.errors import TuneryError
 from core.spec.data import DataSpec
 
@@ -21,14 +21,16 @@ _BAD_QUOTE = (
 
 
 @dataclass(frozen=True)
-class Dialect:
+class CsvDialect:
     delimiter: str
     is_spaced: bool = False  # a space follows each delimiter
     preamble: int = 0  # lines before the table: a code fence, or Excel's `sep=;`
     is_fenced: bool = False
 
 
-def split_records(lines: Iterable[str], dialect: Dialect) -> Iterator[tuple[Record | BadRow, str]]:
+def split_records(
+    lines: Iterable[str], dialect: CsvDialect
+) -> Iterator[tuple[TableRow | BadRow, str]]:
     """Yields each record with its source text. A stray quote spoils only the line that it is on."""
     line, reread = 1, 0
     while True:
@@ -40,7 +42,7 @@ def split_records(lines: Iterable[str], dialect: Dialect) -> Iterator[tuple[Reco
             strict=True,
         )
         try:
-            record: Record | BadRow = Record(line, next(reader))
+            record: TableRow | BadRow = TableRow(line, next(reader))
             taken = reader.line_num
         except StopIteration:
             return
@@ -62,14 +64,14 @@ def _within_limit(lines: Iterator[str]) -> Iterator[str]:
 
 
 def read_delimited(
-    file: TextFile, dialect: Dialect, data: DataSpec, note: Callable[[str], None]
+    file: TextFile, dialect: CsvDialect, data: DataSpec, note: Callable[[str], None]
 ) -> Iterator[Row | BadRow]:
     return read_table(_records(file, dialect, note), data, note, ragged=False)
 
 
 def _records(
-    file: TextFile, dialect: Dialect, note: Callable[[str], None]
-) -> Iterator[Record | BadRow]:
+    file: TextFile, dialect: CsvDialect, note: Callable[[str], None]
+) -> Iterator[TableRow | BadRow]:
     has_noted = False
     for record, source in split_records(file.lines(), dialect):
         if fault := file.fault(source, record.line):
@@ -79,6 +81,6 @@ def _records(
             if not has_noted:
                 has_noted = True
                 note(f"Quotes that enclose no whole cell are kept, first at line {record.line}.")
-            yield Record(record.line, source.removesuffix("\n").split("\t"))
+            yield TableRow(record.line, source.removesuffix("\n").split("\t"))
         else:
             yield record

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from core.data.readers import table
-from core.data.readers.delimited import Dialect, split_records
-from core.data.readers.table import Record
+from core.data.readers.delimited import CsvDialect, split_records
+from core.data.readers.table import TableRow
 from core.data.shapes.faults import brief, listed
 from core.errors import TuneryError
 from core.fixes import propose
@@ -25,8 +25,8 @@ _IDENTIFIER = re.compile(r"[\w.#-]{1,40}")
 class _Reading:
     """The first records of a file, as one separator splits them."""
 
-    dialect: Dialect
-    header: Record
+    dialect: CsvDialect
+    header: TableRow
     is_first: bool  # nothing stands above the header
     is_above_gap: bool  # a blank line follows it, as one follows a heading
     expected: int  # how many of the header's cells are known column names
@@ -50,7 +50,7 @@ class _Reading:
         return self.agreement >= 0.6 or (self.is_first and are_identifiers)
 
 
-def find_dialect(head: str, data: DataSpec) -> Dialect | None:
+def find_dialect(head: str, data: DataSpec) -> CsvDialect | None:
     """Returns the dialect of a file that starts with `head`, or None if it is not a table."""
     preamble = _PREAMBLE.match(head)
     assert preamble is not None  # every part is optional
@@ -58,7 +58,7 @@ def find_dialect(head: str, data: DataSpec) -> Dialect | None:
     if given in ('"', "\n", "\r"):
         message = "A quote or a line break cannot separate cells. Use a character such as , or ;."
         raise TuneryError(message, code="invalid_delimiter", param="data.delimiter")
-    base = Dialect(given or ",", False, preamble[0].count("\n"), bool(preamble["fence"]))
+    base = CsvDialect(given or ",", False, preamble[0].count("\n"), bool(preamble["fence"]))
     tried = [_read(head, replace(base, delimiter=each), data) for each in given or _DELIMITERS]
     readings = [reading for reading in tried if reading]
     is_declared = bool(given) or data.format == "csv"
@@ -81,9 +81,9 @@ def find_dialect(head: str, data: DataSpec) -> Dialect | None:
     return best.dialect
 
 
-def _read(head: str, dialect: Dialect, data: DataSpec) -> _Reading | None:
+def _read(head: str, dialect: CsvDialect, data: DataSpec) -> _Reading | None:
     split = (record for record, _ in split_records(io.StringIO(head), dialect))
-    filled = (record for record in split if isinstance(record, Record) and record.filled)
+    filled = (record for record in split if isinstance(record, TableRow) and record.filled)
     records = list(islice(filled, table.SAMPLE_RECORDS))
     if not records:
         return None

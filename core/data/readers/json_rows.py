@@ -8,7 +8,7 @@ from core.data.example import BadRow, Row
 from core.data.readers.decoding import TextFile
 from core.data.readers.json_scanner import Scanner, TooLong
 from core.data.shapes import names
-from core.data.shapes.faults import RowError, brief
+from core.data.shapes.faults import ParseError, brief
 from core.data.shapes.json_values import check_decoded
 from core.data.shapes.turns import is_conversation, is_turn
 from core.errors import TuneryError
@@ -82,7 +82,7 @@ class _Reader:
             return is_conversation(self._scanner.decode()[0])
         except TooLong:
             return False
-        except RowError:
+        except ParseError:
             return '"role"' in self._scanner.ahead()
 
     def _list(self) -> Iterator[Row | BadRow]:
@@ -116,21 +116,21 @@ class _Reader:
         try:
             value, source = scanner.decode()
             if not scanner.matches_after(_ROW_END, len(source)):
-                raise RowError(
+                raise ParseError(
                     f"The row is not valid JSON: more follows its end, at {brief(source[-30:])}. "
                     "Check its brackets and quotes."
                 )
-        except RowError as error:
+        except ParseError as error:
             yield from self._broken(str(error), in_list)
             return
         scanner.advance(len(source))
         self._one_per_line = scanner.line == line
         try:
             if fault := self._file.fault(source, line):
-                raise RowError(fault)
+                raise ParseError(fault)
             check_decoded(value, source)
             yield Row(line, self._fields(value, in_list))
-        except RowError as error:
+        except ParseError as error:
             yield BadRow(line, str(error))
 
     def _broken(self, reason: str, in_list: bool) -> Iterator[BadRow]:
@@ -156,7 +156,7 @@ class _Reader:
             return {"messages": value}
         if isinstance(value, str) and in_list and self._row_type is not dict:
             return {"text": value}
-        raise RowError(f'A row must be an object such as {{"prompt": …}}, but is {brief(value)}.')
+        raise ParseError(f'A row must be an object such as {{"prompt": …}}, but is {brief(value)}.')
 
 
 def _members(scanner: Scanner) -> Iterator[str]:
@@ -179,7 +179,7 @@ def _members(scanner: Scanner) -> Iterator[str]:
 def _pass_value(scanner: Scanner) -> Any:
     try:
         value, source = scanner.decode()
-    except RowError as error:
+    except ParseError as error:
         raise TuneryError(f"Line {scanner.line}: {error}", code="invalid_json") from None
     scanner.advance(len(source))
     return value
@@ -196,7 +196,7 @@ def _wrapped_key(file: TextFile) -> str | None:
             if scanner.peek() not in ("", "`"):
                 return None
             _refuse_columns(value)
-        except RowError as error:
+        except ParseError as error:
             is_broken = not isinstance(error, TooLong)
     with file.open() as stream:
         key = _first_list_of_rows(_at_first_object(Scanner(stream)))

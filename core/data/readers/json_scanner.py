@@ -9,7 +9,7 @@ import re
 from typing import Any, TextIO
 
 from core.data import limits
-from core.data.shapes.faults import RowError, brief
+from core.data.shapes.faults import ParseError, brief
 from core.data.shapes.json_values import DECODER
 
 _CHUNK = 1 << 16
@@ -18,7 +18,7 @@ _SPACE = re.compile(r"[\s\ufeff\x1a\x1e]*")  # joined files keep their BOMs and 
 _INDENT = re.compile(r"[ \t]*")
 
 
-class TooLong(RowError):
+class TooLong(ParseError):
     def __init__(self) -> None:
         super().__init__(limits.TOO_LONG)
 
@@ -62,11 +62,11 @@ class Scanner:
             except json.JSONDecodeError as error:
                 near_end = error.pos + _LOOKAHEAD > len(self._window)
                 if self._ended or not (near_end or error.msg.startswith("Unterminated")):
-                    raise RowError(self._describe(error)) from None
+                    raise ParseError(self._describe(error)) from None
             except RecursionError:
-                raise RowError(limits.TOO_DEEP) from None
+                raise ParseError(limits.TOO_DEEP) from None
             except ValueError:
-                raise RowError("The row has a number with too many digits. Quote it.") from None
+                raise ParseError("The row has a number with too many digits. Quote it.") from None
             if len(self._window) - self._at > limits.MAX_ROW_CHARACTERS + _LOOKAHEAD:
                 raise TooLong
             self._extend()

@@ -19,7 +19,7 @@ _HEADER_WITHIN = 20
 _SENTENCE = re.compile(r"\s.*[.?!]$|[。？！]$|\n.*\n")
 
 
-class Record(NamedTuple):
+class TableRow(NamedTuple):
     line: int
     cells: list[str]
 
@@ -43,15 +43,15 @@ def expected_names(data: DataSpec) -> frozenset[str]:
     return names.KNOWN | {names.fold(name) for name in given if name}
 
 
-def count_expected(record: Record, expected: frozenset[str]) -> int:
+def count_expected(record: TableRow, expected: frozenset[str]) -> int:
     return len({names.fold(cell) for cell in record.filled if len(cell) < 200} & expected)
 
 
-def could_be_header(record: Record) -> bool:
+def could_be_header(record: TableRow) -> bool:
     return all(len(cell) <= 60 and not _SENTENCE.search(cell) for cell in record.filled)
 
 
-def find_header(records: list[Record], expected: frozenset[str]) -> int:
+def find_header(records: list[TableRow], expected: frozenset[str]) -> int:
     """Returns the index of the header among records that are not blank."""
     usual = Counter(len(record.filled) for record in records).most_common()
     width = max(count for count, times in usual if times == usual[0][1])
@@ -69,7 +69,11 @@ def find_header(records: list[Record], expected: frozenset[str]) -> int:
 
 
 def read_table(
-    records: Iterable[Record | BadRow], data: DataSpec, note: Callable[[str], None], *, ragged: bool
+    records: Iterable[TableRow | BadRow],
+    data: DataSpec,
+    note: Callable[[str], None],
+    *,
+    ragged: bool,
 ) -> Iterator[Row | BadRow]:
     """Finds the header, and yields the rows below it.
 
@@ -77,7 +81,7 @@ def read_table(
     """
     remaining = (r for r in records if isinstance(r, BadRow) or any(map(str.strip, r.cells)))
     head = list(islice(remaining, SAMPLE_RECORDS))
-    readable = [record for record in head if isinstance(record, Record)]
+    readable = [record for record in head if isinstance(record, TableRow)]
     if not readable:
         yield from (record for record in chain(head, remaining) if isinstance(record, BadRow))
         return
@@ -97,18 +101,20 @@ def read_table(
             note(f"Rows that repeat the header are skipped, first at line {record.line}.")
 
 
-def _check_above(above: list[Record | BadRow], header: Record, note: Callable[[str], None]) -> None:
+def _check_above(
+    above: list[TableRow | BadRow], header: TableRow, note: Callable[[str], None]
+) -> None:
     if above and isinstance(above[0], BadRow):
         message = f"Line {above[0].line}, at the top of the table: {above[0].reason}"
         raise TuneryError(message, code="invalid_header")
-    if above and isinstance(above[0], Record):
+    if above and isinstance(above[0], TableRow):
         note(
             f"Line {header.line} is read as the header. The text above it is skipped, "
             f"starting with {brief(above[0].filled[0])}."
         )
 
 
-def _column_names(header: Record) -> list[str]:
+def _column_names(header: TableRow) -> list[str]:
     cells = enumerate(header.cells[: header.width], 1)
     columns = [cell.replace("\ufeff", "").strip() or f"column {number}" for number, cell in cells]
     name, times = Counter(columns).most_common(1)[0]
@@ -118,7 +124,7 @@ def _column_names(header: Record) -> list[str]:
     return columns
 
 
-def _row(record: Record, columns: list[str], ragged: bool) -> Row | BadRow:
+def _row(record: TableRow, columns: list[str], ragged: bool) -> Row | BadRow:
     line, cells = record
     if len(cells) > len(columns) and record.width > len(columns):
         fix = "Name the column." if ragged else "Put quotes around cells that hold the separator."

@@ -10,9 +10,9 @@ from typing import IO, Any
 from core.data import limits
 from core.data.example import BadRow, Row
 from core.data.readers import cell_formats, table
-from core.data.readers.table import Record
+from core.data.readers.table import TableRow
 from core.data.shapes import names
-from core.data.shapes.faults import RowError, brief, listed
+from core.data.shapes.faults import ParseError, brief, listed
 from core.errors import TuneryError, did_you_mean
 from core.spec.data import DataSpec
 
@@ -29,7 +29,7 @@ def read_workbook(
 
 def _records(
     file: IO[bytes], data: DataSpec, note: Callable[[str], None]
-) -> Iterator[Record | BadRow]:
+) -> Iterator[TableRow | BadRow]:
     try:
         archive = zipfile.ZipFile(file)
         _check_archive(archive)
@@ -93,15 +93,15 @@ def _choose_sheet(book: Any, data: DataSpec, note: Callable[[str], None]) -> Any
     return sheets[titles[0]] if titles else book.worksheets[0]
 
 
-def _first_records(sheet: Any) -> list[Record]:
+def _first_records(sheet: Any) -> list[TableRow]:
     records = (
-        Record(line, ["" if cell.value is None else str(cell.value) for cell in cells])
+        TableRow(line, ["" if cell.value is None else str(cell.value) for cell in cells])
         for line, cells in _rows(sheet)
     )
     return list(islice((record for record in records if record.filled), table.SAMPLE_RECORDS))
 
 
-def _has_known_header(records: list[Record], data: DataSpec) -> bool:
+def _has_known_header(records: list[TableRow], data: DataSpec) -> bool:
     expected = table.expected_names(data)
     header = records[table.find_header(records, expected)]
     known = table.count_expected(header, expected)
@@ -141,13 +141,13 @@ class _Sheet:
         self._results: Iterator[tuple[int, Any]] | None = None
         self._carried: dict[int, tuple[int, str]] = {}  # by column: the last row, and the text
 
-    def records(self) -> Iterator[Record | BadRow]:
+    def records(self) -> Iterator[TableRow | BadRow]:
         for line, cells in _rows(self._sheet):
             try:
                 if any(cell.data_type == "f" for cell in cells):
                     cells = self._calculated(line, cells)
-                yield Record(line, self._with_merged(line, [self._text(cell) for cell in cells]))
-            except RowError as error:
+                yield TableRow(line, self._with_merged(line, [self._text(cell) for cell in cells]))
+            except ParseError as error:
                 yield BadRow(line, str(error))
 
     def _calculated(self, line: int, cells: Any) -> Any:
@@ -160,7 +160,7 @@ class _Sheet:
         results = next(row for number, row in self._results if number == line)
         for cell, result in zip(cells, results, strict=True):
             if cell.data_type == "f" and result.value is None and result.data_type != "str":
-                raise RowError(
+                raise ParseError(
                     f"Cell {cell.coordinate} is a formula with no saved result. Open the workbook "
                     "and save it, or store the cell as text."
                 )
@@ -171,7 +171,9 @@ class _Sheet:
         if value is None:
             return ""
         if cell.data_type == "e":
-            raise RowError(f"Cell {cell.coordinate} shows the error {value}. Correct or clear it.")
+            raise ParseError(
+                f"Cell {cell.coordinate} shows the error {value}. Correct or clear it."
+            )
         if isinstance(value, str):
             text = _ESCAPED_CONTROL.sub(lambda escape: chr(int(escape[1], 16)), value)
             return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -9,11 +9,11 @@ from core.data.example import BadRow, Example, Message, Origin, PredictedRow, Ro
 from core.data.shapes import prompts, replies
 from core.data.shapes.cells import Binder, Cells
 from core.data.shapes.detect import RowLayout, detect
-from core.data.shapes.faults import RowError
+from core.data.shapes.faults import ParseError
 from core.data.shapes.ledger import Ledger
 from core.data.shapes.leftovers import Leftovers
 from core.data.shapes.names import find, fold
-from core.data.shapes.sample import Sample
+from core.data.shapes.sample import ColumnSample
 from core.data.shapes.suggest import suggest_columns
 from core.data.shapes.tools import drop_padded_arguments
 from core.data.shapes.turns import is_conversation, is_turn
@@ -50,7 +50,7 @@ def to_examples(
     else:
         return
     head = [first, *islice(remaining, SAMPLE_ROWS - 1)]
-    sample = Sample([row for row in head if isinstance(row, Row)])
+    sample = ColumnSample([row for row in head if isinstance(row, Row)])
     if isinstance(first, PredictedRow):
         data = _without_absent_references(data, sample)
     layout = detect(sample, data, takes_pairs)
@@ -73,11 +73,11 @@ def to_examples(
                 yield _example(row.line, cells, data, leftovers)
             else:
                 yield _example_or_prompt(row.line, cells, data, leftovers, note)
-        except RowError as error:
+        except ParseError as error:
             yield BadRow(row.line, str(error))
 
 
-def _without_absent_references(data: DataSpec, sample: Sample) -> DataSpec:
+def _without_absent_references(data: DataSpec, sample: ColumnSample) -> DataSpec:
     """Returns the settings for predictions, which need not have the held-out file's references."""
     if data.columns is None:
         return data
@@ -92,7 +92,7 @@ def _example_or_prompt(
     """Returns the row's example or, if its completion is missing or unusable, its prompt alone."""
     try:
         return _example(line, cells, data, leftovers)
-    except RowError as error:
+    except ParseError as error:
         fault, layout = error, cells.layout
     columns = {role: name for role, name in layout.columns.items() if role not in REFERENCE_ROLES}
     keys = {role: key for role, key in cells.keys.items() if role not in REFERENCE_ROLES}
@@ -112,7 +112,7 @@ def _example_or_prompt(
 def _with_prediction(example: Example, row: PredictedRow) -> Example:
     """Returns the example's prompt with the model's completion, which alone is trained."""
     if example.text is not None:
-        raise RowError("Predictions are no documents. Name the prompt in data.columns.prompt.")
+        raise ParseError("Predictions are no documents. Name the prompt in data.columns.prompt.")
     has_own = not example.replies and example.messages[-1]["role"] == "assistant"
     prompt = example.messages[: -1 if has_own else None]
     for message in prompt:
@@ -177,7 +177,7 @@ def _keep_earlier_replies_as_context(messages: list[Message], origins: list[Orig
             messages[index]["weight"] = 0
 
 
-def _readings(layout: RowLayout, sample: Sample, data: DataSpec) -> Iterator[str]:
+def _readings(layout: RowLayout, sample: ColumnSample, data: DataSpec) -> Iterator[str]:
     """Yields a warning for each choice of detection that the columns' names do not make plain."""
     columns = layout.columns
     guessed = {role for role in columns if not getattr(data.columns, role, None)}

@@ -7,7 +7,7 @@ from typing import Any
 from core.data.example import Row
 from core.data.shapes import names
 from core.data.shapes.detect import RowLayout
-from core.data.shapes.faults import RowError, listed
+from core.data.shapes.faults import ParseError, listed
 from core.data.shapes.json_values import decoded
 from core.data.shapes.ledger import CellPath, Ledger
 from core.data.shapes.values import is_blank
@@ -33,8 +33,8 @@ class Cells:
         if value is not None:
             return value
         if role in self.keys:
-            raise RowError(f"{self.title(role)} is empty. Fill it in or remove the row.")
-        raise RowError(
+            raise ParseError(f"{self.title(role)} is empty. Fill it in or remove the row.")
+        raise ParseError(
             f"The row has no {self.title(role)}, as other rows do. It has {listed(self.fields)}."
         )
 
@@ -57,7 +57,7 @@ class Binder:
         keys, free = self._match(tuple(row.fields))
         media = [] if self._is_mapped else [key for key in free if names.fold(key) in names.MEDIA]
         if held := [key for key in media if row.fields[key] not in (None, "", [])]:
-            raise RowError(
+            raise ParseError(
                 f"The row has {listed(held)}, and only text can be trained. To train without it, "
                 "name the text columns in data.columns."
             )

@@ -7,7 +7,7 @@ from typing import Any
 from core.data.shapes import names
 from core.data.shapes.faults import brief, listed
 from core.data.shapes.json_values import decoded
-from core.data.shapes.sample import Sample
+from core.data.shapes.sample import ColumnSample
 from core.data.shapes.template import PromptTemplate
 from core.data.shapes.turns import is_conversation, is_transcript, is_turn, parse_turns
 from core.data.shapes.values import as_label
@@ -35,7 +35,7 @@ class RowLayout:
     has_plain_prompt: bool  # the prompt column holds text, and not messages
 
 
-def detect(sample: Sample, data: DataSpec, takes_pairs: bool) -> RowLayout:
+def detect(sample: ColumnSample, data: DataSpec, takes_pairs: bool) -> RowLayout:
     roles = _Roles(sample, data)
     if "text" not in roles.columns:
         _find_replies(roles)
@@ -57,7 +57,7 @@ def detect(sample: Sample, data: DataSpec, takes_pairs: bool) -> RowLayout:
 class _Roles:
     """The roles assigned to columns so far, starting from `data.columns`."""
 
-    def __init__(self, sample: Sample, data: DataSpec) -> None:
+    def __init__(self, sample: ColumnSample, data: DataSpec) -> None:
         mapping = data.columns.model_dump(exclude_none=True) if data.columns else {}
         self.sample = sample
         self.mapped = frozenset(mapping)  # an empty name switches a role off
@@ -93,7 +93,7 @@ class _Roles:
                 self.columns.setdefault(role, column)
 
 
-def _mapped_column(role: str, name: str, sample: Sample) -> str:
+def _mapped_column(role: str, name: str, sample: ColumnSample) -> str:
     column = names.find(name, sample.columns)
     if column is None:
         raise TuneryError(

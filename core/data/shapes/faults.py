@@ -10,7 +10,7 @@ _BRIEF.maxlevel = 2
 _MOST_NAMES = 30
 
 
-class RowError(Exception):
+class ParseError(Exception):
     """Raised where a row proves unusable. Its message becomes the reason of a `BadRow`."""
 
 

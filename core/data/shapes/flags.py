@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from core.data.shapes import names
-from core.data.shapes.faults import RowError, brief
+from core.data.shapes.faults import ParseError, brief
 from core.data.shapes.ledger import Fields
 from core.data.shapes.values import as_label, is_blank
 
@@ -55,12 +55,12 @@ def take_flags(fields: Fields, text: str) -> bool | None:
         elif name in _SPANS:
             said[key] = _spans_train(key, fields.take(key), text)
         elif _could_be_a_flag(value):
-            raise RowError(
+            raise ParseError(
                 f"{brief(key)} looks like a loss flag, but its meaning differs between tools. "
                 'Replace it with "weight": 0 (context only) or 1 (trained), or remove it.'
             )
     if len(set(said.values())) > 1:
-        raise RowError(f"Its loss flags {' and '.join(map(brief, said))} disagree. Keep one.")
+        raise ParseError(f"Its loss flags {' and '.join(map(brief, said))} disagree. Keep one.")
     return next(iter(said.values()), None)
 
 
@@ -90,7 +90,7 @@ def _as_switch(value: Any) -> bool | None:
 def _is_on(key: str, value: Any) -> bool:
     is_on = _as_switch(value)
     if is_on is None:
-        raise RowError(
+        raise ParseError(
             f"Its {key} must be 0 or 1 (false or true), but is {brief(value)}. A turn is trained "
             "in full or not at all."
         )
@@ -106,7 +106,7 @@ def _spans_train(key: str, spans: Any, text: str) -> bool:
         marked = [(s["begin_offset"], s["end_offset"], _is_on("train", s["train"])) for s in spans]
         trained = sorted((int(begin), int(end)) for begin, end, is_on in marked if is_on)
     except (TypeError, KeyError, ValueError, OverflowError):
-        raise RowError(
+        raise ParseError(
             f"{brief(key)} must list objects with begin_offset, end_offset and train, but is "
             f"{brief(spans)}."
         ) from None
@@ -114,5 +114,5 @@ def _spans_train(key: str, spans: Any, text: str) -> bool:
     for begin, end in trained:
         covered = max(covered, end + 1) if begin <= covered else covered
     if trained and (covered < len(text) or len(trained) < len(marked)):
-        raise RowError(PARTLY_TRAINED)
+        raise ParseError(PARTLY_TRAINED)
     return bool(trained)

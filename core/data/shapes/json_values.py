@@ -8,7 +8,7 @@ from collections import Counter
 from typing import Any, Self
 
 from core.data import limits
-from core.data.shapes.faults import RowError, brief
+from core.data.shapes.faults import ParseError, brief
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _LONGEST_PYTHON_LITERAL = 1_000_000  # Python's parser takes some 100 bytes for each character
@@ -42,7 +42,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members = dict(pairs)
     if len(members) < len(pairs):
         key = Counter(key for key, _ in pairs).most_common(1)[0][0]
-        raise RowError(f"The key {brief(key)} appears twice in one object. Keep one of them.")
+        raise ParseError(f"The key {brief(key)} appears twice in one object. Keep one of them.")
     return members
 
 
@@ -55,13 +55,13 @@ def check_decoded(value: Any, source: str) -> None:
     Its JSON text, `source`, shows cheaply whether the value needs checking at all.
     """
     if source.count("{") + source.count("[") > limits.MAX_NESTING and limits.is_too_deep(value):
-        raise RowError(limits.TOO_DEEP)
+        raise ParseError(limits.TOO_DEEP)
     if _SURROGATE_ESCAPE.search(source):
         try:
             json.dumps(value, ensure_ascii=False).encode()
         except UnicodeEncodeError as error:
             half = ascii(error.object[error.start])
-            raise RowError(
+            raise ParseError(
                 f"The text holds half of a character ({half}), as a cut emoji leaves. Remove it."
             ) from None
 
@@ -76,11 +76,13 @@ def decoded(value: Any, what: str) -> Any:
     try:
         structure = DECODER.decode(value)
     except RecursionError:
-        raise RowError(limits.TOO_DEEP) from None
+        raise ParseError(limits.TOO_DEEP) from None
     except ValueError as error:
         as_json = _python_literal_as_json(value)
         if as_json is None:
-            raise RowError(f"{what} must be valid JSON, but is {brief(value)}: {error}.") from None
+            raise ParseError(
+                f"{what} must be valid JSON, but is {brief(value)}: {error}."
+            ) from None
         structure, value = DECODER.decode(as_json), as_json
     check_decoded(structure, value)
     return structure

@@ -9,7 +9,7 @@ from typing import Any
 
 from core.data.example import CALL_ID, Message, Path, ToolCall
 from core.data.shapes import flags
-from core.data.shapes.faults import RowError, brief
+from core.data.shapes.faults import ParseError, brief
 from core.data.shapes.ledger import CellPath, Fields
 from core.data.shapes.names import fold, folded
 from core.data.shapes.tools import CALL_ID_KEYS, NAME_KEYS, parse_calls, read_call
@@ -51,7 +51,9 @@ class Content:
                 self.text += part
                 self.flags.update([None] if part else [])
             else:
-                raise RowError(f"A content part must be an object with text, but is {brief(part)}.")
+                raise ParseError(
+                    f"A content part must be an object with text, but is {brief(part)}."
+                )
 
     def add_part(self, part: Fields) -> None:
         kind = _kind(part)
@@ -59,7 +61,7 @@ class Content:
         if part.peek("thought") is not None and part.take("thought") is True:
             kind = "reasoning"
         if fold(kind) not in _READERS:
-            raise RowError(f"It has a part of type {brief(kind)}, and only text can be trained.")
+            raise ParseError(f"It has a part of type {brief(kind)}, and only text can be trained.")
         _READERS[fold(kind)](self, part, kind)
 
     def add_reasoning(self, value: Any, place: CellPath) -> None:
@@ -147,7 +149,7 @@ def _read_result(content: Content, part: Fields, kind: str) -> None:
     inner = Content()
     inner.add(body if is_bedrock or holds_parts(body) else written(body), place)
     if inner.results or inner.calls or inner.reasoning:
-        raise RowError("A tool's result can hold only text or data.")
+        raise ParseError("A tool's result can hold only text or data.")
     result: Message = {"role": "tool", "content": inner.text}
     content.results.append(part.place.made(result, take_labels(part, result, CALL_ID_KEYS)))
 

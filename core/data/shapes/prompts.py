@@ -4,7 +4,7 @@ from typing import Any
 
 from core.data.example import Message
 from core.data.shapes.cells import Cells
-from core.data.shapes.faults import RowError, brief
+from core.data.shapes.faults import ParseError, brief
 from core.data.shapes.json_values import decoded
 from core.data.shapes.ledger import CellPath
 from core.data.shapes.tools import parse_tools
@@ -51,11 +51,11 @@ def is_open_transcript(prompt: Any) -> bool:
 def with_context(messages: list[Message], cells: Cells, default: str | None) -> list[Message]:
     """Puts the system message and the history before `messages`."""
     if all(message["role"] == "system" for message in messages):
-        raise RowError("The row has no request from the user. Add one or remove the row.")
+        raise ParseError("The row has no request from the user. Add one or remove the row.")
     opening = messages[:1] if messages[0]["role"] == "system" else []
     system = _system(cells)
     if opening and system and opening[0]["content"] != system:
-        raise RowError(
+        raise ParseError(
             f"Two system messages differ: {cells.title('system')} and the first turn. Keep one."
         )
     rest = _history(cells) + messages[len(opening) :]
@@ -83,8 +83,8 @@ def _system(cells: Cells) -> str | None:
         return None
     try:
         return content_text(system, cells.place("system"))
-    except RowError as error:
-        raise RowError(f"{cells.title('system')}: {error}") from None
+    except ParseError as error:
+        raise ParseError(f"{cells.title('system')}: {error}") from None
 
 
 def _history(cells: Cells) -> list[Message]:
@@ -97,7 +97,7 @@ def _history(cells: Cells) -> list[Message]:
     messages: list[Message] = []
     for pair, at in place.items(history):
         if not isinstance(pair, list) or len(pair) != 2 or any(map(is_blank, pair)):
-            raise RowError(f"{title} must hold [request, reply] pairs, but has {brief(pair)}.")
+            raise ParseError(f"{title} must hold [request, reply] pairs, but has {brief(pair)}.")
         messages.append(_text_turn("user", pair[0], f"A request in {title}", at))
         messages.append(_text_turn("assistant", pair[1], f"A reply in {title}", at))
     return messages

@@ -4,7 +4,7 @@ from typing import Any
 
 from core.data.example import Message
 from core.data.shapes.cells import Cells
-from core.data.shapes.faults import RowError, brief
+from core.data.shapes.faults import ParseError, brief
 from core.data.shapes.json_values import decoded
 from core.data.shapes.ledger import CellPath
 from core.data.shapes.prompts import is_open_transcript
@@ -34,9 +34,9 @@ def add_reasoning(cells: Cells, reply: Message) -> None:
         return
     title = cells.title("reasoning")
     if reply["role"] != "assistant":
-        raise RowError(f"The row does not end with a reply that {title} could precede. Add one.")
+        raise ParseError(f"The row does not end with a reply that {title} could precede. Add one.")
     if "reasoning_content" in reply or "</think>" in reply["content"]:
-        raise RowError(f"The reply has reasoning of its own, and {title} has more. Keep one.")
+        raise ParseError(f"The reply has reasoning of its own, and {title} has more. Keep one.")
     reply["reasoning_content"] = as_text(reasoning, title)
     cells.ledger.origin(reply).keys["reasoning_content"] = cells.place("reasoning").path
 
@@ -45,7 +45,7 @@ def label(cells: Cells) -> bool:
     value = cells.require("label")
     is_good = as_label(value)
     if is_good is None:
-        raise RowError(
+        raise ParseError(
             f"{cells.title('label')} must be true (good) or false (bad), but is {brief(value)}."
         )
     return is_good
@@ -55,7 +55,7 @@ def split_last_reply(messages: Turns) -> tuple[Turns, Turns]:
     """Splits a conversation after the user's last turn, into the prompt and the completion."""
     asked = [index for index, message in enumerate(messages) if message["role"] == "user"]
     if not asked or messages[-1]["role"] != "assistant":
-        raise RowError("The conversation must have a user's turn, and end with a reply to judge.")
+        raise ParseError("The conversation must have a user's turn, and end with a reply to judge.")
     return messages[: asked[-1] + 1], messages[asked[-1] + 1 :]
 
 
@@ -88,7 +88,7 @@ def _reply(value: Any, title: str, place: CellPath, cells: Cells) -> Turns:
     if is_turn(value) or is_conversation(value):
         return parse_turns(value, title, place)
     if isinstance(value, list) and not any(isinstance(item, dict) for item in value):
-        raise RowError(
+        raise ParseError(
             f"{title} must be one reply, but is the list {brief(value)}. Write it as text, or, "
             "if these are replies from best to worst, name the column as data.columns.ranked."
         )
@@ -100,9 +100,11 @@ def _reply(value: Any, title: str, place: CellPath, cells: Cells) -> Turns:
 
 def _check_joins(prompt: Turns, reply: Turns, title: str) -> None:
     if not prompt:
-        raise RowError(f"{title} has no prompt before it. Name its column in data.columns.prompt.")
+        raise ParseError(
+            f"{title} has no prompt before it. Name its column in data.columns.prompt."
+        )
     if not reply or reply[0]["role"] != "assistant" or reply[-1]["role"] != "assistant":
-        raise RowError(f"After the prompt, {title} must start and end with an assistant's turn.")
+        raise ParseError(f"After the prompt, {title} must start and end with an assistant's turn.")
 
 
 def _split_shared(sides: list[Turns], prompt: Turns) -> tuple[Turns, list[Turns]]:
@@ -113,7 +115,7 @@ def _split_shared(sides: list[Turns], prompt: Turns) -> tuple[Turns, list[Turns]
     last = min(len(side) for side in sides) - 1
     cut = next((i for i in range(last) if any(side[i] != sides[0][i] for side in sides)), last)
     if any(side[cut]["role"] != "assistant" for side in sides):
-        raise RowError(
+        raise ParseError(
             f"The conversations part or end at turn {cut + 1}, which is not the assistant's, so "
             "they are not replies to one prompt. Make them agree up to a reply."
         )
@@ -124,7 +126,7 @@ def _split_shared(sides: list[Turns], prompt: Turns) -> tuple[Turns, list[Turns]
     shared = (system or prompt_system) + (history[:-repeated] if repeated else []) + shared
     asked = [turn["content"].strip() for turn in prompt if turn["role"] == "user"]
     if asked and not any(asked[-1] in turn["content"] for turn in sides[0]):
-        raise RowError(
+        raise ParseError(
             "The replies are whole conversations, but the row's prompt is not in them. To "
             "go by the conversations alone, set "
             + propose("data.columns.prompt", "", '"prompt": "" in data.columns')
@@ -151,14 +153,16 @@ def _ranking(cells: Cells) -> list[tuple[Any, CellPath]]:
     title = cells.title("ranked")
     given = decoded(cells.require("ranked"), title)
     if not isinstance(given, list) or len(given) < 2:
-        raise RowError(f"{title} must list two or more replies, best first, but is {brief(given)}.")
+        raise ParseError(
+            f"{title} must list two or more replies, best first, but is {brief(given)}."
+        )
     items = cells.place("ranked").items(given)
     for key in ("rank", "score"):
         if any(isinstance(item, dict) and key in item for item in given):
             items = [_without_mark(key, *item) for item in _sorted_by(key, items, title)]
             break
     if any(is_blank(item) for item, _ in items):
-        raise RowError(f"{title} has an empty reply. Fill it in or remove it.")
+        raise ParseError(f"{title} has an empty reply. Fill it in or remove it.")
     return items
 
 
@@ -167,7 +171,7 @@ def _sorted_by(
 ) -> list[tuple[Any, CellPath]]:
     marks = [item.get(key) if isinstance(item, dict) else None for item, _ in items]
     if not all(isinstance(mark, int | float) for mark in marks) or len(set(marks)) < len(marks):
-        raise RowError(f"Each reply in {title} needs its own number as '{key}': {brief(marks)}.")
+        raise ParseError(f"Each reply in {title} needs its own number as '{key}': {brief(marks)}.")
     return sorted(items, key=lambda item: item[0][key], reverse=key == "score")
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from core.data.example import Row
 from core.data.shapes import names
-from core.data.shapes.faults import RowError
+from core.data.shapes.faults import ParseError
 from core.data.shapes.values import is_blank
 
 
-class Sample:
+class ColumnSample:
     def __init__(self, rows: list[Row]) -> None:
         self._values: dict[str, list[Any]] = {}
         for row in rows:
@@ -38,5 +38,5 @@ class Sample:
 def _passes(test: Callable[[Any], bool], value: Any) -> bool:
     try:
         return test(value)
-    except RowError:
+    except ParseError:
         return False

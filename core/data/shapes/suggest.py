@@ -2,11 +2,13 @@
 
 from core.data.shapes import names
 from core.data.shapes.detect import RowLayout
-from core.data.shapes.sample import Sample
+from core.data.shapes.sample import ColumnSample
 from core.spec.data import DataSpec
 
 
-def suggest_columns(layout: RowLayout, sample: Sample, data: DataSpec) -> dict[str, str] | None:
+def suggest_columns(
+    layout: RowLayout, sample: ColumnSample, data: DataSpec
+) -> dict[str, str] | None:
     """Returns the `data.columns` that reads a table such as `text,label` as prompt and completion.
 
     A corpus often has columns beside its text, such as a title or a source. Those get no
@@ -34,7 +36,7 @@ def _named_like_an_answer(columns: list[str]) -> str | None:
     return next(matches, None)
 
 
-def _only_other_column(columns: list[str], sample: Sample) -> str | None:
+def _only_other_column(columns: list[str], sample: ColumnSample) -> str | None:
     """Returns the one column that does not describe the document, if it holds text or classes."""
     left = [c for c in columns if not names.ABOUT_A_DOCUMENT.intersection(names.words(c))]
     if len(left) != 1:

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from core.data.shapes import names
-from core.data.shapes.faults import RowError, brief, listed
+from core.data.shapes.faults import ParseError, brief, listed
 from core.data.shapes.values import is_blank, written
 from core.errors import TuneryError, did_you_mean
 
@@ -44,10 +44,12 @@ class PromptTemplate:
         for name, column in self._columns.items():
             key = names.find(column, list(fields))
             if key is None:
-                raise RowError(f"The row has no {brief(column)}, which the prompt template needs.")
+                raise ParseError(
+                    f"The row has no {brief(column)}, which the prompt template needs."
+                )
             values[name] = written(fields[key])
         if all(is_blank(value) for value in values.values()):
-            raise RowError(f"The prompt template's columns ({listed(self.columns)}) are empty.")
+            raise ParseError(f"The prompt template's columns ({listed(self.columns)}) are empty.")
         return _TOKEN.sub(lambda t: values[t[1]] if t[1] else t[0][0], self._template)
 
 

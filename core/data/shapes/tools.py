@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from core.data.example import Message, Path, ToolCall
-from core.data.shapes.faults import RowError, brief
+from core.data.shapes.faults import ParseError, brief
 from core.data.shapes.json_values import decoded
 from core.data.shapes.ledger import CellPath, Fields
 from core.data.shapes.names import fold, folded
@@ -87,7 +87,7 @@ def _items(value: Any, place: CellPath, what: str) -> list[tuple[Any, CellPath]]
 def _opened(value: Any, place: CellPath, what: str) -> Fields:
     value = decoded(value, what)
     if not isinstance(value, dict):
-        raise RowError(f"{what} must be a function with a name, but is {brief(value)}.")
+        raise ParseError(f"{what} must be a function with a name, but is {brief(value)}.")
     return place.open(value)
 
 
@@ -96,7 +96,7 @@ def _named_function(item: Fields, what: str) -> tuple[Fields, str]:
     function = _opened(*item.enter(*_FUNCTION_KEYS), what) if item.peek(*_FUNCTION_KEYS) else item
     name = function.take(*NAME_KEYS)
     if not isinstance(name, str) or is_blank(name):
-        raise RowError(f"{what} must be a function with a name, but is {brief(item.value)}.")
+        raise ParseError(f"{what} must be a function with a name, but is {brief(item.value)}.")
     return function, name
 
 
@@ -146,5 +146,5 @@ def _as_object(value: Any, what: str) -> dict[str, Any]:
     for _ in range(2):  # some exporters encode twice
         value = {} if is_blank(value) else decoded(value, what)
     if not isinstance(value, dict):
-        raise RowError(f"{what} must be a JSON object, but are {brief(value)}.")
+        raise ParseError(f"{what} must be a JSON object, but are {brief(value)}.")
     return value

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from core.data.example import Message
 from core.data.shapes import flags
-from core.data.shapes.faults import RowError, brief
+from core.data.shapes.faults import ParseError, brief
 from core.data.shapes.json_values import decoded
 from core.data.shapes.ledger import CellPath, Fields
 from core.data.shapes.names import MEDIA, fold, folded
@@ -92,7 +92,7 @@ def parse_turns(value: Any, what: str, place: CellPath | None = None) -> list[Me
         return parse_transcript(value, place)
     value = decoded(value, what)
     if not isinstance(value, list | dict):
-        raise RowError(f"{what} must be a list of messages, but is {brief(value)}.")
+        raise ParseError(f"{what} must be a list of messages, but is {brief(value)}.")
     turns: list[_Turn] = []
     messages: list[Message] = []
     number = 0
@@ -106,8 +106,8 @@ def parse_turns(value: Any, what: str, place: CellPath | None = None) -> list[Me
         for turn in turns:
             number = turn.number
             messages += turn.messages()
-    except RowError as error:
-        raise RowError(f"{what}, message {number}: {error}") from None
+    except ParseError as error:
+        raise ParseError(f"{what}, message {number}: {error}") from None
     return messages
 
 
@@ -120,7 +120,7 @@ def content_text(value: Any, place: CellPath) -> str:
     content = Content()
     content.add(value, place)
     if content.calls or content.results or content.reasoning:
-        raise RowError("It can hold only text.")
+        raise ParseError("It can hold only text.")
     return content.text
 
 
@@ -154,21 +154,21 @@ class _Turn:
         content, message = self.content, self.message
         message["content"] = content.text
         if not content.is_assistant and (content.calls or content.reasoning):
-            raise RowError("Only the assistant's turns can hold tool calls or reasoning.")
+            raise ParseError("Only the assistant's turns can hold tool calls or reasoning.")
         if content.reasoning:
             message["reasoning_content"] = content.reasoning
         if content.calls:
             message["tool_calls"] = content.calls
         if False in content.flags:
             if len(content.flags) > 1:
-                raise RowError(flags.PARTLY_TRAINED)
+                raise ParseError(flags.PARTLY_TRAINED)
             message["weight"] = 0
         role = message["role"]
         if is_blank(content.text) and not (content.calls or content.reasoning):
             if content.results or (role == "system" and "tools" not in message):
                 return content.results
             if role in ("user", "assistant") and "weight" not in message:
-                raise RowError(f"The {role}'s content is empty. Fill it in or remove the turn.")
+                raise ParseError(f"The {role}'s content is empty. Fill it in or remove the turn.")
         return [*content.results, self.place.made(message, content.paths)]
 
 
@@ -177,9 +177,9 @@ def _turns_of(given: Any, place: CellPath, number: int) -> Iterator[_Turn]:
         given = decoded(given, "It")
     if not isinstance(given, dict):
         example = '{"role": "user", "content": "…"}'
-        raise RowError(f"It must be like {example}, but is {brief(given)}.")
+        raise ParseError(f"It must be like {example}, but is {brief(given)}.")
     if media := next((k for k in given if fold(k) in MEDIA and not is_blank(given[k])), None):
-        raise RowError(f"It holds {media}, and only text can be trained. Remove it.")
+        raise ParseError(f"It holds {media}, and only text can be trained. Remove it.")
     fields = place.open(given)
     if not is_blank(speaker := fields.take(*_ROLE_KEYS)):
         yield _spoken_turn(fields, speaker, number)
@@ -188,7 +188,7 @@ def _turns_of(given: Any, place: CellPath, number: int) -> Iterator[_Turn]:
     elif fields.find(*_EXCHANGE_KEYS["user"]):
         yield from _exchange(fields, number)
     else:
-        raise RowError("It has no role. Use system, user, assistant or tool.")
+        raise ParseError("It has no role. Use system, user, assistant or tool.")
 
 
 def _new_turn(role: Role, place: CellPath, number: int) -> _Turn:
@@ -198,7 +198,9 @@ def _new_turn(role: Role, place: CellPath, number: int) -> _Turn:
 def _spoken_turn(fields: Fields, given: Any, number: int) -> _Turn:
     speaker = fold(str(given))
     if speaker not in _ROLES:
-        raise RowError(f"The role {brief(given)} is unknown. Use system, user, assistant or tool.")
+        raise ParseError(
+            f"The role {brief(given)} is unknown. Use system, user, assistant or tool."
+        )
     turn = _new_turn(_ROLES[speaker], fields.place, number)
     content = turn.content
     body, place = fields.enter(*CONTENT_KEYS)
@@ -241,7 +243,9 @@ def _read_flags(fields: Fields, content: Content) -> None:
         return
     of_turn = flags.take_flags(fields, content.text)
     if of_turn is False and True in content.flags:
-        raise RowError("It is marked as not to be trained, and a part of it as trained. Keep one.")
+        raise ParseError(
+            "It is marked as not to be trained, and a part of it as trained. Keep one."
+        )
     content.flags = {of_turn if own is None else own for own in content.flags or {None}}
 
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from core.data.shapes.faults import RowError, brief
+from core.data.shapes.faults import ParseError, brief
 
 _GOOD = ("true", "1", "1.0", "+1", "yes", "good", "desirable", "👍")
 _BAD = ("false", "0", "0.0", "-1", "-1.0", "no", "bad", "undesirable", "👎")
@@ -21,7 +21,7 @@ def as_text(value: Any, what: str) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, dict | list):
-        raise RowError(f"{what} must be text, but is {brief(value)}.")
+        raise ParseError(f"{what} must be text, but is {brief(value)}.")
     return written(value)
 
 

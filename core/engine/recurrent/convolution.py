@@ -14,7 +14,7 @@ from core.engine.tree import PrefixTree
 
 
 @dataclass(frozen=True)
-class Row:
+class FlatTree:
     """The tree as one row, with the `reach` nodes that precede each branch put in front of it."""
 
     reach: int
@@ -33,7 +33,7 @@ class Row:
 
 def convolve(
     stock: Callable,
-    row: Row,
+    row: FlatTree,
     states: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,

@@ -15,7 +15,7 @@ import torch
 from torch.nn.functional import softplus
 
 from core.engine.patching import Patch
-from core.engine.recurrent.convolution import Row, convolve
+from core.engine.recurrent.convolution import FlatTree, convolve
 from core.engine.recurrent.delta_rule import delta_rule_chunk
 from core.engine.recurrent.gated_norm import faster_gated_norm
 from core.engine.recurrent.scan import Scanned, recomputed, scan
@@ -30,7 +30,7 @@ class TreeIndices:
     """A tree, with the indices that its recurrent layers need. Each is made once for all layers."""
 
     def __init__(self, tree: PrefixTree) -> None:
-        self.row = cache(partial(Row.of, tree))
+        self.row = cache(partial(FlatTree.of, tree))
         self.schedule = cache(partial(schedule, tree))
 
 

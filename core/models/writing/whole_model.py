@@ -15,7 +15,7 @@ from core.models import sources
 from core.models.config import load_config, mapped_layout, own_stop_ids, skeleton
 from core.models.families import DENOISER_FILE
 from core.models.loading import fit_head, grow_embedding, is_tied
-from core.models.merging import Merge
+from core.models.merging import MergedWeights
 from core.models.parameter_map import ParameterMap
 from core.models.parts import is_inside, renamed, text_only_renames, towers
 from core.models.quantization import forget_stored_settings, stored_quantization
@@ -43,7 +43,7 @@ class WholeModel:
     ) -> NewValues:
         """`quantization`, `dtype` and `device` are those that the adapter was trained with."""
         config = self._config()
-        merge = Merge(
+        merge = MergedWeights(
             WeightFiles(self.base),
             skeleton(self.base, config, self.head),
             adapter,

@@ -6,7 +6,7 @@ from core.data.example import Row
 from core.data.shapes import REFERENCE_ROLES, names
 from core.data.shapes.detect import RowLayout
 from core.data.shapes.faults import brief
-from core.data.shapes.sample import Sample
+from core.data.shapes.sample import ColumnSample
 from core.data.shapes.suggest import suggest_columns
 from core.errors import TuneryError
 from core.fixes import propose
@@ -21,7 +21,7 @@ def with_prompt_column(data: DataSpec, task: PlanTask, note: Callable[[str], Non
     """Returns the settings with a column such as `text`, or the only column, as the prompt."""
     mapping, rows = mapping_of(data), first_rows(data, task)
     _refuse_one_document(data, rows, task)
-    sample = Sample(rows)
+    sample = ColumnSample(rows)
     is_detected = any(sample.named(names.SYNONYMS[role], []) for role in _DETECTED_ROLES)
     if data.prompt_template or any(map(mapping.get, _DETECTED_ROLES)):
         return data
@@ -40,14 +40,14 @@ def with_prompt_column(data: DataSpec, task: PlanTask, note: Callable[[str], Non
     return data.model_copy(update={"columns": Columns(**mapping)}) if mapping else data
 
 
-def _likely_prompt(sample: Sample, taken: list[str]) -> str | None:
+def _likely_prompt(sample: ColumnSample, taken: list[str]) -> str | None:
     named = sample.named(names.SYNONYMS["text"], taken)
     free = [c for c in sample.columns if c not in taken and not names.is_bookkeeping(c)]
     is_text = len(free) == 1 and sample.mostly(free[0], lambda value: isinstance(value, str))
     return named[0] if named else free[0] if is_text else None
 
 
-def _likely_reference(sample: Sample, prompt: str, data: DataSpec) -> str | None:
+def _likely_reference(sample: ColumnSample, prompt: str, data: DataSpec) -> str | None:
     """Returns a column such as `label`, unless the spec or the detection names the reference."""
     is_named = not mapping_of(data).keys().isdisjoint(REFERENCE_ROLES)
     if is_named or sample.named(names.SYNONYMS["completion"], [prompt]):

@@ -9,7 +9,7 @@ from core.graders import Answer
 from core.spec.formula import work_out
 from tests.support.api_requests import SAMPLE
 from tests.support.chat_api import client_of
-from tests.support.graders import panel
+from tests.support.graders import grader_set
 from tests.support.openai_requests import CHECK, MULTI, NEAR, reinforcement
 from tests.support.tiny import jsonl
 
@@ -140,7 +140,7 @@ def test_a_reinforcement_job_can_be_sent_again_as_it_is_shown(owner, create):
 )
 def test_a_grader_scores_as_openai_describes_it(grader, answer, reward):
     row = {"truth": {"city": "Oslo"}, "why": ["it is"], "n": 7}
-    with panel(*ReinforcementMethod(grader=grader).grader.panel()) as graders:
+    with grader_set(*ReinforcementMethod(grader=grader).grader.tunery_graders()) as graders:
         grades = graders.grade([Answer(completion=answer, columns=row)])
     assert grades.rewards == [pytest.approx(reward)]
 

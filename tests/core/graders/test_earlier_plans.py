@@ -3,7 +3,7 @@
 import pytest
 
 from core.errors import TuneryError
-from tests.support.graders import panel, rewards
+from tests.support.graders import grader_set, rewards
 
 
 @pytest.mark.parametrize(
@@ -19,9 +19,9 @@ from tests.support.graders import panel, rewards
 )
 def test_a_loose_reference_rewards_no_wrong_answer_and_is_reported_once(reference, expected):
     notes = []
-    with panel("numeric", report=notes.append) as graders:
+    with grader_set("numeric", report=notes.append) as graders:
         assert rewards(graders, "18", "3", "apples", reference=reference, line=7) == expected
     [note] = notes
     assert note.level == "warn" and f"'{reference}' on line 7" in note.message
-    with panel("numeric") as graders, pytest.raises(TuneryError, match="no plain number"):
+    with grader_set("numeric") as graders, pytest.raises(TuneryError, match="no plain number"):
         rewards(graders, "18", reference=reference)

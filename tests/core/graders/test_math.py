@@ -2,14 +2,14 @@ import pytest
 
 from core.data.template import RowError
 from core.graders import Answer
-from tests.support.graders import panel, rewards
+from tests.support.graders import grader_set, rewards
 
 
 @pytest.fixture(scope="module")
 def graders():
     """One for all the cases, since its process takes a second to import SymPy."""
     marked = {"type": "math", "timeout_seconds": 1.0}
-    with panel(marked) as started:
+    with grader_set(marked) as started:
         yield started
 
 

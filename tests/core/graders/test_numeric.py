@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from core.data.template import RowError
 from core.graders import Answer
 from core.graders.number_text import final_number
-from tests.support.graders import panel, score
+from tests.support.graders import grader_set, score
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 
@@ -95,7 +95,7 @@ def test_a_part_of_an_expression_is_neither_an_answer_nor_a_reference(text):
         assert final_number(completion) is None, completion
     for reference in [text, *marked]:
         with pytest.raises(RowError, match="no plain number.*`math`"):
-            panel("numeric").check_row(Answer(reference=reference))
+            grader_set("numeric").check_row(Answer(reference=reference))
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_a_part_of_an_expression_is_neither_an_answer_nor_a_reference(text):
 )
 def test_a_reference_is_one_number_as_a_whole_or_ends_in_a_marked_one(reference):
     with pytest.raises(RowError, match="no plain number"):
-        panel("numeric").check_row(Answer(reference=reference))
+        grader_set("numeric").check_row(Answer(reference=reference))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from core.data.template import RowError
 from core.errors import TuneryError
 from core.graders import Answer
-from tests.support.graders import GRADERS, panel, score
+from tests.support.graders import GRADERS, grader_set, score
 
 ROW = {"truth": {"city": "Oslo", "tags": ["a", 7], "note": ""}, "a.b": "dotted", "a": {"b": "deep"}}
 CALL = 'On it. <tool_call>{"name": "find", "arguments": {"city": "Oslo"}}</tool_call>'
@@ -43,7 +43,9 @@ def test_a_template_reads_parts_of_the_row_and_the_answer(grader, completion, ex
 
 
 def test_a_row_that_lacks_a_part_is_named_though_no_answer_is_there_yet():
-    with panel({"type": "exact", "input": "{@json.n}", "reference": "{truth.city}"}) as graders:
+    with grader_set(
+        {"type": "exact", "input": "{@json.n}", "reference": "{truth.city}"}
+    ) as graders:
         graders.check_row(Answer(columns=ROW))
         with pytest.raises(RowError, match="no column 'truth.city'"):
             graders.check_row(Answer(columns={"truth": "Oslo"}))
@@ -84,7 +86,7 @@ def with_formula(formula):
     ],
 )
 def test_a_formula_is_worked_out_from_the_graders_before_it(formula, expected):
-    with panel(*with_formula(formula)) as graders:
+    with grader_set(*with_formula(formula)) as graders:
         grades = graders.grade([Answer(completion="a")])
     assert grades.rewards == [pytest.approx(expected)] and grades.scores["pass"] == [1]
 
@@ -109,5 +111,8 @@ def test_what_is_not_arithmetic_over_earlier_graders_is_refused(formula, words):
 
 @pytest.mark.parametrize("formula", ["pass / miss", "log(miss)", "9^9^9^9", "(miss - 1) ^ 0.5"])
 def test_a_formula_without_a_value_fails_and_never_scores_0(formula):
-    with panel(*with_formula(formula)) as graders, pytest.raises(TuneryError, match="no finite"):
+    with (
+        grader_set(*with_formula(formula)) as graders,
+        pytest.raises(TuneryError, match="no finite"),
+    ):
         graders.grade([Answer(completion="a")])

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from core.errors import TuneryError
-from tests.support.graders import panel, rewards
+from tests.support.graders import grader_set, rewards
 
 REPOSITORY = Path(__file__).parents[3]
 # Each answer is an expression for it to work out, so that one plug-in can misbehave in every way.
@@ -51,7 +51,7 @@ def has_ended(pid):
 
 def test_the_example_plugin_reads_args_and_columns():
     grader = plugin("word_budget", args={"words": 2})
-    with panel(grader, roots=[REPOSITORY / "examples" / "graders"]) as graders:
+    with grader_set(grader, roots=[REPOSITORY / "examples" / "graders"]) as graders:
         assert rewards(graders, "<think>a b c</think>a b", "a b c d", "") == [1, 0.5, 0]
         assert rewards(graders, "a b c d", columns={"words": "3"}) == [0.75]
 
@@ -61,10 +61,10 @@ def test_a_plugin_is_found_by_entry_point_and_a_shared_name_is_refused(root, mon
     (package / "METADATA").write_text("Name: puppets\nVersion: 1.0\n")
     (package / "entry_points.txt").write_text("[tunery.graders]\npuppet = puppet:grade\n")
     monkeypatch.syspath_prepend(root)
-    with panel(plugin()) as graders:
+    with grader_set(plugin()) as graders:
         assert rewards(graders, "0.25", "True", "print('noise') or 2") == [0.25, 1, 2]
     with pytest.raises(TuneryError, match="Several plug-ins .*puppet.py, puppet:grade"):
-        panel(plugin(), roots=[root])
+        grader_set(plugin(), roots=[root])
 
 
 @pytest.mark.parametrize("name", ["pupet", "../puppet", "inner/puppet", "os:getpid", "_helper"])
@@ -73,7 +73,7 @@ def test_only_an_installed_plugin_can_be_named(root, name):
     (root / "inner" / "puppet.py").write_text(PUPPET)
     (root / "_helper.py").write_text(PUPPET)
     with pytest.raises(TuneryError, match=r"No plug-in is called .* Installed: puppet\."):
-        panel(plugin(name), roots=[root])
+        grader_set(plugin(name), roots=[root])
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_plugin_that_cannot_load_is_refused_before_any_answer(root, source, wo
     (root / "_helper.py").write_text(PUPPET)
     (root / "broken.py").write_text(source)
     with pytest.raises(TuneryError, match=words) as caught:
-        panel(plugin("broken", args={"size": 1}), roots=[root])
+        grader_set(plugin("broken", args={"size": 1}), roots=[root])
     assert (caught.value.code, caught.value.param) == ("invalid_grader", "algorithm.graders.0")
 
 
@@ -96,7 +96,7 @@ def test_a_plugin_that_hangs_while_it_loads_is_refused(root, monkeypatch):
     monkeypatch.setattr("core.graders.process.START_SECONDS", 0.5)
     (root / "puppet.py").write_text(PUPPET + "stuck()")
     with pytest.raises(TuneryError, match="too long to load"):
-        panel(plugin(), roots=[root])
+        grader_set(plugin(), roots=[root])
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_a_plugin_that_hangs_while_it_loads_is_refused(root, monkeypatch):
 )
 def test_a_plugin_that_fails_is_named_and_ended(root, deed, words):
     seconds = 1 if deed == "stuck()" else 60
-    with panel("json", plugin(timeout_seconds=seconds), roots=[root]) as graders:
+    with grader_set("json", plugin(timeout_seconds=seconds), roots=[root]) as graders:
         (pid,) = rewards(graders, "os.getpid()")
         with pytest.raises(TuneryError, match=f"'puppet' failed on line 12.*{words}") as caught:
             rewards(graders, deed, line=12)
@@ -125,7 +125,7 @@ def test_a_plugin_that_fails_is_named_and_ended(root, deed, words):
 def test_a_plugin_draws_alike_in_a_new_process_and_leaves_our_random_state(root):
     draws = ["random.random()", "random.random() + 0", "hash('a') % 1000"]
     state = random.getstate()
-    with panel(plugin(), roots=[root]) as graders:
+    with grader_set(plugin(), roots=[root]) as graders:
         first = rewards(graders, *draws)
         with pytest.raises(TuneryError):
             rewards(graders, "os._exit(1)")
@@ -134,9 +134,9 @@ def test_a_plugin_draws_alike_in_a_new_process_and_leaves_our_random_state(root)
     assert random.getstate() == state
 
 
-def test_one_process_serves_until_the_panel_closes(root):
-    with ThreadPoolExecutor(1) as thread:  # which ends before the panel is used
-        graders = thread.submit(panel, plugin(), roots=[root]).result()
+def test_one_process_serves_until_the_grader_set_closes(root):
+    with ThreadPoolExecutor(1) as thread:  # which ends before the grader set is used
+        graders = thread.submit(grader_set, plugin(), roots=[root]).result()
     pid, group = map(int, rewards(graders, "os.getpid()", "os.getpgrp()"))
     assert group == os.getpgrp()
     os.kill(pid, signal.SIGTERM)  # a job that is asked to stop still has its step to finish
@@ -147,7 +147,7 @@ def test_one_process_serves_until_the_panel_closes(root):
 
 def test_time_spent_waiting_for_a_processor_fails_no_pattern():
     before = set(psutil.Process().children())
-    with panel({"type": "regex", "pattern": "a", "timeout_seconds": 0.1}) as graders:
+    with grader_set({"type": "regex", "pattern": "a", "timeout_seconds": 0.1}) as graders:
         (child,) = set(psutil.Process().children()) - before
         child.suspend()
         threading.Timer(0.3, child.resume).start()
@@ -157,7 +157,7 @@ def test_time_spent_waiting_for_a_processor_fails_no_pattern():
 def test_a_stuck_plugin_ends_when_its_caller_is_killed(root):
     code = (
         "from tests.support.graders import *\n"
-        f"graders = panel({plugin()}, roots=[{str(root)!r}])\n"
+        f"graders = grader_set({plugin()}, roots=[{str(root)!r}])\n"
         "rewards(graders, 'stuck()')"
     )
     command = [sys.executable, "-c", code]

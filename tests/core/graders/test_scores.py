@@ -5,7 +5,7 @@ import pytest
 from core.errors import TuneryError
 from core.graders import Answer
 from core.graders.json_text import schema_test
-from tests.support.graders import panel, rewards, score
+from tests.support.graders import grader_set, rewards, score
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ from tests.support.graders import panel, rewards, score
 def test_graders_see_the_answer_without_the_thinking(completion, opened, text, well_formed):
     answer = Answer(completion=completion, opened_thinking=opened, reference="<think>8</think>7")
     assert answer.text == text
-    scores = panel("contains", "think_format").grade([answer]).scores
+    scores = grader_set("contains", "think_format").grade([answer]).scores
     assert scores == {"contains": [text == "7"], "think_format": [well_formed]}
 
 
@@ -98,7 +98,7 @@ def test_length_is_scored(options, row, expected):
     ],
 )
 def test_a_reference_is_filled_from_the_row(reference, columns, completion):
-    graders = panel({"type": "exact", "reference": reference})
+    graders = grader_set({"type": "exact", "reference": reference})
     assert rewards(graders, completion, "other", columns=columns, reference="the reply") == [1, 0]
 
 
@@ -106,7 +106,7 @@ def test_a_pattern_matches_a_column_letter_for_letter():
     whole = {"type": "regex", "pattern": r"\p{Lu}\d{2}\{x\} {price}+", "full_match": True}
     part = {"type": "regex", "pattern": r"\b{reference}\b", "ignore_case": True, "weight": 2}
     completions = ["É12{x} 1.5|a1.5|a", "É12{x} 1x5|a", "a", "É12{x} 1.5|a yes", "eyes"]
-    with panel(whole, part) as graders:
+    with grader_set(whole, part) as graders:
         row = {"columns": {"price": "1.5|a"}, "reference": "YES"}
         assert rewards(graders, *completions, **row) == [1, 0, 0, 2, 0]
 
@@ -133,7 +133,7 @@ def test_json_is_held_to_its_schema():
         "[" * 100_000 + "]" * 100_000: 0,
         json.dumps([{"id": n} for n in range(5_000)]): 1,
     }
-    with panel({"type": "json", "json_schema": schema}) as graders:
+    with grader_set({"type": "json", "json_schema": schema}) as graders:
         assert rewards(graders, *expected) == list(expected.values())
 
 
@@ -152,9 +152,9 @@ def test_a_schema_reads_no_file(tmp_path):
         ({"type": "json", "json_schema": {"title": "a" * 9000, "type": 1}}, "Not a JSON Schema"),
     ],
 )
-def test_what_is_too_dear_to_check_in_the_spec_is_refused_by_the_panel(grader, words):
+def test_what_is_too_dear_to_check_in_the_spec_is_refused_by_the_grader_set(grader, words):
     with pytest.raises(TuneryError, match=words) as caught:
-        panel("exact", grader)
+        grader_set("exact", grader)
     assert (caught.value.code, caught.value.param) == ("invalid_grader", "algorithm.graders.1")
 
 
@@ -166,7 +166,7 @@ def test_what_is_too_dear_to_check_in_the_spec_is_refused_by_the_panel(grader, w
     ],
 )
 def test_a_pattern_that_backtracks_without_end_is_an_error(grader):
-    with panel(grader | {"timeout_seconds": 0.2}) as graders:
+    with grader_set(grader | {"timeout_seconds": 0.2}) as graders:
         assert rewards(graders, '"aa"') == [1]
         with pytest.raises(TuneryError, match="failed on line 4. It ran for over 0.2 s"):
             rewards(graders, f'"{"a" * 99}b"', line=4)
@@ -174,5 +174,5 @@ def test_a_pattern_that_backtracks_without_end_is_an_error(grader):
 
 @pytest.mark.parametrize("unit", ["{", "[", "9", "1,111", r"\boxed{", "\u0301\u0323"])
 def test_a_megabyte_of_nonsense_is_scored(unit):
-    graders = panel("exact", "contains", "numeric", "json", "similarity", "think_format")
+    graders = grader_set("exact", "contains", "numeric", "json", "similarity", "think_format")
     assert rewards(graders, unit * (2**20 // len(unit)), reference="7") == [0]

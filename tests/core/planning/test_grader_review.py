@@ -5,7 +5,7 @@ import pytest
 from core.graders import Answer
 from core.planning.grader_review import GraderReview
 from core.spec.job import JobSpec
-from tests.support.graders import panel, score
+from tests.support.graders import grader_set, score
 
 FORMAT = r"(?s)^<think>.*?</think>\s*<answer>.*?</answer>$"
 COUNTING = [str(number) for number in range(12)]
@@ -16,7 +16,7 @@ def warnings(graders, references=COUNTING, roots=(), **spec):
     job = JobSpec.model_validate(
         {"model": "m", "data": {"train": "f"}, "algorithm": algorithm} | spec
     )
-    with panel(*graders, roots=roots) as started:
+    with grader_set(*graders, roots=roots) as started:
         review = GraderReview(job.objective.graders, started)
         for line, reference in enumerate(references, 1):
             prompt = [{"role": "user", "content": "How many?"}]

@@ -9,7 +9,7 @@ from worker.devices import nvml
 from worker.devices.discovery import find_devices
 from worker.doctor import device_trial
 from worker.doctor.checks import Finding
-from worker.doctor.device_trial import Trial
+from worker.doctor.device_trial import DeviceTrial
 
 SECONDS = device_trial.SECONDS + 30
 
@@ -62,7 +62,7 @@ def judge(
     for gpu, error in zip(gpus, errors, strict=True):
         card = f"{gpu.name} ({gpu.memory_bytes / 2**30:.0f} GiB)"
         if error:
-            is_taken = Trial(error=error).found_device_taken
+            is_taken = DeviceTrial(error=error).found_device_taken
             fix = "Free it: nvidia-smi shows what holds it." if is_taken else reinstall
             yield Finding("fail", f"torch cannot train on {card}: {error}.", fix)
         elif gpu.fast_bfloat16:
@@ -72,7 +72,7 @@ def judge(
             yield Finding("warn", f"{card} trains, but has no bfloat16.", fix)
 
 
-def _warnings(gpu: Device, trial: Trial) -> Iterator[Finding]:
+def _warnings(gpu: Device, trial: DeviceTrial) -> Iterator[Finding]:
     for warning in trial.warnings:
         fix = "Jobs still run, more slowly. docs/guides/gpu.md lists what a box needs."
         yield Finding("warn", f"On {gpu.name}: {warning}", fix)

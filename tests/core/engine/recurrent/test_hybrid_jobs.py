@@ -49,7 +49,7 @@ def test_a_job_that_was_planned_on_the_stock_path_resumes_on_it(rig, published, 
     """Earlier releases stored `fast_path: false` in the plan of every hybrid model."""
     run = rig.prepare(published("lfm2.5"))
     run.plan.spec.training.fast_path = False
-    monkeypatch.delattr(convolution.Row, "of")
+    monkeypatch.delattr(convolution.FlatTree, "of")
     resumed = run.train(stop_after=2).resumed().train()
     assert len(resumed.metrics) == 2 and not notices(run) + notices(resumed)
 
@@ -57,9 +57,11 @@ def test_a_job_that_was_planned_on_the_stock_path_resumes_on_it(rig, published, 
 def leak_through_the_convolution(monkeypatch):
     def as_one_sequence(tree, reach, device):
         slots = torch.arange(len(tree) + reach)
-        return convolution.Row(reach, (slots - reach).clamp(min=0), slots[:reach], slots[reach:])
+        return convolution.FlatTree(
+            reach, (slots - reach).clamp(min=0), slots[:reach], slots[reach:]
+        )
 
-    monkeypatch.setattr(convolution.Row, "of", as_one_sequence)
+    monkeypatch.setattr(convolution.FlatTree, "of", as_one_sequence)
 
 
 def leak_through_the_state(monkeypatch):

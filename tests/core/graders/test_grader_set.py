@@ -8,7 +8,7 @@ from core.errors import TuneryError
 from core.graders import Answer, try_graders
 from core.protocol.tasks import Access
 from core.spec.grader_trial import GraderTrial
-from tests.support.graders import panel, rewards
+from tests.support.graders import grader_set, rewards
 
 JUDGE = {"type": "reward_model", "model": "job-1", "name": "judge"}
 
@@ -18,7 +18,7 @@ def test_the_reward_is_the_weighted_sum():
         assert (grader.model, len(answers)) == ("job-1", 2)
         return [len(answer.text) for answer in answers]
 
-    graders = panel("exact", {"type": "exact", "weight": -3}, JUDGE, model=by_length)
+    graders = grader_set("exact", {"type": "exact", "weight": -3}, JUDGE, model=by_length)
     grades = graders.grade([Answer(completion=text, reference="yes") for text in ("yes", "no")])
     assert graders.labels == ["exact", "exact_2", "judge"]
     assert grades.scores == {"exact": [1, 0], "exact_2": [1, 0], "judge": [3, 2]}
@@ -46,7 +46,7 @@ def column(name):
     ],
 )
 def test_a_row_that_a_grader_cannot_use_is_named_in_the_plan_and_in_the_job(grader, row, words):
-    with panel("json", grader) as graders:
+    with grader_set("json", grader) as graders:
         with pytest.raises(RowError, match=f"'{graders.labels[1]}' cannot use it.*{words}"):
             graders.check_row(Answer(**row))
         with pytest.raises(TuneryError, match=f"failed on line 9.*{words}") as caught:
@@ -55,7 +55,7 @@ def test_a_row_that_a_grader_cannot_use_is_named_in_the_plan_and_in_the_job(grad
 
 
 def test_a_row_is_checked_without_a_completion_or_a_model():
-    graders = panel("numeric", {"type": "length", "max": 5}, JUDGE, model=None)
+    graders = grader_set("numeric", {"type": "length", "max": 5}, JUDGE, model=None)
     assert graders.check_row(Answer(reference="#### 4")) is None
 
 
@@ -69,7 +69,7 @@ def test_a_row_is_checked_without_a_completion_or_a_model():
     ],
 )
 def test_a_reward_model_that_fails_is_named(model, words):
-    graders = panel(JUDGE | {"weight": 10}, model=model, param="evaluation.graders")
+    graders = grader_set(JUDGE | {"weight": 10}, model=model, param="evaluation.graders")
     with pytest.raises(TuneryError, match=words) as caught:
         graders.grade([Answer(line=1), Answer(line=2)])
     assert (caught.value.code, caught.value.param) == ("grader_failed", "evaluation.graders.0")
@@ -80,7 +80,7 @@ def test_a_lack_of_memory_is_not_blamed_on_the_grader():
         raise RuntimeError("CUDA out of memory")
 
     with pytest.raises(RuntimeError, match="out of memory"):
-        rewards(panel(JUDGE, model=model), "a")
+        rewards(grader_set(JUDGE, model=model), "a")
 
 
 @pytest.mark.parametrize("prompt", ["2+2?", [{"role": "user", "content": "2+2?"}]])
