@@ -35,7 +35,8 @@ from core.workspace.job import Job
 from core.workspace.loading import fits_unquantized
 
 _TRAINING_STATE = ["*.pt", "*.pth", "trainer_state.json", "best.json"]
-# The snippet does what `keep_trainable_layout` does. The repacked kernel also refuses some widths.
+# These lines of the snippet do what `keep_trainable_layout` does. The repacked kernel also refuses
+# some layer widths.
 _WITHOUT_REPACKING = [
     "for layer in base.modules():  # or some CPUs would round each 4-bit product to 16 bits",
     "    layer.support_avx512bf16_for_cpu = False",

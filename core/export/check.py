@@ -1,4 +1,4 @@
-"""Compares a reloaded export with the trained model. Every format's check is built from these."""
+"""Compares a reloaded export with the trained model. Every format's check uses these functions."""
 
 from itertools import chain
 from typing import Any
@@ -21,7 +21,11 @@ FLOOR = 1e-9
 def compare(
     name: Export, log_probs: torch.Tensor, device: str, start: Evidence, trained: Evidence
 ) -> ExportCheck:
-    """Judges an export by its log-probabilities on `trained.probe`, whichever program ran it."""
+    """Checks an export by its log-probabilities on `trained.probe`, whichever program ran it.
+
+    Its KL from the trained model must stay within a small share of the starting model's, plus an
+    allowance for rounding. Raises if it does not.
+    """
     kl_export = mean_kl(trained.log_probs, log_probs)
     kl_start = mean_kl(trained.log_probs, start.log_probs)
     threshold = SHARE_OF_START * kl_start + TIMES_ROUNDING * trained.kl_rounding + FLOOR

@@ -13,7 +13,7 @@ from core.workspace.job import Job
 
 @dataclass(frozen=True)
 class ModelSizes:
-    """What the plan knows of the size of a job's result."""
+    """What the plan knows about the size of a job's result."""
 
     shape: Shape
     parameters: int  # of the whole model, with a head that training has untied

@@ -29,7 +29,7 @@ def layout_faults(base: ModelSource, export: ModelSource, plan: Plan) -> Iterato
         if not (folder / path.name).is_file():
             yield f"lacks the base's {path.name}"
     config = load_config(base, {})
-    if not mapped_layout(base):  # such a base becomes one of transformers' own classes
+    if not mapped_layout(base):  # such a base is exported as a transformers class
         yield from _config_faults(base, folder, plan)
     if head == "score" and not has_score_head(config):
         return  # the new head replaces the tensors of the old ones
@@ -53,7 +53,8 @@ def _config_faults(base: ModelSource, folder: Path, plan: Plan) -> Iterator[str]
     before = dict(_flattened(read_json(sources.small_files(base) / "config.json")))
     after = dict(_flattened(read_json(folder / "config.json")))
     free = _FREE | _OF_HEAD[plan.start.head] | {"quantization_config"}
-    # An override may need another spelling, and loading the export has shown that it holds.
+    # A config override may be written under another key, and loading the export has already shown
+    # that it applies. So with overrides, only the model's class is compared.
     paths = [("architectures",), ("model_type",)] if plan.start.config_overrides else before
     for path in paths:
         is_free = not free.isdisjoint(path) or "vocab_size" in path[-1]

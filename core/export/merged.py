@@ -33,7 +33,10 @@ def write(job: Job, weights: Path, folder: Path) -> None:
 
 
 def check(job: Job, folder: Path, start: Evidence, trained: Evidence) -> ExportCheck:
-    """Checks the files against the base's, and the model on the GPU, the CPU or from the disk."""
+    """Checks the files against the base's, and the outputs against the trained model's.
+
+    The model runs on the GPU if it fits, else on the CPU, and else layer by layer from the disk.
+    """
     plan = job.plan
     export = job.own(folder)
     for fault in layout_faults(job.base, export, plan):

@@ -1,4 +1,4 @@
-"""A model without its weights: config, tokenizer, stop tokens and the shape of its modules."""
+"""Loads a model without its weights: config, tokenizer, stop tokens and its modules' shapes."""
 
 import copy
 import json
@@ -23,7 +23,7 @@ from core.models.layouts import CheckpointLayout, published_in
 from core.models.sources import small_files
 from core.spec.plan import Head, ModelSource
 
-# These choose code to run, or are set by other fields of the spec.
+# A spec may not override these: they choose code to run, or other fields of the spec set them.
 _FIXED = {"architectures", "auto_map", "dtype", "model_type", "quantization_config", "vocab_size"}
 _FIXED |= {"diffusion_family", "is_causal", "mask_token_id"}
 IS_DIFFUSION = (
@@ -62,7 +62,7 @@ def _published_config(source: ModelSource) -> PreTrainedConfig:
         if published and not published.obstacle:
             return published.native_config()
         config = AutoConfig.from_pretrained(folder, trust_remote_code=source.remote_code)
-        config.get_text_config()  # it raises where there are several, as in MusicGen
+        config.get_text_config()  # raises if there are several text configs, as in MusicGen
     except Exception as error:
         cause = ValueError(f"it lacks {error}") if isinstance(error, KeyError) else error
         raise _unloadable(source, "config", cause) from error
@@ -72,7 +72,7 @@ def _published_config(source: ModelSource) -> PreTrainedConfig:
 
 
 def mapped_layout(source: ModelSource) -> CheckpointLayout | None:
-    """The foreign layout that the source's files are in, if a native class reads them."""
+    """Returns the source's checkpoint layout, if it has one that a transformers class can run."""
     published = published_in(small_files(source))
     return published.layout if published and not published.obstacle else None
 
@@ -101,7 +101,10 @@ def context_length(config: PreTrainedConfig) -> int | None:
 
 
 def sdpa_is_exact(model: PreTrainedModel) -> bool:
-    """SDPA has no soft-capping, and transformers drops the cap without a word."""
+    """Whether SDPA computes this model's attention exactly.
+
+    SDPA has no soft-capping, and transformers silently drops the cap.
+    """
     capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
     parts = (model, model.get_decoder())  # a wrapper and its language model may differ
     return all(getattr(part, "_supports_sdpa", True) for part in parts) and not capped
@@ -128,7 +131,10 @@ def load_tokenizer(source: ModelSource) -> PreTrainedTokenizerBase:
 
 
 def own_stop_ids(sources: list[ModelSource], config: PreTrainedConfig) -> list[int]:
-    """The ids on which the model stops as it stands: by the first source that says."""
+    """Returns the model's own stop token ids, from the first source that has any.
+
+    If no source's generation config names them, they come from `config`.
+    """
     stops = getattr(config.get_text_config(), "eos_token_id", None)
     for source in reversed(sources):
         path = small_files(source) / "generation_config.json"
@@ -141,7 +147,7 @@ def own_stop_ids(sources: list[ModelSource], config: PreTrainedConfig) -> list[i
 
 
 def skeleton(source: ModelSource, config: PreTrainedConfig, head: Head) -> PreTrainedModel:
-    """The model on the meta device: every module and shape, and no memory."""
+    """Builds the model on the meta device, with every module and shape but no memory."""
     if problem := _unfit_for(head, source, config):
         built_for = "".join(config.architectures or []) or config.model_type
         raise TuneryError(
@@ -205,6 +211,7 @@ def _unfit_for(head: Head, source: ModelSource, config: PreTrainedConfig) -> str
 
 
 def check_same_weights(published: PreTrainedModel, overridden: PreTrainedModel) -> None:
+    """Raises if config overrides have added, removed or resized any of the model's weights."""
     shapes = [
         {name: tuple(weight.shape) for name, weight in model.named_parameters()}
         for model in (published, overridden)

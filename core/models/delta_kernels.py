@@ -42,12 +42,12 @@ def model_files(model: torch.nn.Module) -> list[dict[str, Any]]:
 
 
 def uses_fla(function: Callable) -> bool:
-    """Returns whether one of transformers' delta rule functions runs the package on a GPU."""
+    """Whether this delta rule function of transformers runs flash-linear-attention on a GPU."""
     return isinstance(function, torch.nn.Module) and _import_problem() is None
 
 
 def _in_torch(function: Any) -> Callable:
-    """Takes transformers' own function out of the module and the dispatcher that wrap it."""
+    """Returns transformers' plain torch function from inside its kernel-dispatching wrappers."""
     if not isinstance(function, torch.nn.Module):
         return function
     return inspect.unwrap(inspect.getclosurevars(type(function).forward).nonlocals["func"])
@@ -57,7 +57,7 @@ def _in_torch(function: Any) -> Callable:
 def _import_problem() -> str | None:
     try:
         importlib.import_module("fla.ops.gated_delta_rule")
-    except Exception as error:  # transformers also passes over any failure
+    except Exception as error:  # transformers ignores any failure too
         if isinstance(error, ModuleNotFoundError) and error.name == "fla":
             return "flash-linear-attention is not installed. Run `make install` on the worker's box"
         return _failure("import", error)

@@ -20,7 +20,7 @@ MASK_SETTING = "algorithm.mask_token"
 
 
 class DiffusionModel:
-    """A model as masked diffusion sees it.
+    """Resolves a model's settings for masked diffusion.
 
     The given settings come first, then those of an earlier diffusion job, then the family's.
     """
@@ -113,7 +113,10 @@ def _earlier(start: Start, parent: Parent | PendingParent | None) -> Denoiser | 
 
 
 def _check_can_read_both_ways(model: PreTrainedModel) -> None:
-    """Refuses a model whose layers ignore `is_causal`. Only transformers' shared masks obey it."""
+    """Raises if the model cannot attend in both directions.
+
+    Only layers that use transformers' shared mask functions obey `is_causal`.
+    """
     decoder = model.get_decoder()
     parts = list((decoder if isinstance(decoder, PreTrainedModel) else model).modules())
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or [])

@@ -28,13 +28,14 @@ _AS_BERT = {"bos_token": "cls_token", "eos_token": "sep_token"}
 FAMILIES = {
     family.name: family
     for family in (
-        # LLaDA's own template opens another reply after every conversation.
+        # LLaDA's own template opens another assistant turn after every conversation.
         Family("llada", "<|mdm_mask|>", "<|eot_id|>", "llada", shift_logits=False),
         Family("llada-moe", "<|mask|>", "<|role_end|>", None, shift_logits=False),
         Family("dream", "<|mask|>", "<|im_end|>", None, shift_logits=True, mask_id=151666),
         Family("rnd1", "<|mask|>", None, None, shift_logits=True, mask_id=151669),
         Family("encoder", None, None, None, shift_logits=False, fallbacks=_AS_BERT),
-        # Shifted, it starts from what it knows: each position predicts the next.
+        # With shifted logits, a causal model keeps what it knows: each position predicts the next
+        # token.
         Family("causal", "<|mask|>", None, None, shift_logits=True, fallbacks={}),
         Family("unknown", None, None, None, shift_logits=None),
     )
@@ -42,7 +43,7 @@ FAMILIES = {
 
 
 def family_of(config: PreTrainedConfig) -> Family:
-    """Of a config as it is published, before `read_both_ways`."""
+    """Returns the family of a config as published. Call it before `read_both_ways`."""
     if (named := getattr(config, "diffusion_family", None)) in FAMILIES:
         return FAMILIES[named]
     if is_encoder(config):
@@ -51,6 +52,7 @@ def family_of(config: PreTrainedConfig) -> Family:
 
 
 def is_native(config: PreTrainedConfig) -> bool:
+    """Whether the config's class is part of transformers, and not remote code."""
     return type(config).__module__.startswith("transformers.")
 
 
@@ -68,6 +70,7 @@ def reads_both_ways(config: PreTrainedConfig) -> bool:
 
 
 def read_both_ways(config: PreTrainedConfig) -> None:
+    """Changes a decoder's config so that its attention is bidirectional."""
     if not is_encoder(config):
         for part in (config, config.get_text_config()):
             part.is_causal, part.use_cache = False, False

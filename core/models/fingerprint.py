@@ -13,7 +13,8 @@ from core.folders import sha256_of
 
 log = logging.getLogger(__name__)
 SMALLEST_CACHED_BYTES = 8 * 2**20
-# A file's times are coarse, so one that was just written could change again and keep them.
+# File times are coarse, so a file that was just written could change again with the same times. Its
+# checksum is not cached until it is this old.
 SETTLED_SECONDS = 2
 _FILES_AT_ONCE = 4
 _SAMPLED_LENGTH, _SAMPLED_BYTES = 40, 2**20
@@ -46,7 +47,7 @@ def _sampled_fingerprint(files: list[Path]) -> str:
 
 
 def _checksum(path: Path) -> str:
-    """Returns the file's SHA-256. A large file is read once, whichever process asks."""
+    """Returns the file's SHA-256. That of a large file is cached on disk for all processes."""
     stat = path.stat()
     if stat.st_size < SMALLEST_CACHED_BYTES:
         return sha256_of(path)

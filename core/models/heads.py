@@ -1,4 +1,4 @@
-"""What a model can give: next tokens, one score for a sequence, or the tokens under masks."""
+"""A model's output head: it predicts next tokens, one score for a sequence, or masked tokens."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def model_class(head: Head, config: PreTrainedConfig) -> Any:
         return AutoModelForSequenceClassification
     if head == "masks" and is_encoder(config):
         return AutoModelForMaskedLM
-    if head == "masks" and not is_native(config):  # such code is registered under any of these
+    if head == "masks" and not is_native(config):  # remote code may use any of these
         for loader in (AutoModelForMaskedLM, AutoModelForCausalLM, AutoModel):
             if loader.__name__ in getattr(config, "auto_map", {}):
                 return loader
@@ -48,7 +48,7 @@ def is_multimodal(config: PreTrainedConfig) -> bool:
 
 
 def unwrapped(model: Any) -> Any:
-    """The transformers model itself, under peft's wrapper if it has one."""
+    """Returns the transformers model itself, without peft's wrapper if it has one."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
@@ -68,13 +68,16 @@ def has_score_head(config: PreTrainedConfig) -> bool:
 
 
 def unquantized_modules(model: PreTrainedModel) -> list[str]:
-    """An output head that is not known by a usual name."""
+    """Returns the output heads to leave unquantised that transformers does not know by name."""
     head = model.get_output_embeddings() if is_encoder(model.config) else None
     return score_modules(model) or [name for name, part in model.named_modules() if part is head]
 
 
 def score_modules(model: PreTrainedModel) -> list[str]:
-    """All that lies between the backbone's output and the score. It trains whole, unquantised."""
+    """Returns the modules between a reward model's backbone and its score.
+
+    They are trained in full and never quantised.
+    """
     if head_of(model) != "score":
         return []
     outside = [

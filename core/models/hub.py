@@ -14,7 +14,8 @@ from huggingface_hub.utils import filter_repo_objects, tqdm
 from core.errors import TuneryError, explain
 from core.protocol.tasks import Note, Reporter
 
-# The seconds between tries. Someone is waiting for a plan, but a queued job can sit out an outage.
+# The seconds between tries. A user waits for a plan, so it gives up early, while a queued job can
+# wait for an outage to end.
 SHORT_WAITS = (1, 2, 4)
 LONG_WAITS = (2, 4, 8, 16, 32, 60, 60, 60, 60)
 PROGRESS_SECONDS = 10
@@ -54,7 +55,7 @@ def missing_files(name: str, snapshot: Path, files: Files) -> dict[str, int] | N
 
 
 def download_if_reachable(name: str, revision: str | None, files: Files) -> Path | None:
-    """Tries once, for a caller that can use the cache instead. Returns None if that failed."""
+    """Tries to download once, and returns None on failure. It is for callers that have a cache."""
     try:
         # A download retries for half a minute by itself, so first see whether the hub answers.
         HfApi().repo_info(name, revision=revision, timeout=_ANSWER_SECONDS)
@@ -76,7 +77,7 @@ def download(
     param: str = "model",
     report: Reporter | None = None,
 ) -> Path:
-    """Downloads the files, and tries again after each of `waits` while the fault may pass."""
+    """Downloads the files. After a transient error it retries, once for each of `waits`."""
     for wait in (*waits, None):
         try:
             folder = _snapshot(name, revision, files, report)
@@ -159,7 +160,7 @@ def _is_transient(error: Exception) -> bool:
 
 
 def _is_local(error: BaseException) -> bool:
-    """Whether the cache's disk is at fault. The error of a system call on a file has its name."""
+    """Whether the error comes from the cache's disk. A failed file operation has a file name."""
     is_of_file = isinstance(error, OSError) and error.filename is not None
     return is_of_file or explain(error).code == "disk_full"
 

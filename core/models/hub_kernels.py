@@ -7,8 +7,8 @@ from typing import Any
 from transformers.utils.import_utils import is_env_variable_true
 
 # On a CPU with bfloat16 instructions, importing bitsandbytes asks the hub for this kernel, with no
-# time limit, so a hub that does not answer would hang every job. `keep_trainable_layout` sees to
-# it that the kernel is never called.
+# time limit, so a hub that does not answer would hang every job. `keep_trainable_layout` ensures
+# that the kernel is never called.
 UNUSED_KERNEL = "kernels-community/quantization-bitsandbytes"
 
 with suppress(ImportError):  # without it, nothing is fetched
@@ -26,7 +26,7 @@ with suppress(ImportError):  # without it, nothing is fetched
 
     kernels.get_kernel = _get_other_kernel
 
-# The first would advise trusting remote code for that kernel. The second says, for every layer of
-# every pass, that int8 takes its input in float16.
+# Silence two loggers. The first advises trusting remote code for that kernel. The second says, for
+# every layer of every pass, that int8 takes its input in float16.
 for _name in ("backends.cpu.ops", "autograd._functions"):
     logging.getLogger(f"bitsandbytes.{_name}").setLevel(logging.ERROR)

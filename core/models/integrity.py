@@ -1,6 +1,6 @@
-"""Refusing an adapter whose files are missing or damaged, or that was made for another base.
+"""Refuses an adapter whose files are missing or damaged, or that was made for another base.
 
-Its shapes can all be right, and the model that it gives still be nonsense.
+Such an adapter may have all the right shapes and still give a model that writes nonsense.
 """
 
 from pathlib import Path
@@ -15,20 +15,26 @@ _WEIGHTS = "adapter_model.safetensors"
 
 
 def check_still_there(folder: Path, name: str) -> None:
-    """For the weights of a job or a checkpoint."""
+    """Raises if the folder of a job's or a checkpoint's weights no longer holds them."""
     if not is_adapter(folder) and not (folder / "config.json").is_file():
         raise _damaged(f"The adapter or model of {name} is missing from {folder}")
 
 
 def check_not_half_an_adapter(folder: Path) -> None:
-    """Beside a whole model's files, it would otherwise be passed over for that model."""
+    """Raises if the folder has an adapter's weights but not its config.
+
+    If it also holds a whole model, that would be loaded and the adapter silently ignored.
+    """
     has_weights = (folder / _WEIGHTS).is_file() or (folder / "adapter_model.bin").is_file()
     if has_weights and not is_adapter(folder):
         raise _damaged(f"The adapter in {folder} lacks its {ADAPTER_CONFIG}")
 
 
 def check_adapter_files(folder: Path) -> None:
-    """An adapter that Tunery wrote has a manifest, also once it has been downloaded."""
+    """Checks an adapter's weights against its manifest.
+
+    Every adapter that Tunery wrote has a manifest, even after it has been downloaded.
+    """
     try:
         expected = read_manifest(folder).files[_WEIGHTS]
     except (OSError, ValueError, KeyError):

@@ -1,4 +1,4 @@
-"""The checkpoints of LLaDA, LLaDA-MoE, Dream and RND1, read as transformers' own classes.
+"""Reads checkpoints of LLaDA, LLaDA-MoE, Dream and RND1 with transformers' own classes.
 
 Each is a Llama, Qwen2 or Qwen3-MoE without the causal mask, under other names. Their own code was
 written for transformers 4, and does not run under 5.
@@ -18,10 +18,10 @@ Fields = dict[str, Any]
 @dataclass(frozen=True)
 class CheckpointLayout:
     family: str
-    native: str  # the model type that computes the same
+    native: str  # the transformers model type that computes the same
     defaults: Fields  # what its own code takes for a field that is left out
     translate: Callable[[Fields], Fields]
-    needs: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # the values that map
+    needs: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # the values supported
     renames: dict[str, str] = field(default_factory=dict)  # of weights, as patterns
     tokenizer_type: str | None = None  # where its tokenizer has code of its own
 
@@ -33,7 +33,7 @@ class Published:
 
     @property
     def obstacle(self) -> str | None:
-        """Why the native class would compute something else."""
+        """Why the transformers class cannot replace the model's own code, or None if it can."""
         for name, allowed in self.layout.needs.items():
             if (value := self.fields.get(name)) not in allowed:
                 return (
@@ -56,6 +56,7 @@ class Published:
 
 
 def published_in(folder: Path) -> Published | None:
+    """Returns the folder's config with its layout, or None if it has none of these layouts."""
     try:
         fields = json.loads((folder / "config.json").read_bytes())
         model_type = fields["model_type"].lower()

@@ -1,4 +1,4 @@
-"""Loading a base model's weights, whole or not at all."""
+"""Loads a base model's weights, and fails if any is missing or does not fit."""
 
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ from core.models.weight_files import WeightFiles, needs_dequantizing
 from core.spec.plan import Head, ModelSource
 from core.spec.weights import Attention, Dtype, EightBit, FourBit
 
-SPREAD = "balanced"  # over every visible card
+SPREAD = "balanced"  # the device map that spreads layers over every visible GPU
 
 
 def load_base(
@@ -42,10 +42,11 @@ def load_base(
     pad_id: int | None = None,
     offload_to: Path | None = None,
 ) -> PreTrainedModel:
-    """Loads the class that the checkpoint names. `device` is one, or SPREAD.
+    """Loads a base model as the class that its checkpoint names.
 
-    With a `score` head, `pad_id` marks where a sequence ends. With `offload_to`, each layer stays
-    on the disk until it runs, and that folder takes those that transformers has to convert.
+    `device` is one device, or SPREAD. With a `score` head, `pad_id` marks where a sequence ends.
+    With `offload_to`, each layer stays on the disk until it runs, and layers that transformers has
+    to convert are written to that folder.
     """
     config = load_config(source, config_overrides or {})
     outline = skeleton(source, config, head)
@@ -69,7 +70,7 @@ def load_base(
     if mapped_layout(source) and (extra := sorted(loaded["unexpected_keys"])):
         raise _damaged(source, f"hold {len(extra)} tensors that have no place, as {extra[0]}")
     if mapped_layout(source):
-        model._weight_conversions = None  # or `save_pretrained` would go back to the foreign names
+        model._weight_conversions = None  # or `save_pretrained` would restore the original names
     if head == "masks":
         drop_causal_flags(model)
     if head == "tokens":
@@ -95,7 +96,7 @@ def _read_weights(
     head: Head,
     options: dict[str, Any],
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
-    """Returns the model, and transformers' account of the tensors that it could not place."""
+    """Returns the model, and transformers' list of missing, unexpected and mismatched tensors."""
     loader, layout = model_class(head, config), mapped_layout(source)
     folder: Path | None = with_weights(source)
     try:
@@ -121,11 +122,11 @@ def _read_weights(
 def _point_at_backbone(model: PreTrainedModel) -> None:
     """Makes `base_model` the part below the output head, which the loss and the fast path call.
 
-    For a few classes, such as Llama 4's, it is a model that has the head in it.
+    In a few classes, such as Llama 4's, `base_model` includes the head.
     """
     if model.get_output_embeddings() in set(model.base_model.modules()):
         embedding = name_of(model, model.get_input_embeddings())
-        # Not as a submodule, or each of its tensors would have two names.
+        # Set through `vars`: as a submodule, each of its tensors would have two names.
         vars(model)["text_backbone"] = model.get_submodule(embedding.rpartition(".")[0])
         model.base_model_prefix = "text_backbone"
 
@@ -148,7 +149,10 @@ def fit_head(config: PreTrainedConfig, head: Head, pad_id: int | None) -> None:
 
 
 def _attention_of_parts(config: PreTrainedConfig, attention: Attention) -> Any:
-    """A tower never runs, and may lack the kernel that the language model uses."""
+    """Returns the attention setting for `from_pretrained`, with "eager" for any tower.
+
+    A vision or audio tower never runs, and may lack the kernel that the language model uses.
+    """
     text = config.get_text_config()
     parts = {name: getattr(config, name, None) for name in config.sub_configs}
     if not any(part is text for part in parts.values()):
@@ -157,7 +161,11 @@ def _attention_of_parts(config: PreTrainedConfig, attention: Attention) -> Any:
 
 
 def _random_modules(source: ModelSource, loaded: dict[str, Any], new: list[str]) -> list[str]:
-    """transformers fills what it cannot load with random numbers, and only logs it."""
+    """Returns those of the `new` head modules that were not loaded, and so are random.
+
+    Raises if any other tensor was not loaded: transformers fills it with random numbers, and only
+    logs that.
+    """
     unloaded = {*loaded["missing_keys"], *(entry[0] for entry in loaded["mismatched_keys"])}
     if random := sorted(name for name in unloaded if not is_inside(name, new)):
         raise _damaged(source, f"lack {len(random)} tensors that its config needs, as {random[0]}")
@@ -183,7 +191,11 @@ def is_tied(model: PreTrainedModel) -> bool:
 
 @torch.no_grad()
 def grow_embedding(model: PreTrainedModel, rows: int) -> None:
-    """New rows start at the mean of the old: no new token is likely, and every load agrees."""
+    """Grows the embedding and the head to `rows` rows.
+
+    New rows start at the mean of the old ones, so that no new token is likely and every load gives
+    the same values.
+    """
     old = embedding_rows(model)
     if rows <= old:
         return

@@ -1,4 +1,4 @@
-"""Stored LoRA adapters: reading their settings, and loading them whole or not at all."""
+"""Reads a stored LoRA adapter's settings, and loads it only if every tensor fits."""
 
 import json
 from pathlib import Path
@@ -44,7 +44,10 @@ def adapter_settings(folder: Path) -> dict[str, Any]:
 
 
 def adapter_head(folder: Path, base: ModelSource | None = None) -> Head:
-    """An adapter made elsewhere does not say that it fills masks, but its base may."""
+    """Returns the head that an adapter was trained with.
+
+    An adapter made elsewhere does not record that it is for diffusion, so its base is checked too.
+    """
     if adapter_settings(folder).get("task_type") == PEFT_TASKS["score"]:
         return "score"
     is_diffusion = (folder / DENOISER_FILE).is_file()
@@ -59,12 +62,15 @@ def _stored_config(folder: Path) -> LoraConfig:
 
 
 def has_plain_start(folder: Path) -> bool:
-    """Whether loading leaves the base's weights alone. PiSSA and OLoRA subtract their start."""
+    """Whether loading the adapter leaves the base's weights unchanged.
+
+    PiSSA and OLoRA subtract their initial update from them.
+    """
     return adapter_settings(folder).get("init_lora_weights", True) in (True, False, "gaussian")
 
 
 def stored_lora(folder: Path) -> LoraSpec:
-    """An adapter's settings as a spec would give them."""
+    """Returns an adapter's settings as a spec would give them."""
     config = _stored_config(folder)
     targets = config.target_modules or config.target_parameters
     try:
@@ -114,10 +120,10 @@ def load_adapter(model: PreTrainedModel, folder: Path, *, trainable: bool) -> Pe
 
 
 def outline_adapter(model: PreTrainedModel, folder: Path) -> PeftModel:
-    """Wrap a skeleton as the adapter would, and check that it fits, from its file's header."""
+    """Puts the adapter's modules on a skeleton, and checks that it fits. Reads no weights."""
     config, shapes, _ = fitted_config(model, folder)
     _grow_for_adapter(model, folder, shapes)
-    config.init_lora_weights, config.inference_mode = True, False  # the others need weights
+    config.init_lora_weights, config.inference_mode = True, False  # other inits need weights
     try:
         with torch.device("meta"):
             wrapped = get_peft_model(model, config)
@@ -184,7 +190,9 @@ def _grow_for_adapter(
 
 
 def _check_fit(model: PeftModel, stored: dict[str, tuple[int, ...]]) -> None:
-    """peft only warns of a missing tensor, and says nothing of one left over."""
+    """Raises unless the stored tensors are exactly those that the model expects. peft only warns of
+    a missing tensor, and ignores an extra one.
+    """
     tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
     for name, tensor in tensors.items():
         if name not in stored:

@@ -38,7 +38,10 @@ class MergedWeights:
         dtype: Dtype,
         device: str,
     ) -> None:
-        """`skeleton` is used up. `dtype` and `device` are those that training quantised in."""
+        """Prepares the merge, which changes `skeleton` in place.
+
+        `dtype` and `device` are those in which training quantised the base.
+        """
         self._base, self._model = ParameterMap(files, skeleton), skeleton
         self._quantization, self._dtype, self._device = quantization, getattr(torch, dtype), device
         self._quantized = set(quantized_parameters(skeleton, quantization) if quantization else [])
@@ -116,7 +119,10 @@ def _is_placeholder(tensor: torch.Tensor) -> bool:
 
 
 def _take_out_waiting_layers(model: PreTrainedModel) -> dict[str, Any]:
-    """Unwraps the LoRA layers whose matrices are not loaded. Returns them by those names."""
+    """Unwraps the LoRA layers whose base matrices are still placeholders.
+
+    Returns them by the name of that matrix, to be merged when it is asked for.
+    """
     layers = {}
     for path, layer in reversed(list(model.named_modules())):  # experts' wrappers are nested
         own_name = getattr(layer, "parameter_name", "weight")
@@ -129,7 +135,7 @@ def _take_out_waiting_layers(model: PreTrainedModel) -> dict[str, Any]:
 
 
 def _untie_for_adapter(model: PreTrainedModel) -> None:
-    """An update to one of two tied matrices must not reach the other."""
+    """Unties the embedding and the head if either is adapted, so one's update spares the other."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if head is not None and any(isinstance(end, BaseTunerLayer) for end in (embedding, head)):
         head = head.get_base_layer() if isinstance(head, BaseTunerLayer) else head

@@ -67,13 +67,18 @@ def _last(name: str, parts: int = 1) -> str:
 
 
 def names_expert(parameter: str, name: str) -> bool:
-    """Whether a spec's name means these stacked experts. Either half names a fused gate and up."""
+    """Whether a name from the spec refers to this parameter of stacked experts.
+
+    `gate_proj` and `up_proj` each refer to a fused `gate_up_proj`.
+    """
     module, _, last = parameter.rpartition(".")
     return any(is_named(f"{module}.{part}", name) for part in (last, *_FUSED.get(last, ())))
 
 
 def check_names(model: PreTrainedModel, names: list[str], kinds: set[Kind], param: str) -> None:
-    """Every name must match. peft and bitsandbytes are content if any one does."""
+    """Raises unless every name matches a module of one of these kinds. peft and bitsandbytes are
+    satisfied if any one name matches.
+    """
     modules = weighted_modules(model)
     allowed = [full_name for full_name, kind in modules.items() if kind in kinds]
     unmatched = [name for name in names if not any(is_named(full, name) for full in allowed)]

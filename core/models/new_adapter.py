@@ -35,7 +35,9 @@ def check_lora(model: PreTrainedModel, lora: LoraSpec) -> None:
 
 
 def _check_ends_spared(model: PreTrainedModel, lora: LoraSpec) -> None:
-    """peft keeps an embedding and its head one tensor only under the names that decoders use."""
+    """Refuses LoRA settings that would train an encoder's tied embedding or head. peft keeps the
+    two tied only under the module names that decoders use.
+    """
     ends = _embedding_and_head(model)
     holders = [name for name in weighted_modules(model) if any(is_inside(e, [name]) for e in ends)]
     targets = [] if lora.targets == "all-linear" else lora.targets
@@ -53,7 +55,7 @@ def _check_ends_spared(model: PreTrainedModel, lora: LoraSpec) -> None:
 
 
 def add_adapter(model: PreTrainedModel, lora: LoraSpec, token_ids: list[int]) -> PeftModel:
-    """Wrap the model. The embedding's rows for `token_ids` train beside the adapter."""
+    """Returns the model with a new adapter. The embedding's rows for `token_ids` train too."""
     ends = _embedding_and_head(model)
     saved = list(dict.fromkeys([*lora.modules_to_save, *score_modules(model)]))
     whole = [end for end in ends if any(is_named(end, name) for name in saved)]
@@ -96,16 +98,19 @@ def add_adapter(model: PreTrainedModel, lora: LoraSpec, token_ids: list[int]) ->
 
 
 def _for_peft(model: PreTrainedModel, modules: list[str]) -> list[str]:
-    """Returns the modules' last names where those match nothing else, as most tools write them."""
+    """Returns the target modules' short names if those are unambiguous, or else full names.
+
+    Most tools write short names.
+    """
     last = {name.rpartition(".")[2] for name in modules}
     matched = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in last]
     return sorted(last) if matched == modules and not _needs_full_names(model) else modules
 
 
 def _needs_full_names(model: PreTrainedModel) -> bool:
-    """Whether short names would go wrong when the adapter is loaded again.
+    """Whether short target names would go wrong when the adapter is loaded again.
 
-    peft takes `down_proj` for the stacked experts' too. And on a multimodal model's text-only
+    peft takes `down_proj` to mean the stacked experts' too. And on a multimodal model's text-only
     class it would match the layers, find none of their tensors, and only warn.
     """
     return is_multimodal(model.config) or bool(fused_experts(model))
@@ -135,7 +140,7 @@ def _expert_patterns(targets: Targets, lora: LoraSpec) -> dict[str, dict[str, An
 
 
 def outside_towers(model: PreTrainedModel, names: list[str]) -> list[str]:
-    """Spells out each name that peft would also match in a tower."""
+    """Replaces each name that peft would also match in a tower with the full names outside it."""
     own, found = weighted_modules(model), []
     for name in names:
         is_shared = names_tower(model, name)

@@ -23,7 +23,7 @@ from core.models.weight_files import WeightFiles
 
 @dataclass
 class Group:
-    """Tensors of the files that become these parameters together. Most are one to one."""
+    """Stored tensors that are converted together into these parameters. Most groups are 1:1."""
 
     parameters: list[str]
     converter: WeightConverter | None
@@ -32,7 +32,7 @@ class Group:
 
 class ParameterMap:
     def __init__(self, files: WeightFiles, model: PreTrainedModel) -> None:
-        """`model` gives names and shapes only, so a skeleton will do."""
+        """`model` is read only for names and shapes, so it can be a skeleton."""
         self.files, self._model = files, model
         self.by_tensor: dict[str, Group] = {}  # a tensor that the class does not load is absent
         self.by_parameter: dict[str, Group] = {}
@@ -84,7 +84,10 @@ class ParameterMap:
         return {name: self._as_stored(name, tensor) for name, tensor in pairs}
 
     def _as_stored(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """Some conversions transpose only where the shapes differ, and so never on the way back."""
+        """Transposes a tensor back to its stored shape if the reverse conversion has not.
+
+        Some conversions transpose only where the shapes differ, and so never on the way back.
+        """
         stored = self.files.pieces[name][0].shape
         is_turned = tensor.dim() == 3 and tensor.shape != stored and tensor.mT.shape == stored
         return tensor.mT if is_turned else tensor

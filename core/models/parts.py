@@ -48,7 +48,7 @@ def _sees_or_hears(model: PreTrainedModel) -> bool:
 
 
 def layer_names(model: PreTrainedModel) -> list[str]:
-    """Returns the language model's layers: the members of its outermost lists of modules."""
+    """Returns the names of the language model's layers: its outermost module lists' members."""
     taken, layers = towers(model), []
     for name, module in model.named_modules():
         is_list = isinstance(module, torch.nn.ModuleList) and not is_inside(name, taken)
@@ -97,7 +97,7 @@ def active_experts(model: PreTrainedModel) -> int:
 def state_space_layers(model: torch.nn.Module) -> list[str]:
     """Returns the linear layers of Mamba mixers whose weights the mixer's kernel reads directly.
 
-    The kernel never calls such a layer, so it would pass an adapter on it by.
+    The kernel never calls such a layer, so an adapter on it would have no effect.
     """
     return [
         f"{name}.{child}"

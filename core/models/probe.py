@@ -1,4 +1,4 @@
-"""A model's outputs on a few fixed tokens: what "the same model" is judged by."""
+"""A model's outputs on a few fixed tokens, which show whether two models behave the same."""
 
 import inspect
 import random
@@ -29,11 +29,11 @@ class Probe:
 
     @classmethod
     def from_examples(cls, examples: Any) -> "Probe":
-        """The trained positions of the first examples, where training changes most."""
+        """Builds a probe from the first examples' trained positions, which change the most."""
         sequences, room = [], PROBE_TOKENS
         for example in examples.select(range(min(len(examples), 8))):
             ids, trained = example["input_ids"][0], example["trained"][0]
-            if not any(trained):  # a prompt: its end, and whatever follows it
+            if not any(trained):  # a prompt alone: probe its last positions
                 ids, trained = (
                     [*ids, ids[-1]],
                     [at > max(len(ids) - 16, 0) for at in range(len(ids) + 1)],
@@ -50,7 +50,10 @@ class Probe:
         return cls([(ids, list(range(len(ids) - 1)))])
 
     def masked(self, denoiser: Denoiser | None) -> "Probe":
-        """For a diffusion model: every other token is masked, and asked for."""
+        """Returns the probe for a diffusion model, with every other probed token masked.
+
+        With no `denoiser` it returns the probe unchanged.
+        """
         if denoiser is None:
             return self
         sequences = []
@@ -62,7 +65,10 @@ class Probe:
 
     @torch.no_grad()
     def log_probs(self, model: Any) -> torch.Tensor:
-        """[positions, vocabulary] in float32 on the CPU; for a reward model, [scores, 1]."""
+        """Returns the model's log-probabilities as [positions, vocabulary], in float32 on the CPU.
+
+        For a reward model it returns the scores, as [scores, 1].
+        """
         model.eval()
         if head_of(unwrapped(model)) == "score":
             texts = [
@@ -78,14 +84,14 @@ def _logits_at(model: Any, ids: list[int], positions: list[int]) -> torch.Tensor
     inputs = {"input_ids": torch.tensor([ids], device=model.device), "use_cache": False}
     # The logits of a whole long prompt can take more memory than training does.
     if "logits_to_keep" in inspect.signature(type(unwrapped(model)).forward).parameters:
-        # A list, since accelerate would move a tensor to the first card, and the head may be on
+        # Pass a list: accelerate would move a tensor to the first GPU, and the head may be on
         # another.
         return model(**inputs, logits_to_keep=positions).logits[0]
     return model(**inputs).logits[0, positions]
 
 
 def mean_kl(reference: torch.Tensor, other: torch.Tensor) -> float:
-    """KL(reference || other) for each position, averaged. Infinite if the vocabularies differ."""
+    """Returns the mean KL(reference || other) over positions; infinity if the shapes differ."""
     if reference.shape != other.shape:
         return float("inf")
     if reference.shape[1] == 1:  # scores, taken as the means of unit Gaussians
@@ -108,7 +114,7 @@ def rounding_noise(model: torch.nn.Module, epsilon: float) -> Iterator[None]:
     offsets = random.Random(0)
 
     def shake(_module: torch.nn.Module, _inputs: Any, output: Any) -> Any:
-        if not isinstance(output, torch.Tensor):  # a router that is a linear layer with more to it
+        if not isinstance(output, torch.Tensor):  # some routers subclass Linear and return a tuple
             return output
         device, size = output.device, output.numel()
         if device not in pools or len(pools[device]) < size + _OFFSETS:

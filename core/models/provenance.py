@@ -1,4 +1,4 @@
-"""`tunery.json`: what a checkpoint or an export must tell a job that starts from it."""
+"""`tunery.json`: the record in a checkpoint or an export for jobs that start from it."""
 
 from pathlib import Path
 from typing import Any, Self

@@ -59,7 +59,7 @@ def stored_quantization(config: PreTrainedConfig) -> FourBit | EightBit | None:
 def bnb_config(
     quantization: FourBit | EightBit, dtype: Dtype, model: PreTrainedModel
 ) -> BitsAndBytesConfig:
-    """`model` may be a skeleton."""
+    """Returns the bitsandbytes settings for loading the model. `model` may be a skeleton."""
     options = {"llm_int8_skip_modules": _skipped(model, quantization)}
     if isinstance(quantization, EightBit):
         threshold = quantization.outlier_threshold
@@ -74,7 +74,10 @@ def bnb_config(
 
 
 def _skipped(model: PreTrainedModel, quantization: FourBit | EightBit) -> list[str]:
-    """A list of our own replaces transformers' default, which spares the output head."""
+    """Returns the modules to leave unquantised.
+
+    Passing a list replaces transformers' default, so this one has to include the output head.
+    """
     named = list(quantization.skip_modules)
     named += unquantized_modules(model) if head_of(model) != "tokens" else []
     usual = ["lm_head", "embed_out"] if named else sorted(get_keys_to_not_convert(model))
@@ -82,7 +85,11 @@ def _skipped(model: PreTrainedModel, quantization: FourBit | EightBit) -> list[s
 
 
 def quantizes_experts(quantization: FourBit | EightBit | None) -> bool:
-    """A plan settles `auto`. One that left it open was made when experts were never quantised."""
+    """Whether stacked experts are quantised too.
+
+    A plan resolves `auto`. One that still says `auto` is from a release that never quantised
+    experts.
+    """
     return isinstance(quantization, FourBit) and quantization.experts is True
 
 
@@ -100,7 +107,7 @@ def quantized_parameters(model: PreTrainedModel, quantization: FourBit | EightBi
 
 def as_quantized(weight: torch.Tensor, quantization: FourBit | EightBit) -> torch.Tensor:
     """Returns the values that a weight has in training, once bitsandbytes has rounded it."""
-    from bitsandbytes import functional  # not at the top: with a GPU in sight it starts CUDA
+    from bitsandbytes import functional  # imported late, as it starts CUDA on a GPU box
 
     if isinstance(quantization, EightBit):
         codes, scales, _ = functional.int8_vectorwise_quant(weight.contiguous().half())
@@ -114,8 +121,11 @@ def as_quantized(weight: torch.Tensor, quantization: FourBit | EightBit) -> torc
 
 
 def keep_trainable_layout(model: PreTrainedModel) -> None:
-    """On a CPU with bfloat16 instructions, a 4-bit layer's first evaluation would repack it for a
-    kernel that rounds to 16 bits and is meant for inference only."""
+    """Stops bitsandbytes from repacking 4-bit layers for its CPU inference kernel.
+
+    On a CPU with bfloat16 instructions, a layer's first evaluation would repack it for a kernel
+    that rounds to 16 bits and is meant for inference only.
+    """
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False

@@ -59,7 +59,8 @@ class _Quantizer(Bnb4BitHfQuantizer):
         if getattr(self.quantization_config, "_quantizes_experts", False):
             self.experts = frozenset(fused_experts(model))
         for name in {name.rpartition(".")[0] for name in self.experts}:
-            # Not on their layer: activation checkpointing runs a layer again without its hooks.
+            # The hooks go on the experts and not on their layer, because activation checkpointing
+            # runs a layer again without its hooks.
             model.get_submodule(name).register_forward_pre_hook(_unpack)
             model.get_submodule(name).register_forward_hook(_release, always_call=True)
 

@@ -129,7 +129,10 @@ def _adapter(
 
 
 def _unfinished_job(query: ModelQuery, parent: PendingParent) -> ResolvedModel:
-    """Stands in for a job's result: its base has the same shapes, and its plan the tokenizer."""
+    """Resolves a job that has not finished, as a provisional stand-in for its result.
+
+    The job's base has the same shapes, and its plan has the tokenizer.
+    """
     plan = parent.plan
     lora, quantization = plan.spec.lora, plan.spec.quantization
     ancestor = Ancestor(job_id=parent.id, algorithm=plan.spec.algorithm.name, step=plan.steps)

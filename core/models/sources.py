@@ -37,7 +37,7 @@ _SIDE_FILES = hub.Files(
 
 
 def resolve(name: str, revision: str | None, access: Access, param: str) -> ModelSource:
-    """Pin a hub id to its commit, or a folder to its fingerprint."""
+    """Pins a hub id to its commit, or a folder to its fingerprint."""
     if name.startswith(("/", ".", "~")):
         folder = inside_roots(name, access.model_roots, "TUNERY_MODEL_ROOTS", param)
         if revision is not None:
@@ -73,7 +73,7 @@ def _pinned_files(folder: Path, param: str) -> list[Path]:
 
 
 def small_files(source: ModelSource) -> Path:
-    """A folder with the source's config and tokenizer."""
+    """Returns a folder with the source's config and tokenizer, downloading them if needed."""
     if source.is_local:
         return Path(source.name)
     if cached := _usable_snapshot(source.name, source.revision):
@@ -82,7 +82,7 @@ def small_files(source: ModelSource) -> Path:
 
 
 def with_weights(source: ModelSource, report: Reporter | None = None) -> Path:
-    """A folder with all of the source's files, as they were when it was pinned."""
+    """Returns a folder with all of the source's pinned files, downloading them if needed."""
     folder = small_files(source)
     if source.is_local:
         if not has_fingerprint(folder, source.revision):
@@ -173,7 +173,7 @@ def _check_is_model(folder: Path, name: str, param: str) -> None:
 
 
 def _weight_files(folder: Path) -> list[list[str]]:
-    """The sets of files that could hold the weights, the preferred one first."""
+    """Returns the sets of files that could hold the weights, the preferred one first."""
     if is_adapter(folder):
         return [["adapter_model.safetensors"], ["adapter_model.bin"]]
     sets = []
@@ -201,8 +201,9 @@ def _present_weights(folder: Path, name: str) -> list[Path]:
 
 
 def _usable_snapshot(name: str, revision: str | None) -> Path | None:
-    """Returns the cached folder if it can do without the hub. transformers caches only the files
-    that it reads, so a licence or a second copy of the vocabulary may be missing."""
+    """Returns the cached folder if it has the essential files, or else None. transformers caches
+    only the files that it reads, so a licence or a second copy of the vocabulary may be missing.
+    """
     folder = hub.cached_snapshot(name, revision)
     if folder is None or not _config_file(folder).is_file():
         return None
@@ -210,7 +211,7 @@ def _usable_snapshot(name: str, revision: str | None) -> Path | None:
 
 
 def _completed(name: str, snapshot: Path, files: hub.Files) -> Path:
-    """Returns the snapshot, with the files that it lacked if the hub gives them."""
+    """Tries to download the files that the snapshot lacks, and returns it even if that fails."""
     missing = hub.missing_files(name, snapshot, files)
     if missing or missing is None:
         _try_download_once(name, snapshot, files)

@@ -14,7 +14,7 @@ from core.spec.weights import LoraSpec
 
 @dataclass(frozen=True)
 class Targets:
-    """Full names, and the rank of those that belong to routed experts."""
+    """The full names of what an adapter trains, and the rank that routed experts get."""
 
     modules: list[str]
     fused_experts: list[str]
@@ -29,7 +29,8 @@ def choose_targets(model: PreTrainedModel, lora: LoraSpec) -> Targets:
         modules = [name for name in kinds if kinds[name] == "linear" and name not in left_out]
         experts = [*fused, *separate]
     else:
-        # Not the head: TRL's loss reads its weight directly, so an adapter there would never train.
+        # The head cannot be a target: TRL's loss reads its weight directly, so an adapter there
+        # would never train.
         others = [n for n in lora.targets if not any(names_expert(each, n) for each in fused)]
         check_names(model, others, {"linear", "embedding"}, "lora.targets")
         adaptable = [name for name in kinds if kinds[name] in ("linear", "embedding")]
@@ -76,7 +77,7 @@ def _expert_rank(
         return 0
     obstacle = rules_out_fused_experts(lora) if are_fused else None
     if lora.experts == "auto":
-        # A token then passes through as much rank as it does in a dense layer.
+        # Summed over the experts that a token uses, the rank then equals a dense layer's.
         return 0 if obstacle else max(lora.r // parts.active_experts(model), 1)
     if lora.experts and obstacle:
         raise _refusal_of(obstacle)

@@ -51,7 +51,7 @@ class Unmasking:
 def unmask(
     model: Any, prompts: list[list[int]], settings: Unmasking, seeds: list[Any] | None = None
 ) -> list[list[int]]:
-    """Each prompt's reply. One that ended by itself has its stop token."""
+    """Returns each prompt's completion. One that ended by itself includes its stop token."""
     return deque(unmask_in_steps(model, prompts, settings, seeds), maxlen=1)[0]
 
 
@@ -59,7 +59,10 @@ def unmask(
 def unmask_in_steps(
     model: Any, prompts: list[list[int]], settings: Unmasking, seeds: list[Any] | None = None
 ) -> Iterator[list[list[int]]]:
-    """After each step, each reply up to its first mask. No row depends on the rows beside it."""
+    """After each step, yields every completion up to its first remaining mask.
+
+    A row's result does not depend on the other rows of the batch.
+    """
     drop_causal_flags(model)
     seeds = seeds or [random.random() for _ in prompts]
     drafts = [_Draft(prompt, settings, seed) for prompt, seed in zip(prompts, seeds, strict=True)]
@@ -78,7 +81,10 @@ def unmask_in_steps(
 
 
 def drop_causal_flags(model: Any) -> None:
-    """Where a batch needs no mask, some decoders ask their layers and not their config."""
+    """Sets `is_causal` to False on every layer.
+
+    When a batch needs no attention mask, some decoders read that flag and not their config.
+    """
     for module in model.modules():
         if vars(module).get("is_causal") is True:
             module.is_causal = False
@@ -87,7 +93,10 @@ def drop_causal_flags(model: Any) -> None:
 def logits_at(
     model: Any, ids: torch.Tensor, attended: torch.Tensor, wanted: torch.Tensor, shift_logits: bool
 ) -> torch.Tensor:
-    """[wanted positions, vocabulary], row by row. The output head sees no other position."""
+    """Returns the logits at the `wanted` positions as [positions, vocabulary], in row order.
+
+    The output head is run on those positions only.
+    """
     rows, positions = wanted.nonzero(as_tuple=True)
     positions = positions - int(shift_logits)
     narrowed = []
@@ -106,7 +115,8 @@ def logits_at(
             hook.remove()
     if narrowed:
         return logits.squeeze(0)
-    return logits[rows.to(logits.device), positions.to(logits.device)]  # it read the head's weight
+    # the model never called the head
+    return logits[rows.to(logits.device), positions.to(logits.device)]
 
 
 def _predict(
@@ -122,7 +132,7 @@ def _predict(
 
 
 class _Draft:
-    """A prompt and its reply so far."""
+    """A prompt and its completion so far."""
 
     def __init__(self, prompt: list[int], settings: Unmasking, seed: Any) -> None:
         length = settings.reply_length
@@ -166,7 +176,8 @@ class _Draft:
             scores = logits.log_softmax(dim=-1).gather(1, tokens)[:, 0].tolist()
         chosen = tokens[:, 0].tolist()
         if self._settings.stops_last:
-            # The fill is the surest of all, and would grow leftwards until it left no reply.
+            # The padding stop tokens are the most confident predictions. Filled in first, they
+            # would spread leftwards until no room was left for the completion.
             stops = self._settings.stop_ids
             scores = [-math.inf if t in stops else s for t, s in zip(chosen, scores, strict=True)]
         for best in sorted(range(len(positions)), key=lambda at: -scores[at])[:count]:
@@ -190,7 +201,7 @@ class _Draft:
 
 
 def _steps(length: int, block_size: int, steps: int) -> Iterator[tuple[int, int]]:
-    """For each step, where its block ends and how many masks it fills."""
+    """Yields, for each step, where its block ends and how many masks it fills."""
     for start, end in pairwise([*range(0, length, block_size), length]):
         size = end - start
         own = min(max(steps * end // length - steps * start // length, 1), size)

@@ -19,8 +19,8 @@ from core.models.parts import renamed
 from core.models.quantization import stored_settings
 from core.spec.plan import ModelSource
 
-# For each stored format: how the names of a tensor's pieces end, and the ending of the tensor's
-# own name that stands in their place.
+# A quantised tensor is stored as several pieces. For each format, these (pattern, replacement)
+# pairs turn a piece's name into its tensor's name.
 _PIECES = {
     "mxfp4": [(r"_(blocks|scales)$", "")],
     "fp8": [(r"_scale_inv$", ""), (r"\.activation_scale$", ".weight"), (r"_activation_scale$", "")],
@@ -62,7 +62,7 @@ class WeightFiles:
 
     @cached_property
     def main_dtype(self) -> torch.dtype:
-        """The type of most of the numbers that are not quantised."""
+        """The most common dtype among the weights that are not quantised."""
         counts: dict[torch.dtype, int] = defaultdict(int)
         for name, (stored, *_) in self.pieces.items():
             if stored.dtype.is_floating_point and not self.is_quantized(name):
@@ -129,8 +129,10 @@ def needs_dequantizing(config: PreTrainedConfig) -> bool:
 
 
 def _from_fp8(weight: torch.Tensor, scale: torch.Tensor, block: list[int] | None) -> torch.Tensor:
-    """Scales by blocks of the stated size. transformers infers the size from the grid of scales,
-    which fails or misplaces them where the last block is cut short."""
+    """Dequantises an FP8 weight, using the block size that the config states. transformers infers
+    the size from the grid of scales, which fails or misplaces them where the last block is cut
+    short.
+    """
     scale = (scale.float() - 127).exp2() if scale.dtype == torch.uint8 else scale.float()
     if block and scale.dim() == weight.dim():
         scale = scale.repeat_interleave(block[0], -2)[..., : weight.shape[-2], :]
@@ -139,7 +141,7 @@ def _from_fp8(weight: torch.Tensor, scale: torch.Tensor, block: list[int] | None
 
 
 def _from_bitsandbytes(name: str, pieces: dict[str, torch.Tensor]) -> torch.Tensor:
-    from bitsandbytes import functional  # not at the top: with a GPU in sight it starts CUDA
+    from bitsandbytes import functional  # imported late, as it starts CUDA on a GPU box
 
     weight = pieces.pop(name)
     if weight.dtype == torch.int8:

@@ -1,4 +1,4 @@
-"""One request, in two steps: all that needs no weights, and then, once it has room, the answer."""
+"""Serves one request in two steps: checks that need no weights, then the work on a device."""
 
 import math
 from collections.abc import Callable
@@ -28,7 +28,7 @@ class _Work:
     tokens: int  # of the longest sequence
     rows: int
     run: Callable[[Any, Send, IsWanted], Done]
-    block: int = 0  # of a diffusion model: the positions of a row that one pass predicts
+    block: int = 0  # for diffusion, the positions of a row that one pass predicts
 
 
 class Answerer:
@@ -38,6 +38,10 @@ class Answerer:
         self._work: _Work | None = None
 
     def prepare(self, question: Question) -> Prepared:
+        """Checks a request and downloads its weights.
+
+        Returns the memory it needs on each device.
+        """
         request, trained, self._work = question.request, question.trained, None
         head: Head = "score" if isinstance(request, ScoreRequest) else "tokens"
         model = self._finder.find(request.model, trained, head)
@@ -63,6 +67,7 @@ class Answerer:
         return Prepared(base=model.base_key, memory_bytes=fitting)
 
     def proceed(self, device_id: str, send: Send, is_wanted: IsWanted) -> Done:
+        """Loads the model on the device, and runs the request that `prepare` last accepted."""
         work, self._work, device = self._work, None, self._devices[device_id]
         assert work
         dtype = dtype_on(device, work.model)
@@ -83,7 +88,7 @@ def _chatting(model: Model, request: ChatRequest) -> _Work:
         fix = "Shorten the messages" + (", or ask for fewer tokens." if left > 0 else ".")
         what = f"The prompt has {len(prompt)} tokens, and the answer up to {max_tokens}"
         raise _too_long(what, model, fix, "messages")
-    # Here, where memory is bounded, since an answer runs the template.
+    # Built here, where memory is bounded, because a CompletionStream runs the chat template.
     answers = [
         CompletionStream(n, conversations, model.stop_ids, request, prompt)
         for n in range(request.n)

@@ -57,7 +57,7 @@ class Model:
 
 
 class Finder:
-    """Remembers the last few models, for as long as their folders stay as they were."""
+    """Finds models by name, and caches the last few for as long as their files are unchanged."""
 
     def __init__(self, task: ServingTask) -> None:
         self._task = task
@@ -119,7 +119,7 @@ class Finder:
         )
 
     def _start(self, name: str, trained: Trained | None, head: Head) -> Start:
-        """Resolves the name to a reward model if `head` is "score", else to one that writes."""
+        """Resolves the name to a reward model if `head` is "score", else to a generative model."""
         query = ModelQuery(name, trained.parent if trained else None)
         try:
             if head == "score":
@@ -140,7 +140,7 @@ class Finder:
             return
         if Path(base.name).is_relative_to(self._task.jobs_folder):
             self._check_whole(Path(base.name), f"The files of the base of {name}")
-        else:  # the operator may have closed the folder since a job trained on it
+        else:  # the operator may have removed the folder from the allowed roots since
             inside_roots(base.name, self._task.access.model_roots, "TUNERY_MODEL_ROOTS", "model")
         if not sources.has_fingerprint(Path(base.name), base.revision):
             raise TuneryError(

@@ -24,7 +24,7 @@ SPARE_ADAPTERS = 3
 
 
 def load_weights(model: Model, dtype: Dtype, device: str) -> Any:
-    """What stays loaded from one adapter to the next."""
+    """Loads the weights that stay loaded between adapters: the base, or a whole reward model."""
     start = model.start
     if start.head == "score":
         return RewardModel(start, dtype, device)
@@ -43,19 +43,19 @@ class Loader:
     def __init__(self) -> None:
         self._key: object = None
         self._base: Any = None
-        self._ready: list[tuple[Model, Any]] = []  # the last to be used comes first
+        self._ready: list[tuple[Model, Any]] = []  # most recently used first
 
     def load(self, model: Model, dtype: Dtype, device: str) -> Any:
-        """The model with its own adapter and no trace of another, or an error."""
+        """Returns the model with its own adapter and no trace of another. Reuses the base."""
         key = (model.base_key, dtype, device)
-        # Nothing counts as loaded until all has gone well.
+        # Clear the state first, so that a failure leaves nothing marked as loaded.
         base, ready = (self._base, self._ready) if self._key == key else (None, [])
         self._key, self._base, self._ready = None, None, []
         loaded = next((module for each, module in ready if each is model), None)
         ready = _worth_keeping([pair for pair in ready if pair[0] is not model], model, dtype)
         if loaded is None:
             ready = [] if base is None else ready
-            gc.collect()  # a model is full of cycles, and the next must not load beside it
+            gc.collect()  # free the last model, which has reference cycles, before loading the next
             loaded = base = load_weights(model, dtype, device) if base is None else base
             if model.start.head != "score":
                 loaded, is_intact = _adapted(base, model)
@@ -72,21 +72,25 @@ def _worth_keeping(
 
 
 def _adapted(base: PreTrainedModel, model: Model) -> tuple[Any, bool]:
-    """And whether the base is as it was. An adapter that brings its own embedding writes it over
-    the shared one, and OLoRA takes its first value out of the base's matrices."""
+    """Returns a copy of the base with the adapter on it, and whether the base is unchanged.
+
+    An adapter that brings its own embedding overwrites the shared one, and OLoRA subtracts its
+    initial update from the base's matrices.
+    """
     adapted = _sharing_weights(base)
     grow_embedding(adapted, model.embedding_rows)  # into new memory
     writes, is_plain = [weight._version for weight in base.parameters()], True
     if model.start.adapter:
         folder = sources.with_weights(model.start.adapter)
-        # peft runs the first initialisation again, through `.data`, whose writes are not counted.
+        # peft runs the adapter's initialisation again, through `.data`, and `_version` does not
+        # count those writes.
         is_plain = has_plain_start(folder)
         adapted = load_adapter(adapted, folder, trainable=False)
     return adapted.eval(), is_plain and writes == [weight._version for weight in base.parameters()]
 
 
 def _sharing_weights(base: PreTrainedModel) -> PreTrainedModel:
-    """New modules and parameters over the same matrices. Biases and norms are small, and copied."""
+    """Returns a copy of the model that shares its matrices. Small tensors are really copied."""
     shared: dict[int, Any] = {}
     for weight in base.parameters():
         if type(weight) is not torch.nn.Parameter:  # quantised

@@ -1,4 +1,4 @@
-"""The inside of a worker's chat process: orders in and replies out, as lines of JSON."""
+"""The main loop of a worker's chat process. It reads orders and writes results as JSON lines."""
 
 import select
 import socket
@@ -23,7 +23,7 @@ def serve(task: ServingTask, worker: socket.socket) -> None:
         worker.sendall(reply.model_dump_json().encode() + b"\n")
 
     def is_wanted() -> bool:
-        """The only order that comes during an answer is to abandon it."""
+        """Whether the request is still wanted. Any order that arrives meanwhile cancels it."""
         return not select.select([worker], [], [], 0)[0]
 
     # Unbuffered, or `select` would miss an order that has been read ahead.
@@ -42,7 +42,7 @@ def serve(task: ServingTask, worker: socket.socket) -> None:
 def _read(question: Path) -> Question:
     try:
         return Question.model_validate_json(question.read_bytes())
-    except FileNotFoundError:  # a caller who has hung up hears nothing of this
+    except FileNotFoundError:  # or the caller has left, and gets no error
         message = "The worker cannot see the request. Mount one TUNERY_HOME on every host."
         raise TuneryError(message, code="invalid_setting") from None
 
@@ -53,6 +53,6 @@ def _failure(error: Exception) -> Failed:
         message = "The answer needed more memory than was set aside. Ask for fewer tokens."
         known = TuneryError(message, code=known.code)
     elif known.code == "internal_error":
-        # The frames alone: an exception's own words may quote the prompt.
+        # Print only the stack frames, because the exception's message may quote the prompt.
         print(*traceback.format_tb(error.__traceback__), type(error).__name__, sep="")
     return Failed.of(known)

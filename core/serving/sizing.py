@@ -1,4 +1,4 @@
-"""The precision and the memory in which a device answers a request."""
+"""Chooses the precision in which a device serves a request, and estimates the memory."""
 
 from core.models.quantization import quantizes_experts
 from core.serving.finding import Model
@@ -17,7 +17,11 @@ PREFILL_TOKENS = 512  # of a prompt, in one forward pass
 
 
 def dtype_on(device: Device, model: Model) -> Dtype:
-    """The job's own, if the device is made for it. Otherwise float32, which loses nothing."""
+    """Returns the dtype to serve in: the job's own if the device is fast in it, else float32.
+    float32 loses nothing.
+
+    A model that no job trained gets the device's fastest dtype.
+    """
     if model.trained_dtype is None:
         is_ampere, is_volta = device.capability >= AMPERE, device.capability >= VOLTA
         return "bfloat16" if is_ampere else "float16" if is_volta else "float32"
@@ -26,7 +30,10 @@ def dtype_on(device: Device, model: Model) -> Dtype:
 
 
 def peak_bytes(device: Device, model: Model, tokens: int, rows: int, block: int = 0) -> int:
-    """With `rows` sequences of `tokens` each. Diffusion predicts `block` of each at once."""
+    """Estimates the peak memory for serving `rows` sequences of `tokens` tokens each.
+
+    For diffusion, `block` is how many positions of each row one pass predicts.
+    """
     shape, dtype = model.shape, dtype_on(device, model)
     size, calibration = DTYPE_BYTES[dtype], CALIBRATIONS[device.kind]
     held = frozen_bytes(shape, dtype, model.quantization) + own_bytes(model, dtype)
@@ -37,9 +44,9 @@ def peak_bytes(device: Device, model: Model, tokens: int, rows: int, block: int 
     loading += 2 * size * shape.largest_experts
 
     at_once = tokens if model.start.head == "score" else min(tokens, PREFILL_TOKENS)
-    # A prompt that comes in pieces has a mask, with which attention may hold all its scores.
+    # A prompt that is read in chunks needs a mask, and attention may then hold all its scores.
     holds_scores = model.attention == "eager" or at_once < tokens
-    # A recurrent layer needs about as much for a moment as it would keep in training.
+    # A recurrent layer briefly needs about as much as it would keep in training.
     recurrent = max((each.kept.bytes(size) for each in shape.activations.frozen), default=0)
     in_layer = max(16 * shape.mlp, recurrent if shape.activations.state_bytes else 0)
     working = at_once * (in_layer + 12 * shape.heads * tokens * holds_scores)
@@ -57,11 +64,11 @@ def peak_bytes(device: Device, model: Model, tokens: int, rows: int, block: int 
 
 
 def own_bytes(model: Model, dtype: Dtype) -> int:
-    """What a model holds beside its base: an adapter, and any grown embedding and head."""
+    """Returns what a model holds besides its base: an adapter, and any grown embedding and head."""
     grown = 2 * model.embedding_rows * (model.embedding_rows > model.shape.vocabulary)
     return model.adapter_bytes + grown * model.shape.hidden * DTYPE_BYTES[dtype]
 
 
 def spare_bytes(model: Model) -> int:
-    """For the adapters that were used before, so that comparing a few needs no loading."""
+    """Returns the memory allowed for recently used adapters, so that switching back is quick."""
     return min(model.shape.parameters // 2, 256 * 2**20)

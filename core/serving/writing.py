@@ -1,4 +1,4 @@
-"""Writing a chat request's completions, and cutting them into pieces that are safe to stream."""
+"""Samples a chat request's completions, and cuts them into pieces that are safe to stream."""
 
 import json
 import math

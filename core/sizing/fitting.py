@@ -93,7 +93,7 @@ def check_host_fits(spec: JobSpec, shape: Shape, device: Device) -> None:
 
 def _options(load: Load, training: TrainingSpec) -> Iterator[Load]:
     """Yields the loads that the spec allows, from the fastest to the smallest."""
-    # Each micro-batch computes a shared prefix again, which is held to a quarter of the work.
+    # Each micro-batch recomputes the shared prefix, so keep that to a quarter of its tokens.
     enough = max(ENOUGH_DISTINCT_TOKENS[load.kind], 4 * load.shared_prefix)
     enough = enough if load.is_fast else ENOUGH_TOKENS[load.kind]
     asked = training.activation_checkpointing, training.activation_offloading

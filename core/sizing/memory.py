@@ -31,7 +31,8 @@ OPTIMIZER_BYTES: dict[Optimizer, float] = {
 TILE_TOKENS = 4096
 # On the fast path a shared prefix's keys are copied for each block that attends to them.
 KEY_COPIES = 1.25
-# A merge that would take more of the box's own memory is checked a layer at a time, from the disk.
+# A merged model that needs more than this share of CPU memory is checked from the disk, a layer at
+# a time.
 SHARE_OF_BOX = 0.5
 
 
@@ -40,8 +41,8 @@ class Calibration:
     process_bytes: int  # Python and the libraries, or the CUDA context
     tile_vocabulary: int
     tile_bytes: float  # for each logit in a tile
-    margin: float  # on all but the process: what the allocator loses
-    gaps: float  # between kept activations, as a share of them, once shapes have varied
+    margin: float  # a factor for allocator waste, on all but `process_bytes`
+    gaps: float  # heap fragmentation once shapes have varied, as a share of the kept activations
     is_measured: bool
 
 
@@ -60,14 +61,14 @@ class Adapter:
     dropout: bool = False
     dora: bool = False
     trains_head: bool = False
-    remade_width: int = 0  # of the MLPs whose activations the fast path computes again, summed
+    remade_width: int = 0  # the summed width of the MLPs that the fast path recomputes
     expert_parameters: int = 0  # those of `parameters` that adapt stacked experts
     expert_inputs: int = 0  # like `inputs`, for the stacked experts that one token uses
 
 
 @dataclass(frozen=True)
 class Load:
-    """The settings that memory depends on."""
+    """A job's settings, as far as its memory depends on them."""
 
     kind: Literal["cpu", "cuda"]
     dtype: Dtype
@@ -85,7 +86,7 @@ class Load:
     is_fast: bool = False  # on the fast path, `tokens` counts distinct tokens
     shared_prefix: int = 0
     maskable_share: float = 0  # for diffusion, the largest of any sequence
-    reference: Literal["adapter", "model"] | None = None  # what is held twice for the reference
+    reference: Literal["adapter", "model"] | None = None  # what the reference policy copies
     reward_model_bytes: int = 0
     sampled_at_once: int = 0
     block: int = 0  # for diffusion, the positions of each completion that one pass predicts
@@ -117,7 +118,7 @@ def frozen_bytes(shape: Shape, dtype: Dtype, quantization: FourBit | EightBit | 
 
 
 def cache_bytes(shape: Shape, dtype: Dtype, tokens: int) -> int:
-    """Returns what one sequence holds while it is sampled, with a layer's worth to work in."""
+    """Returns one sequence's cache while it is sampled, plus one layer's worth of working space."""
     keys = 2 * (shape.attending + 1) * shape.keys * DTYPE_BYTES[dtype] * tokens
     return keys + 2 * shape.activations.state_bytes
 
@@ -163,7 +164,7 @@ def _training_bytes(shape: Shape, load: Load) -> float:
     if size == 2 and not load.checkpointing:  # autocast's 16-bit copies of the trained weights
         kept += 2 * (load.adapter.parameters if load.adapter else shape.linear_parameters)
     keeps_heap = load.kind == "cpu" and load.is_fast and load.adapter and not load.checkpointing
-    if keeps_heap:  # scores are few blocks, and large
+    if keeps_heap:  # attention scores are a few large blocks, which leave no gaps
         scores = shape.attending * load.tokens * _score_bytes(shape, load)
         kept += GAPS_IN_A_KEPT_HEAP * (kept - scores)
     else:
@@ -204,9 +205,10 @@ def _weight_share(shape: Shape, load: Load) -> float:
     if load.strategy == "data_parallel":
         return 1.0
     in_layers = shape.linear_parameters / shape.parameters
-    if load.strategy == "layers":  # the embedding and the head may both fall to one
+    if load.strategy == "layers":  # one device may get both the embedding and the head
         return 1 - in_layers + in_layers * _layer_share(shape, load)
-    # Its shard; and, gathered, all that is outside the layers, this layer and the next.
+    # The device's own shard, plus what is gathered: the weights outside the layers, the current
+    # layer and the next.
     return 1 / load.devices + 1 - in_layers + 2 * in_layers / shape.layers
 
 
@@ -245,7 +247,7 @@ def _sampling_bytes(shape: Shape, load: Load) -> float:
 
 
 def _layer_bytes(shape: Shape, load: Load) -> list[float]:
-    """Returns what one token leaves in each layer for the backward pass."""
+    """Returns the bytes that each layer keeps for one token until the backward pass."""
     size, adapter = DTYPE_BYTES[load.dtype], load.adapter
     attention = size * _attention_width(shape, load) + _score_bytes(shape, load)
     attention = max(attention, _short_attention_bytes(shape, load))
@@ -264,9 +266,10 @@ def _layer_bytes(shape: Shape, load: Load) -> list[float]:
 
 
 def _adapter_bytes(shape: Shape, load: Load, adapter: Adapter) -> float:
-    """Returns what an adapter adds to the bytes that one token leaves in the mean layer."""
+    """Returns the extra bytes that an adapter keeps for one token, averaged over the layers."""
     size = DTYPE_BYTES[load.dtype]
-    # An adapted layer keeps its input. In float32 those with one input share it; autocast copies.
+    # An adapted layer keeps its input. In float32, layers with the same input share it, while
+    # autocast makes a copy for each.
     inputs = adapter.inputs / shape.layers
     if size == 4 or (load.is_fast and not adapter.dora):
         distinct = sum(layer.linear_inputs for layer in shape.activations.frozen) / shape.layers
@@ -322,7 +325,8 @@ def _short_attention_bytes(shape: Shape, load: Load) -> float:
     most = short_attention.MOST_KEYS
     prefix = load.shared_prefix if load.shared_prefix < most else 0
     block = max(load.longest, prefix + max(small_block("cpu", is_eager=False), prefix))
-    seen = (prefix + min(block, most) + short_attention.QUERIES_AT_ONCE) / 2  # by the mean query
+    # the keys that the average query sees
+    seen = (prefix + min(block, most) + short_attention.QUERIES_AT_ONCE) / 2
     kept = shape.attention + 2 * shape.keys * KEY_COPIES + shape.heads * seen
     return 4 * kept + DTYPE_BYTES[load.dtype] * shape.attention
 
@@ -384,7 +388,7 @@ def _loading_bytes(shape: Shape, load: Load) -> float:
     in_file = shape.parameters + shape.vocabulary * shape.hidden
     is_converted = (
         size != shape.stored_bytes and not load.quantization
-    )  # else long before the check
+    )  # quantisation happens long before the check
     converting = in_file * shape.stored_bytes * is_converted
     converting = converting or size * shape.expert_parameters  # they are stacked into a copy
     adapter = 8 * load.adapter.parameters if load.adapter else 0  # its file, and itself

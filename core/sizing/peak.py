@@ -1,4 +1,4 @@
-"""The most memory that this process has held on its device, and keeping that low."""
+"""Measures this process's peak memory on its device, and manages the CPU heap."""
 
 import ctypes
 import os
@@ -43,7 +43,8 @@ def _context_bytes() -> int:
         ):
             if process.pid == os.getpid() and process.usedGpuMemory:
                 return max(int(process.usedGpuMemory) - torch.cuda.memory_reserved(0), 0)
-    # In a container NVML gives the host's process ids, so the estimate's own figure stands in.
+    # In a container, NVML lists the host's process ids and ours is not found. Use the figure that
+    # the estimate assumes.
     return CALIBRATIONS["cuda"].process_bytes
 
 

@@ -18,7 +18,7 @@ _ATTENTION_DROPOUTS = ("attention_dropout", "attn_pdrop", "attention_probs_dropo
 
 @dataclass(frozen=True)
 class Activations:
-    """What the layers keep of each token, apart from attention's own."""
+    """What the layers keep for each token until the backward pass, apart from attention itself."""
 
     frozen: list[Layer]
     trained: list[Layer]  # when all weights train

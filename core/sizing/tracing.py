@@ -31,7 +31,7 @@ _ATTENTION = "tunery_trace"
 
 @dataclass
 class Kept:
-    """The memory that one layer keeps for one token."""
+    """The memory that one layer keeps for one token until the backward pass."""
 
     numbers: float = 0  # in the precision of the weights
     other_bytes: float = 0  # in float32 whatever the precision, or as integers
@@ -125,7 +125,7 @@ def layers_of(model: PreTrainedModel) -> list[torch.nn.Module]:
 
 
 def _signature(layer: torch.nn.Module) -> Any:
-    """Returns what two layers have in common if they keep the same. Only the first is run."""
+    """Returns a key that is equal for layers which keep the same, so only the first is run."""
     flags = [[v for v in vars(m).values() if isinstance(v, bool | str)] for m in layer.modules()]
     return str((flags, [(name, p.shape) for name, p in layer.named_parameters()]))
 
@@ -180,7 +180,7 @@ class _Recorder:
 
 
 class _AnyValue(TorchDispatchMode):
-    """Answers code that asks for a meta tensor's value, as a check of a mask or a length does."""
+    """Gives 0 to code that reads a meta tensor's value, as a check of a mask or a length does."""
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:

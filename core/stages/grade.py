@@ -1,4 +1,4 @@
-"""Answering a request to try graders. Reward models run on the CPU, so that no job is disturbed."""
+"""Serves a request to try graders. Reward models run on the CPU, so that no job is disturbed."""
 
 from core.graders import try_graders
 from core.graders.reward_model import RewardModels

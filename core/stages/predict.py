@@ -22,7 +22,7 @@ from core.workspace.model_refs import named_by
 
 
 def predict(job: Job, report: Reporter) -> Report:
-    """Answers the rows that earlier attempts have left, and writes the artifact."""
+    """Generates completions for the rows that earlier attempts left, and writes the artifact."""
     # cuDNN's attention would compile again for each shape, and so for each generated token.
     torch.backends.cuda.enable_cudnn_sdp(False)
     journal = Journal(job.task)

@@ -1,4 +1,4 @@
-"""What the training process measures, for a fresh process to judge the exports against."""
+"""Measurements from the training process, against which a fresh process checks the exports."""
 
 import hashlib
 import os
@@ -14,13 +14,14 @@ from core.models.probe import Probe, mean_kl, rounding_noise
 from core.spec.plan import Plan
 from core.spec.weights import EightBit
 
-# LLM.int8 also rounds activations, to 127 steps of a row's largest, which a merge does not.
+# LLM.int8 also rounds activations, to 127 steps of each row's largest value. A merged model does
+# not, so the check allows for that.
 _INT8_EPSILON = 2**-6
 
 
 @dataclass
 class Evidence:
-    """One model's behaviour."""
+    """A model's outputs on the probe, with what else the export check needs to know about it."""
 
     probe: list[tuple[list[int], list[int]]]
     log_probs: torch.Tensor
@@ -42,7 +43,10 @@ class Evidence:
 
 
 def observe(model: Any, probe: Probe, plan: Plan, *, with_rounding: bool) -> Evidence:
-    """Runs the model as training does, under autocast."""
+    """Measures the model on the probe, under autocast as in training.
+
+    `with_rounding` also measures how far rounding alone moves its outputs.
+    """
     dtype = getattr(torch, plan.dtype)
     with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
         evidence = Evidence(probe.sequences, probe.log_probs(model))
@@ -61,7 +65,7 @@ def observe_trained(model: Any, probe: Probe, plan: Plan) -> Evidence:
 
 
 def digest(tensors: dict[str, torch.Tensor]) -> str:
-    """Of an adapter's own tensors, so that it is known exactly however little it has moved."""
+    """Returns a SHA-256 of the LoRA tensors, which tells even barely trained adapters apart."""
     sha256 = hashlib.sha256()
     for name in sorted(name for name in tensors if "lora_" in name):
         sha256.update(tensors[name].detach().float().cpu().contiguous().numpy().data)

@@ -100,7 +100,10 @@ class Job:
         return folder
 
     def write_merged_start(self) -> None:
-        """Merges the adapter in `model` into its base, once. The result is this job's base."""
+        """Merges the adapter that the spec's `model` names into its base, unless already done.
+
+        The result is this job's base.
+        """
         if self._merged_start.is_dir():
             return
         staged = self.task.attempt_folder / "base"
@@ -109,7 +112,7 @@ class Job:
         publish(staged, self._merged_start)
 
     def write_start_merged(self, folder: Path, dtype: Dtype) -> None:
-        """Writes the adapter in `model`, merged into its own base."""
+        """Writes the adapter that the spec's `model` names, merged into its own base."""
         start, adapter = self.plan.start, self.start_adapter()
         whole = self._whole_model(start.base, adapter_head(adapter, start.base))
         if self.spec.trains:  # this job's own new tokens are added when it loads the merge
@@ -183,7 +186,7 @@ class Job:
         config = folder / sources.ADAPTER_CONFIG
         settings = json.loads(config.read_text()) | pinned
         if settings["ensure_weight_tying"] and settings["modules_to_save"]:
-            # peft ties again only on seeing this name, and has just dropped it from the list.
+            # peft ties the weights on loading only if this name is listed, and has just dropped it.
             settings["modules_to_save"] = sorted({*settings["modules_to_save"], "lm_head"})
         config.write_text(json.dumps(settings, indent=2))
         self._record(

@@ -31,9 +31,10 @@ def default_baseline(plan: Plan, task: PlanTask) -> ModelRef:
     if not (isinstance(parent, Parent) and parent.plan and parent.job_folder):
         return _as_planned(plan, plan.start.base.name)
     made_by = parent.plan.evaluation
-    # A merge of a checkpoint stands for the job that trained it, and has noted where that began.
+    # A merge job stands for the job that trained its checkpoint, and has recorded that job's
+    # starting model.
     ref = (made_by and made_by.baseline) or start_of(parent.plan, parent.job_folder)
-    # The operator may have taken the model's code off the list since.
+    # The operator may have stopped allowing the model's remote code since then.
     base = ref.base.model_copy(update={"remote_code": plan.start.base.remote_code})
     return ref.model_copy(update={"base": base})
 

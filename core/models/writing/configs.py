@@ -26,7 +26,7 @@ def read_json(path: Path) -> Fields:
 
 
 def edit_json(path: Path, edit: Callable[[Fields], None]) -> None:
-    """Leaves the file byte for byte as it is if the edit changes nothing."""
+    """Applies `edit` to a JSON file. If that changes nothing, the file is not rewritten."""
     fields = read_json(path)
     edit(fields)
     if fields != read_json(path):
@@ -40,7 +40,7 @@ def write_config(base: ModelSource, config: PreTrainedConfig, dtype: str, folder
         published = settings_of(load_config(base, {}))
         edit_json(path, lambda fields: _apply_changes(fields, published, wanted))
     if mapped_layout(base) or settings_of(type(config).from_json_file(path)) != wanted:
-        # The base's form has no place for one of the changes.
+        # The base's config format cannot express one of the changes, so write transformers' own.
         config.to_json_file(path)
     edit_json(path, lambda fields: _set_dtype(fields, dtype, is_top=True))
 

@@ -35,7 +35,7 @@ def write_denoiser(denoiser: Denoiser, folder: Path) -> None:
 def both_ways_options(
     base: ModelSource, options: dict[str, Any], overrides: dict[str, Any]
 ) -> list[str]:
-    """The lines that set `options`, so that the decoder under an adapter reads both ways."""
+    """Returns code that sets `options` to load an adapter's base with bidirectional attention."""
     own = {name: value for name, value in options.items() if name not in overrides}
     lines = [f"options = {own!r}"]
     if layout := mapped_layout(base):

@@ -64,7 +64,7 @@ def _edit(path: Path, changes: Fields) -> None:
 
 
 def _write_template(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-    """Writes the template, also over the older places that other programs still read first."""
+    """Writes the chat template, and updates its copies in older files that some programs prefer."""
     for old in [folder / "chat_template.jinja", *folder.glob("additional_chat_templates/*")]:
         old.unlink(missing_ok=True)
     tokenizer.save_chat_templates(folder, {}, None, save_jinja_files=True)

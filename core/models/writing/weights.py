@@ -21,7 +21,7 @@ Tensors = Iterator[tuple[str, torch.Tensor]]
 
 @dataclass(frozen=True)
 class NewValues:
-    """What a job made of a model's parameters. Those outside `changed` are the base's."""
+    """The parameter values that a job produced. Those not in `changed` keep the base's values."""
 
     changed: set[str]
     value: Callable[[str], torch.Tensor]
@@ -29,7 +29,7 @@ class NewValues:
 
 
 class WeightsWriter:
-    """Holds one shard in memory at a time."""
+    """Writes the base's weight files with the new values, holding one shard in memory at a time."""
 
     def __init__(
         self, base: WeightFiles, model: PreTrainedModel, new: NewValues, dtype: torch.dtype
@@ -39,7 +39,8 @@ class WeightsWriter:
         self._map, self._shapes = ParameterMap(base, model), model.state_dict(keep_vars=True)
         self._waiting: dict[str, torch.Tensor] = {}
         quantized = [name for name in base.pieces if base.is_quantized(name)]
-        # An update would not survive being quantised again.
+        # The files stay quantised only if no quantised tensor changed, because an update would not
+        # survive being quantised again.
         self.stays_quantized = bool(quantized) and not any(map(self._is_changed, quantized))
 
     def write(self, folder: Path) -> None:
@@ -93,7 +94,10 @@ class WeightsWriter:
                 ).items()
 
     def _cast(self, parameter: str, tensor: torch.Tensor) -> torch.Tensor:
-        """What the base or transformers holds in float32 beside 16-bit weights stays so."""
+        """Casts a tensor to the export's dtype.
+
+        A tensor that the base or transformers keeps in float32 beside 16-bit weights stays float32.
+        """
         if not tensor.is_floating_point():
             return tensor
         group = self._map.by_parameter.get(parameter)

@@ -41,7 +41,10 @@ class WholeModel:
     def merged_with(
         self, adapter: Path, quantization: FourBit | EightBit | None, dtype: Dtype, device: str
     ) -> NewValues:
-        """`quantization`, `dtype` and `device` are those that the adapter was trained with."""
+        """Returns the base's values with the adapter merged in.
+
+        `quantization`, `dtype` and `device` are those that the adapter was trained with.
+        """
         config = self._config()
         merge = MergedWeights(
             WeightFiles(self.base),
@@ -55,11 +58,15 @@ class WholeModel:
         return NewValues(merge.changed, merge.value, merge.is_tied)
 
     def trained_in(self, model: PreTrainedModel, weights: Mapping[str, Any]) -> NewValues:
-        """`weights` is the model's state dict, gathered if it is sharded."""
+        """Returns the values of a model in memory.
+
+        `weights` is its state dict, gathered if sharded.
+        """
         names = self._trained_names(list(weights))
         return NewValues(set(names), lambda name: weights[names[name]], is_tied(model))
 
     def stored_in(self, checkpoint: ModelSource) -> NewValues:
+        """Returns the values of a checkpoint with full weights, which are read on demand."""
         model = skeleton(checkpoint, load_config(checkpoint, {}), self.head)
         stored = ParameterMap(WeightFiles(checkpoint), model)
         tensors = model.state_dict(keep_vars=True)
@@ -130,7 +137,7 @@ class WholeModel:
 
 
 def copied_files(base: ModelSource, head: Head) -> list[Path]:
-    """Returns the base's files, other than weights, that a whole model made from it has too."""
+    """Returns the base's files, other than weights, that are copied into a whole model."""
     files = [path for path in sources.side_files(base) if path.name != DENOISER_FILE]
     if mapped_layout(base):  # it becomes one of transformers' own classes, with no code of its own
         return [path for path in files if path.name.upper().startswith(("LICENSE", "NOTICE"))]
