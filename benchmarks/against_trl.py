@@ -39,7 +39,7 @@ def conversations(path: Path) -> list[dict]:
 
 @torch.no_grad()
 def held_out_loss(model: torch.nn.Module, path: Path) -> float:
-    """For each token of the replies and their terminators."""
+    """Returns the mean loss over the completions' tokens, end-of-turn tokens included."""
     tokenizer, losses = AutoTokenizer.from_pretrained(MODEL), []
     for row in conversations(path):
         prompt = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)[

@@ -17,7 +17,7 @@ from core.scheduling.snapshot import Decision, Demand, Snapshot, WorkerDevice
 from core.spec.hardware import Device, DeviceNeeds
 
 USERS, HOUR = 200, 3600
-SAVE, RELOAD = 15, 45  # the seconds that it costs to yield
+SAVE, RELOAD = 15, 45  # the seconds that it costs a job to give up its GPUs and resume
 DEVICES = [
     WorkerDevice(f"box-{box}", Device(id=str(n), kind="cuda", name="GPU", memory_bytes=80))
     for box in range(8)
@@ -27,8 +27,11 @@ Arrivals = list[tuple[float, Demand]]
 
 
 def workload(days: float, load: float, draw: random.Random) -> Arrivals:
-    """A user's activity falls with their rank. One visit in twenty is a sweep of 10 to 50 jobs.
-    Every job fills its cards, so that sharing one gives the scheduler no advantage."""
+    """Returns random job arrivals that fill `load` of the GPUs' time.
+
+    A few users submit most jobs. One submission in twenty is a sweep of 10 to 50 jobs. Every job
+    fills its GPUs, so that sharing one gives the scheduler no advantage.
+    """
     arrivals, work = [], 0.0
     while work < load * len(DEVICES) * days * 24 * HOUR:
         [owner] = draw.choices(range(USERS), [1 / (rank + 3) for rank in range(USERS)])
@@ -63,7 +66,7 @@ def in_order_of_arrival(snapshot: Snapshot, *, may_pass: bool) -> Decision:
 
 
 def misjudging(errors: dict[str, float], snapshot: Snapshot) -> Decision:
-    """The real function, which is never told how long a job really takes."""
+    """Runs the real scheduler with wrong running times, since it never knows the true ones."""
     running = [
         replace(each, job=replace(each.job, seconds=each.job.seconds * errors[each.job.job_id]))
         for each in snapshot.running

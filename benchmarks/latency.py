@@ -61,7 +61,7 @@ def trl_to_first_step(model: str) -> float:
 
 
 def tunery_to_first_step(stack: Stack, model: str) -> float:
-    """The upload and the plan included, until the API shows the step. Neither side holds out."""
+    """Returns the seconds from upload until the API shows a step. No rows are held out."""
     began = time.monotonic()
     data = {"train": stack.upload(ROWS), "eval_fraction": 0}
     job_id = stack.submit({"model": model, "data": data, "training": {"epochs": 100}})
@@ -75,7 +75,7 @@ def tunery_to_first_step(stack: Stack, model: str) -> float:
 
 
 def hand_overs(stack: Stack, model: str, jobs: int) -> list[float]:
-    """From the end of one job's last process to the start of the next one's first."""
+    """Returns the gaps, in seconds, between one job's last process and the next job's first."""
     worker = f"/workers/{stack.get('/workers')['data'][0]['id']}"
     stack.post(f"{worker}/drain")
     spec = {"model": model, "data": {"train": stack.upload(ROWS)}, "training": {"max_steps": 2}}
@@ -91,7 +91,10 @@ def hand_overs(stack: Stack, model: str, jobs: int) -> list[float]:
 
 
 def _lives_of_stages(server: psutil.Process, count: int) -> list[list[float]]:
-    """When each was first and last seen. They are the children of the fork server's keepers."""
+    """Returns when each stage's process was first and last seen.
+
+    Stages are the grandchildren of the fork server: each runs under a keeper process.
+    """
 
     def children(pid: object) -> list[str]:
         try:
@@ -109,7 +112,10 @@ def _lives_of_stages(server: psutil.Process, count: int) -> list[list[float]]:
 
 
 def restart(stack: Stack, model: str) -> tuple[float, float]:
-    """After every process was killed: until the job has a device again, and until its next step."""
+    """Kills every process and restarts the service.
+
+    Returns the seconds until the job has a device again, and until its next step.
+    """
     spec = {"model": model, "data": {"train": stack.upload(ROWS)}}
     job_id = stack.submit(spec | {"training": {"max_steps": 10**6, "checkpoint_every": 10}})
     stack.wait_for_step(job_id, 15)

@@ -59,7 +59,7 @@ def operations(service: Service) -> dict[str, Callable[[], object]]:
             queue.decide(tx)
 
     def view() -> None:
-        QueueView(service).page(user, None, 10_000).model_dump_json()  # a new one has nothing kept
+        QueueView(service).page(user, None, 10_000).model_dump_json()  # a new view has no cache
 
     return {"A scheduler's tick": tick, "The queue's view": view}
 

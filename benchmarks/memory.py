@@ -43,7 +43,7 @@ def sample(kind: str, count: int, seed: int) -> list[Case]:
         for model, method, batch, checkpointing in itertools.product(
             models, METHODS, batches, (False, True)
         )
-        if (model, method) != ("llama-8b", "full")  # no one card holds it
+        if (model, method) != ("llama-8b", "full")  # it fits on no single GPU
     ]
     return sorted(random.Random(seed).sample(grid, count))
 

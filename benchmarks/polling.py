@@ -61,7 +61,7 @@ def poll_for_a_round(stack: Stack, path: str) -> tuple[float, int]:
 
 
 def compare(stored: Path, paths: dict[str, str], sources: list[Path]) -> None:
-    """Prints a row for each path: milliseconds for each source, and the first over the last."""
+    """Prints each path's milliseconds for each source, and the ratio of the first to the last."""
     with ExitStack() as cleanup:
         stacks = []
         for source in sources:

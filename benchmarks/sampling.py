@@ -123,7 +123,10 @@ def operations_a_step(write: Writer, request: SampleRequest) -> int:
 
 
 def race(writers: dict[str, Writer], requests: list[SampleRequest], rounds: int) -> None:
-    """The writers take turns, so that a slow spell of the machine falls on all alike."""
+    """Times each sampler and prints a table.
+
+    They take turns, so that a slow spell of the machine affects all alike.
+    """
     wanted = sum(request.max_new_tokens for request in requests)
     rates: dict[str, list[float]] = {name: [] for name in writers}
     for write in writers.values():

@@ -27,7 +27,7 @@ ROUNDS = 40
 
 
 class Site:
-    """A service with so many finished jobs stored, and the same short queue."""
+    """A service with `jobs` finished jobs stored, and a short queue."""
 
     def __init__(self, kind: str, jobs: int, cleanup: ExitStack) -> None:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
@@ -57,7 +57,7 @@ class Site:
 
 
 def compare(small: Site, large: Site) -> None:
-    """In turns, so that both meet the same noise."""
+    """Times each operation on both services in turn, so that both see the same noise."""
     print("Jobs and metric points:", small.counts, large.counts)
     for name in small.operations():
         times: list[list[float]] = [[], []]

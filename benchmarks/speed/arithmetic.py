@@ -42,7 +42,8 @@ def needed_operations(task: JobTask, metrics: list[dict[str, float]]) -> list[fl
         run = np.unique(np.concatenate([path[:-1] for path in tree.paths]))
         frozen = 2 * len(run) * shape.linear_parameters
         frozen += 2 * len(np.unique(targets)) * shape.hidden * shape.outputs
-        # For these the backward pass costs two forward passes, and for frozen weights one.
+        # For these the backward pass costs twice the forward pass. For frozen weights it costs the
+        # same.
         others = 2 * len(run) * plan.trainable_parameters
         others += 4 * shape.attending * shape.attention * int((tree.positions[run] + 1).sum())
         operations.append(frozen * (2 + more_passes) + others * (3 + more_passes))

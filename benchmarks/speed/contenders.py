@@ -1,4 +1,4 @@
-"""The trainers that race. Tunery's is a job's training stage, and TRL's gets the same tokens."""
+"""The trainers that are compared: Tunery's training stage, and TRL on the same tokens."""
 
 import gc
 import json
@@ -30,7 +30,7 @@ _TRL = {
 
 
 def run_tunery(clock: Clock, task: JobTask, kernels: KernelChoice | None) -> None:
-    """With no `kernels`, the job chooses its own."""
+    """Runs Tunery's training stage. If `kernels` is None, the job chooses its own."""
     if kernels:
         folder = task.job_folder / "given-kernels"
         (folder / "attempt").mkdir(parents=True)
@@ -39,7 +39,7 @@ def run_tunery(clock: Clock, task: JobTask, kernels: KernelChoice | None) -> Non
     has_begun = False
 
     def stop() -> bool:
-        """A job first asks this just before its first step."""
+        """Starts the clock on its first call, which a job makes just before its first step."""
         nonlocal has_begun
         if not has_begun:
             has_begun = True
@@ -67,7 +67,7 @@ class _Timer(TrainerCallback):
 
 
 def run_trl(clock: Clock, task: JobTask, micro_batch: int | None) -> None:
-    """With no `micro_batch`, all that the job leaves open is at TRL's default."""
+    """Runs TRL's trainer. If `micro_batch` is None, TRL's defaults fill what the job leaves out."""
     settings = _settings(task, task.plan.spec.training.batch_size, micro_batch)
     if micro_batch:
         settings["model_init_kwargs"] = _loading_options(task)

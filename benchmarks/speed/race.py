@@ -23,11 +23,11 @@ class Race:
     task: JobTask
     trials: dict[int, float] = field(default_factory=dict)  # seconds, by micro-batch size
     steps: dict[str, list[Step]] = field(default_factory=dict)  # by contender
-    rates: list[float] = field(default_factory=list)  # the fastest product's, beside each step
+    rates: list[float] = field(default_factory=list)  # the best matmul rate, measured at each step
     operations: list[float] = field(default_factory=list)
 
     def timed(self, of_each_step: list[Any]) -> list[Any]:
-        """Leaves out the step that warmed up, if there was one."""
+        """Returns the timed steps' values, without the warm-up step if there was one."""
         return of_each_step[-self.case.timed_steps :]
 
 

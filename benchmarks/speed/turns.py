@@ -50,7 +50,7 @@ def run_apart(function: Callable[..., None], *arguments: Any) -> None:
 
 
 class Clock:
-    """A trainer's side: it times the steps, and waits between them."""
+    """The trainer's end of the connection: it times each step, and waits between steps."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection, self._began = connection, 0.0
@@ -72,7 +72,7 @@ class Clock:
 
 
 class Contender:
-    """The benchmark's side. `trainer` is called with a `Clock` and `arguments`."""
+    """The benchmark's handle on a trainer's process, which runs `trainer(clock, *arguments)`."""
 
     def __init__(self, log: Path, trainer: Callable[..., None], *arguments: Any) -> None:
         self._log, (self._connection, theirs) = log, _forks.Pipe()

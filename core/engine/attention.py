@@ -31,9 +31,9 @@ _tree: ContextVar[PrefixTree] = ContextVar("tree")
 
 @contextmanager
 def over(tree: PrefixTree) -> Iterator[None]:
-    """Makes a forward pass attend over this tree.
+    """Makes forward passes inside the block attend over this tree.
 
-    The backward pass may come later, since the layers that it runs again have kept their mask.
+    The backward pass may come after the block, since the layers that it recomputes keep their mask.
     """
     token = _tree.set(tree)
     try:
@@ -151,7 +151,7 @@ def _for_each_head(states: torch.Tensor, groups: int) -> torch.Tensor:
 def _in_blocks(kernel: Callable, *inputs: Any, needs_masks: bool) -> torch.Tensor:
     query, key, value, tree_mask = inputs
     found = tree_mask.blocks(value, needs_masks=needs_masks)
-    # Split, and not sliced: a slice's gradient is as large as the whole.
+    # Use `split` and not slices, because each slice's gradient would be as large as the whole.
     queries = _by_node(query, None).split([block.queries for block in found.blocks])
     sizes = [block.keys for block in found.blocks]
     keys, values = (_by_node(states, found.keys).split(sizes) for states in (key, value))

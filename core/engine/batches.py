@@ -47,7 +47,10 @@ def take(batch: Batch, rows: list[int] | torch.Tensor) -> Batch:
 
 
 def take_runs(batch: Batch, runs: list[int], together: int) -> Batch:
-    """Returns some runs of `together` rows: first each run's first row, then each one's second."""
+    """Returns the rows of some runs, where a run is `together` consecutive rows.
+
+    The result has every run's first row, then every run's second, and so on.
+    """
     return take(batch, [run * together + place for place in range(together) for run in runs])
 
 

@@ -38,11 +38,11 @@ IN_32_BITS, IN_16_BITS, IN_8_BITS = Gap(1e-3, 1e-2), Gap(0.08, 0.2), Gap(0.15, 0
 def choose_path(
     plan: Plan, model: Any, ids: list[int], run: Run, report: Reporter, any_rank: Callable
 ) -> StockPath:
-    """Returns the path to train on. The probe is made from `ids`, some of the job's own tokens."""
+    """Returns the path to train on. `ids` are some of the job's own tokens, for the probe."""
     if plan.device.kind == "cuda" and (problem := settle_delta_kernels(model, plan.dtype)):
         message = f"The gated delta layers run in plain torch, which is much slower: {problem}."
         report(Note(type="linear_attention_unavailable", level="warn", message=message))
-    # A plan that was stored without the setting has not looked at the model.
+    # A plan from before this setting existed has not checked the model, so check it here.
     if not plan.spec.training.fast_path or not is_causal(unwrapped(model)):
         return StockPath()
     if reason := why_not_served(unwrapped(model), plan.spec.training.max_length):
@@ -84,13 +84,13 @@ def _probe(ids: list[int], length: int) -> Examples:
 def _fault(
     stock: list[torch.Tensor], model: Any, path: FastPath, run: Run, examples: Examples, most: Gap
 ) -> str | None:
-    """Returns what is wrong with the fast path on the probe, or None."""
+    """Returns what is wrong with the fast path on the probe, or None if it matches."""
     try:
         fast = _observe(model, path, run, examples)
         leaks = bool(recurrent_layers(unwrapped(model))) and _leaks(model, path, run, examples)
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:  # any architecture may come here
+    except Exception as error:  # an unknown architecture may raise anything
         return f"its probe raised {type(error).__name__} ({str(error)[:200]})"
     if not all(values.isfinite().all() for values in stock):
         return None  # the weights are at fault, and training will say so
@@ -139,7 +139,10 @@ def _reached_nodes(model: Any, path: FastPath, run: Run, examples: Examples, row
 
 
 def _observe(model: Any, path: StockPath, run: Run, examples: Examples) -> list[torch.Tensor]:
-    """Returns the outputs and a sample of each gradient, since a whole copy might not fit."""
+    """Runs the probe, and returns its outputs and a sample of each gradient.
+
+    A whole copy of the gradients might not fit in memory.
+    """
     model.eval()
     try:
         with path.training(model):

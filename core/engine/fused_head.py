@@ -37,7 +37,7 @@ def attach_fused_head(model: Any, temperature: float) -> None:
 
 def tune_output_head(tile_vocabulary: int) -> None:
     """Makes the head score only trained positions, as it does on a GPU, in tiles of this size."""
-    utils._use_triton = lambda _: True  # this only picks the positions; the kernel has its own test
+    utils._use_triton = lambda _: True  # only selects positions; the kernel has its own check
     utils._CHUNKED_LOGPROB_CHUNK_SIZE = tile_vocabulary
 
 
@@ -76,7 +76,7 @@ def _triton_problem(device: torch.device) -> str | None:
 
 @contextmanager
 def own_output_head() -> Iterator[None]:
-    """Inside TRL's fused head, Tunery's arithmetic takes the place of TRL's where it is faster."""
+    """Makes TRL's fused head use Tunery's implementation on a CPU, where that is faster."""
     utils._ChunkedLogProbFunction = SimpleNamespace(apply=_score_targets)
     try:
         yield

@@ -1,10 +1,10 @@
-"""The output head, in tiles of the vocabulary, with its gradient taken on the way forward.
+"""Computes the output head in tiles of the vocabulary, with its gradient in the forward pass.
 
-    d log p(target) / d hidden = weight[target] - sum over tokens of p(token) * weight[token]
+d log p(target) / d hidden = weight[target] - sum over tokens of p(token) * weight[token]
 
-That needs nothing from the loss but one factor for each position, so no tile is kept or made again:
-two products with the head's weight, where TRL's takes three. A head that is itself trained makes
-each tile again in the backward pass, for its own gradient.
+That needs only one factor for each position from the loss, so no tile is kept or recomputed. It
+takes two products with the head's weight, where TRL's head takes three. A head that is itself
+trained recomputes each tile in the backward pass, for its own gradient.
 """
 
 from collections.abc import Iterator

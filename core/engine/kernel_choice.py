@@ -131,7 +131,10 @@ def _cpu_info() -> dict[str, str]:
 
 
 def _remembered(file: Path, choose: Callable[[], KernelChoice]) -> KernelChoice:
-    """Reads the file, or writes it if it is missing or torn. The first process to come decides."""
+    """Returns the choice stored in the file, first making and storing it if there is none.
+
+    A damaged file is replaced. If processes race, the first one's choice is kept.
+    """
     with suppress(FileNotFoundError, ValueError):
         return KernelChoice.model_validate_json(file.read_bytes())
     with FileLock(file.with_suffix(".lock")):

@@ -1,4 +1,4 @@
-"""Stand-ins for layers' `forward`, with the same arithmetic in fewer passes over memory.
+"""Faster replacements for layers' `forward`: the same arithmetic in fewer passes over memory.
 
 peft casts a LoRA layer's input, writes the update, scales it and adds it. Here the update is added
 inside a matrix product, and every product uses the fastest kernel that the machine has.
@@ -37,7 +37,7 @@ def _linear_layer(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class AdaptedLayer:
-    """A LoRA layer. `down` is its matrix A, `up` is B, and `low` names what lies between them."""
+    """A LoRA layer. `down` is its matrix A and `up` is B. In the methods, `low` is A's output."""
 
     layer: Any
     base: Any
@@ -122,9 +122,10 @@ def _gated_mlp(mlp: Any, adapter: AdaptedLayer, inputs: torch.Tensor) -> torch.T
 
 
 class _Gated(torch.autograd.Function):
-    """activation(gate) * up, and the first half of the next layer's LoRA update.
+    """Computes activation(gate) * up, and its product with the next layer's LoRA matrix A.
 
-    It keeps two of the four wide tensors, which are most of a layer's memory, and remakes the rest.
+    The MLP's four wide tensors are most of a layer's memory. This keeps two of them, and recomputes
+    the others in the backward pass.
     """
 
     @staticmethod
@@ -141,7 +142,8 @@ class _Gated(torch.autograd.Function):
         # Only the base layer reads `hidden`, so nothing else holds its gradient.
         of_hidden = add_product(of_hidden.to(up.dtype), of_low, down.T)
         if _is_silu(ctx.activation) and gate.is_cpu and gate.dtype == torch.float32:
-            # One sigmoid serves the activation and its slope. It is the dear part on a CPU.
+            # The sigmoid is the costly part on a CPU, so the activation and its derivative share
+            # one.
             sigmoid = gate.sigmoid()
             active = gate * sigmoid
             hidden = active * up

@@ -14,12 +14,15 @@ from core.engine.tree import Branch, PrefixTree
 
 # Short branches share a kernel call, up to this many queries.
 SMALL_BLOCK = {"cpu": 96, "cuda": 1024}
-SMALL_EAGER_BLOCK = 256  # its scores are kept, those of other branches too
+SMALL_EAGER_BLOCK = 256  # smaller, as eager attention keeps every score in a block
 
 
 @dataclass(frozen=True)
 class Block:
-    """A run of nodes as queries. Their keys are the first one's ancestors, and themselves."""
+    """Consecutive nodes that are the queries of one kernel call.
+
+    Their keys are the first node's ancestors, and the nodes themselves.
+    """
 
     queries: int
     keys: int
@@ -29,7 +32,7 @@ class Block:
 @dataclass(frozen=True)
 class Blocks:
     blocks: list[Block]
-    keys: torch.Tensor | None  # every block's, one after another. None: the nodes as they stand
+    keys: torch.Tensor | None  # each block's key nodes in turn. None: all nodes, in order
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class TreeMask:
 
     @cached_property
     def window(self) -> int | None:
-        """How many keys a query sees, itself included. None if the rule is not of that kind."""
+        """The sliding window's size in keys, or None if the rule is neither causal nor sliding."""
         keys = torch.arange(self._longest, device=self._device)
         queries = keys[-2:]
         seen = self._allowed(queries, keys)
@@ -74,7 +77,7 @@ class TreeMask:
 
     @cached_property
     def copies(self) -> float:
-        """How often a key stands in `spans`, on average."""
+        """How many times each key appears in `spans`, on average."""
         return sum(len(branch.path) for branch in self._tree.branches) / len(self._tree)
 
     def spans(self, device: torch.device) -> Spans:

@@ -13,7 +13,8 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from core.engine.products import is_plain_cpu
 
-# The backward pass divides by the scale. With a smaller one it keeps the input instead.
+# The backward pass recovers the normalised input by dividing the output by the scale. If a scale is
+# smaller than this, the input is kept instead.
 LEAST_SCALE = 1e-6
 
 
@@ -49,12 +50,18 @@ def _normalize(norm: Any, epsilon: float, adds_one: bool, inputs: torch.Tensor) 
 
 
 def _inverse_rms(inputs: torch.Tensor, epsilon: float) -> torch.Tensor:
-    """Rounds as the model's own code does, so that a frozen reference equals a trained copy."""
+    """Returns 1 / RMS of each row, rounded exactly as the model's own code rounds it.
+
+    A frozen reference model then gives the same values as a trained copy.
+    """
     return inputs.float().square().mean(dim=-1, keepdim=True).add_(epsilon).rsqrt_()
 
 
 def _scaled(inputs: torch.Tensor, inverse: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    """Rounds where the model's own code does: before a 16-bit scale, and after a float32 one."""
+    """Normalises and scales the inputs, rounding where the model's own code does.
+
+    That is before a 16-bit scale, and after a float32 one.
+    """
     return (inputs * inverse).to(scale.dtype).mul_(scale).to(inputs.dtype)
 
 

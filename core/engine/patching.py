@@ -6,11 +6,13 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-Patch = tuple[dict[str, Any], str, Any]  # an object's attributes, a name, and its value for now
+# an object's `vars`, an attribute's name, and its new value
+Patch = tuple[dict[str, Any], str, Any]
 
 
 @contextmanager
 def applied(patches: list[Patch]) -> Iterator[None]:
+    """Applies the patches inside the block, and restores the old values after it."""
     before = [holder.get(name) for holder, name, _ in patches]
     for holder, name, value in patches:
         holder[name] = value

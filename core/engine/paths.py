@@ -118,7 +118,7 @@ class FastPath(StockPath):
 
     @contextmanager
     def _backbone_on(self, model: Any, tree: PrefixTree, read: np.ndarray) -> Iterator[None]:
-        """Makes the backbone run the tree in place of its input, and return the nodes `read`."""
+        """Makes the backbone run the tree in place of its input, and output the nodes `read`."""
         backbone, self.last_tree = unwrapped(model).base_model, tree
         is_hybrid = bool(self._patches_of(model).recurrent)
         for_recurrent = {TREE_ARGUMENT: TreeIndices(tree)} if is_hybrid else {}
@@ -127,7 +127,7 @@ class FastPath(StockPath):
             device = (args[0] if args else given["input_ids"]).device
             ids, positions = torch.from_numpy(np.stack([tree.ids, tree.positions])).to(device)
             inputs = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False}
-            # With a mask, transformers does not take the positions for those of packed rows.
+            # Without a mask, transformers would take these positions to mean packed sequences.
             inputs["attention_mask"] = torch.ones_like(ids[None])
             return (), given | inputs | for_recurrent
 
@@ -144,7 +144,7 @@ class FastPath(StockPath):
 
     def _patches_of(self, model: Any) -> _Patches:
         if model not in self._patches:
-            # accelerate has its own `forward` on a layer that it moves tensors for.
+            # Skip layers whose `forward` accelerate has replaced in order to move tensors.
             modules = [module for module in model.modules() if "forward" not in vars(module)]
             layers = [
                 (vars(m), "forward", faster) for m in modules if (faster := faster_forward(m))

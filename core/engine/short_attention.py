@@ -25,7 +25,7 @@ class _Chunk(NamedTuple):
 
 
 def suits(value: torch.Tensor, blocks: Blocks) -> bool:
-    """Returns whether to use `attend`. With real 16-bit arithmetic, torch's kernel is faster."""
+    """Whether to use `attend`. On a CPU with 16-bit arithmetic, torch's kernel is faster."""
     if not value.is_cpu or max(block.keys for block in blocks.blocks) > MOST_KEYS:
         return False
     return value.dtype == torch.float32 or kernels_in_use().of(value.dtype).many_rows == "widened"

@@ -58,7 +58,7 @@ def recurrent_layers(model: Any) -> list[torch.nn.Module]:
 
 
 def _is_convolution(module: torch.nn.Module) -> bool:
-    """Looks inside the wrapper that peft puts around a module that it adapts or saves."""
+    """Whether a module is a Conv1d, even inside the wrapper that peft puts around it."""
     inner = getattr(module, "base_layer", getattr(module, "original_module", module))
     return isinstance(inner, torch.nn.Conv1d)
 

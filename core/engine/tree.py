@@ -22,7 +22,10 @@ class Branch:
 
 @dataclass(frozen=True)
 class PrefixTree:
-    """Nodes are numbered depth first, so node j leads to node i exactly if j <= i < ends[j]."""
+    """A prefix tree, with its nodes numbered depth first.
+
+    Node j is node i or one of its ancestors exactly if j <= i < ends[j].
+    """
 
     ids: np.ndarray
     positions: np.ndarray

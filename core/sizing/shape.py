@@ -130,7 +130,7 @@ def _trace(model: PreTrainedModel) -> Activations:
         if recurrent_layers(model) and why_not_served(model, max_length=1) is None:
             fast = [trace_layers(model, trains_weights=way, on_tree=True) for way in (False, True)]
         return Activations(stock[0], stock[1], fast[0], fast[1], state_bytes(model))
-    except Exception as error:  # any architecture may come here, and the plan will warn of it
+    except Exception as error:  # an unknown architecture may raise anything; the plan warns
         layers = [_by_widths(model, layer) for layer in layers_of(model)]
         # These are how a model refuses its arguments. The meta device raises others.
         refuses = is_multimodal(model.config) and isinstance(error, TypeError | ValueError)

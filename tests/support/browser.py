@@ -37,7 +37,10 @@ def sign_in(page, stack):
 
 @contextmanager
 def visits(browser):
-    """Yields a way to open a page and sign in. Nothing may fail there, or leave the service."""
+    """Yields a function that opens a page and signs in.
+
+    On exit, it asserts that no page had an error or sent a request outside the service.
+    """
     contexts, faults = [], []
 
     def visit(stack, route="", *, refusals=(), url=None):

@@ -39,7 +39,7 @@ class Tokens:
         return "".join(self.tokenizer.decode(sequence.ids) for sequence in self.sequences(row))
 
     def replies(self, row):
-        """For each trained run: the ids before it, and its own text."""
+        """Returns, for each run of trained tokens, the ids before it and its own text."""
         found = []
         for sequence in self.sequences(row):
             marks, decode = [False, *sequence.trained, False], self.tokenizer.decode

@@ -21,7 +21,7 @@ _RL = {"name": "grpo", "graders": ["similarity"], "group_size": 2, "max_new_toke
 # Jobs take these in turn: an algorithm, and whether the job starts from the one before it.
 KINDS = [("sft", False), (_RL, True), (_RL, False)]
 _MEASURES = ("step", "loss", "eval_loss", "reward", "eval_reward")
-BACKLOG = 4  # faults wait while more jobs than this are unfinished, so that they cannot outrun them
+BACKLOG = 4  # the next fault waits until at most this many jobs are unfinished
 
 
 class Drill:
@@ -38,7 +38,7 @@ class Drill:
         }
         settings = {
             "TUNERY_LEASE_SECONDS": str(LEASE_SECONDS),
-            # Faults come so thick that three in a row without a checkpoint are no rarity.
+            # Faults are so frequent that three in a row without a checkpoint are common.
             "TUNERY_MAX_FAILURES": "100",
             "OMP_NUM_THREADS": "1",
             "HF_HUB_OFFLINE": "1",
@@ -86,8 +86,11 @@ class Drill:
         servers.wait_for(is_reached, f"at most {count} unfinished jobs", 900)
 
     def run(self, jobs: int, faults: int) -> tuple[list[str], Counter[str]]:
-        """Every kind of fault comes equally often, each while some job is unfinished. Should the
-        jobs run out before the faults, more are added."""
+        """Submits jobs and injects faults.
+
+        Returns the jobs' ids, and a count of each fault. Every kind of fault comes equally often,
+        each while some job is unfinished. If the jobs run out before the faults do, more are added.
+        """
         kinds = (list(self.faults) * faults)[:faults]
         self._draw.shuffle(kinds)
         submitted: list[str] = []
@@ -107,7 +110,7 @@ class Drill:
         return submitted, Counter(kinds)
 
     def strays(self) -> list[psutil.Process]:
-        """Stages that still run, and processes of this service that have lost their parent."""
+        """Returns the stages that still run, and this service's orphaned processes."""
         own, found = self.stack.descendants(), self.stack.stage_processes()
         for process in psutil.process_iter():
             with suppress(psutil.Error):
@@ -126,7 +129,7 @@ class Drill:
         return servers.wait_for(answer, "the API").json()
 
     def _revive(self) -> None:
-        """As systemd or Docker would. `tunery serve` restarts its own."""
+        """Restarts dead processes, as systemd or Docker would. `tunery serve` restarts its own."""
         for name, process in self.stack.processes.items():
             if self._is_apart and process.poll() is not None:
                 self.stack.spawn(name, process.args)
@@ -146,7 +149,7 @@ class Drill:
             self._one(module).kill()
 
     def _kill_the_api(self) -> None:
-        """Kills its first process or, where it has several, any one of them."""
+        """Kills the API's main process or, if it has several, any one of them."""
         with suppress(psutil.NoSuchProcess):
             first = self._one("api")
             others = [each for each in first.children() if "spawn_main" in str(each.cmdline())]
@@ -162,7 +165,7 @@ class Drill:
         servers.wait_for(has_killed, "a stage to kill")
 
     def _freeze(self) -> None:
-        """For less than its leases last, or for more."""
+        """Suspends a worker for a random time, which may be shorter or longer than a lease."""
         worker = self._one("worker")
 
         def thaw() -> None:
@@ -175,7 +178,7 @@ class Drill:
 
 
 def outcome(stack: Stack, job_id: str) -> dict[str, object]:
-    """All that must be as in an undisturbed run."""
+    """Returns everything about a job's result that must be the same as in an undisturbed run."""
     job = stack.get(f"/jobs/{job_id}")
     if job["status"] != "succeeded":
         return {"status": (job["status"], job["error"])}
@@ -192,7 +195,7 @@ def outcome(stack: Stack, job_id: str) -> dict[str, object]:
 
 
 def drill(kind: str, folder: Path, jobs: int, faults: int, seed: int) -> list[str]:
-    """Returns what went wrong."""
+    """Runs the drill, and returns a description of each problem that it found."""
     with ExitStack() as cleanup:
         drill = Drill(kind, folder, seed, cleanup)
         stack, began = drill.stack, time.monotonic()

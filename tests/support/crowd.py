@@ -19,7 +19,10 @@ async def _read_answer(reader: asyncio.StreamReader) -> None:
 
 
 async def crowd(stack: Stack, job_id: str, pollers: int, streams: int, rounds: int) -> list[str]:
-    """Each poller asks at most once a second, and then the job is cancelled. Returns the errors."""
+    """Polls and streams a running job, then cancels it.
+
+    Returns the errors. Each poller makes at most one request a second.
+    """
     errors: Counter[str] = Counter()
     times: list[float] = []
     tls = httpx.create_ssl_context()

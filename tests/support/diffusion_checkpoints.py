@@ -116,7 +116,7 @@ def _added(tokenizer):
 
 
 def _values(name, shape):
-    """The same on every machine, so that logits can be pinned."""
+    """Returns random weights that are the same on every machine, so logits can be pinned."""
     values = np.random.RandomState(zlib.crc32(name.encode())).uniform(-0.3, 0.3, shape)
     return (values + (len(shape) == 1 and name.endswith("weight"))).astype(np.float32)
 

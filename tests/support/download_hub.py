@@ -12,8 +12,8 @@ BROKEN = "broken"
 class DownloadHub(ThreadingHTTPServer):
     """Serves a folder as the repository NAME.
 
-    `faults` maps a method and the end of a path to what the next such requests get: a status, or
-    BROKEN for half of the file.
+    `faults` maps a method and the end of a path to the responses that the next such requests get.
+    Each is an HTTP status, or BROKEN to send half of the file.
     """
 
     def __init__(self, folder):

@@ -45,7 +45,7 @@ def path_for(model):
 
 
 def random_batch(seed, side="right", rows=6, longest=30):
-    """Rows fork from earlier ones at any place, repeat them, or are a part of them."""
+    """Returns a batch whose rows branch off earlier ones, repeat them, or are prefixes of them."""
     draw, sequences = random.Random(seed), [[]]
     for _ in range(rows):
         start = draw.choice(sequences)

@@ -27,7 +27,7 @@ class Case(NamedTuple):
 
 
 def measure(cases: list[Case], kind: str, folder: Path) -> Iterator[tuple[Case, int, int]]:
-    """Yields each case with its estimate and its peak. A case that the plan refuses is said."""
+    """Yields each case with its estimate and its peak. Prints and skips those that do not fit."""
     with Stack(folder) as stack:
         stack.start("serve", devices="cpu" if kind == "cpu" else "0")
         # In a process of its own, so that it leaves nothing on the GPU.
@@ -46,7 +46,7 @@ def measure(cases: list[Case], kind: str, folder: Path) -> Iterator[tuple[Case, 
 
 
 def _rows(case: Case) -> bytes:
-    """Of unequal length, some past the limit, so that micro-batches differ in shape."""
+    """Returns rows of unequal length, some too long, so that micro-batches differ in shape."""
     draw = random.Random(0)
 
     def words(least: float, most: float) -> str:

@@ -36,7 +36,7 @@ def train(stack, job_id, losses, *, after=0, is_resumed=False):
 
 
 def _measures(step, loss):
-    """As many as SFT reports, with as many digits."""
+    """Returns one step's metrics: as many as SFT reports, and with as many digits."""
     names = ["grad_norm", "learning_rate", "entropy", "mean_token_accuracy", "tokens_per_second"]
     others = {name: 1 + step * prime % 101 / 7 for name, prime in zip(names, _PRIMES, strict=True)}
     return {"loss": loss, "epoch": step / 7, "tokens": 512, "device_memory_bytes": 2**30} | others

@@ -19,7 +19,7 @@ class MockHub(ThreadingHTTPServer):
 
     @property
     def environment(self):
-        """All that could lead `huggingface_hub` or `hf_xet` to a real hub."""
+        """The variables that keep `huggingface_hub` and `hf_xet` from reaching a real hub."""
         return {
             "HF_ENDPOINT": self.url,
             "HF_XET_DATA_DEFAULT_CAS_ENDPOINT": self.url,
@@ -71,7 +71,7 @@ class MockHub(ThreadingHTTPServer):
         return blob | {"actions": {"upload": {"href": f"{self.url}/blobs/{blob['oid']}"}}}
 
     def _commit(self, files, body):
-        """A repository holds the SHA-256 of each file."""
+        """Applies a commit to a repository's `files`, which hold only each file's SHA-256."""
         for line in map(json.loads, body.splitlines()):
             value = line["value"]
             if line["key"] == "file":

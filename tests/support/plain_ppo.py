@@ -44,7 +44,10 @@ class PlainPpo:
         )
 
     def train(self, rows, steps):
-        """With several minibatches, each is an equal share of the rows in their given order."""
+        """Trains for `steps` steps.
+
+        Each minibatch is an equal share of the rows, in their order.
+        """
         groups, parts = [self._group(row) for row in rows], self.settings.minibatches
         episodes = [episode for group in groups for episode in group]
         size, losses, grad_norms = len(episodes) // parts, [], []

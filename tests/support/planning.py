@@ -19,7 +19,7 @@ def gpu(capability, gib=24, **more):
 
 
 def with_config(folder, **changes):
-    """A model that claims other sizes. A plan loads no weights, so it cannot tell."""
+    """Writes a tiny model whose config claims other sizes. A plan cannot tell the difference."""
     config = make_model(folder) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     return folder

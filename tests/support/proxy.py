@@ -1,4 +1,4 @@
-"""A proxy on loopback that loses answers and cuts streams."""
+"""A proxy on loopback that loses responses and cuts streams."""
 
 import re
 import socket
@@ -21,14 +21,14 @@ class Proxy:
         _close(self._listener, *self._sockets)
 
     def lose_answer(self, pattern):
-        """The next request that matches reaches the service, whose answer goes nowhere."""
+        """Lets the next matching request reach the service, and drops its response."""
         self.cut_answer(pattern, 0)
 
     def cut_answer(self, pattern, after_bytes):
         self.faults.append((pattern, after_bytes))
 
     def seen(self, pattern):
-        """The heads of the requests that match."""
+        """Returns the request line and headers of each request that matches."""
         return [head for head in self.requests if re.match(pattern, head, re.S)]
 
     def _accept(self):

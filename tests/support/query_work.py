@@ -30,7 +30,7 @@ _COPIED = [
 
 
 def fill(database: Database, job_id: str, jobs: int) -> None:
-    """Copies a finished job into a history of so many and a short queue, with an idle worker."""
+    """Copies a finished job into a history of `jobs` jobs. Adds a short queue and a worker."""
     _copy(database, job_id, jobs - 1, "old", _COPIED)
     _copy(
         database, job_id, QUEUED, "new", _COPIED[:2], status="queued", attempt=0, finished_at=None
@@ -66,7 +66,10 @@ def _copy(
 def operations(
     database: Database, as_user: Callable[..., object], as_admin: Callable[..., object]
 ) -> dict[str, Callable[[], object]]:
-    """The two callers GET a path under /v1, with parameters."""
+    """Returns the operations to measure, by name.
+
+    `as_user` and `as_admin` GET a path under /v1, with parameters.
+    """
 
     def claim() -> None:
         with database.write() as tx:
@@ -107,7 +110,7 @@ def count_instructions(folder: Path, jobs: int, metrics: int) -> dict[str, int]:
     def get(key: str, path: str, **parameters: object) -> None:
         client.app.state.queue_view = QueueView(
             service
-        )  # on a slow machine it would keep its drawing
+        )  # a new view, so that no cached queue is served
         headers = {"Authorization": f"Bearer {key}"}
         client.get(f"/v1{path}", params=parameters, headers=headers).raise_for_status()
 
@@ -131,7 +134,7 @@ def _first_job(database: Database, jobs: int, metrics: int) -> str:
         job = steps.submit(tx, first.name, metadata={"project": "first"}, name="common")
         steps.plan_all(tx)
         steps.finish(tx, job)
-        job.plan.result = None  # it was not a whole plan
+        job.plan.result = None  # the test's plan is not a complete one
         tx.delete(tx.get(Worker, "worker"))
         tx.add_all(Metric(job_id=job.id, step=n + 1, values=point) for n in range(metrics))
         key = people.add_key(tx, first, "benchmark")[1]

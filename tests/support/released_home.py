@@ -26,7 +26,10 @@ def new_folder(parent):
 
 
 def pack(folder, archive):
-    """The database is stored as SQL, because SQLite may split a path across two pages."""
+    """Packs a home into an archive, with a placeholder for its path.
+
+    The database is stored as SQL, because SQLite may split a path across two pages.
+    """
     with closing(sqlite3.connect(folder / DATABASE)) as database:
         (folder / DATABASE_DUMP).write_text("\n".join(database.iterdump()))
     for path in folder.glob(f"{DATABASE}*"):

@@ -27,7 +27,7 @@ _active = {}
 
 
 class Replay:
-    """Completes a prompt's group with `TEXTS` in turn, from a place that the prompt's ids choose.
+    """Gives each prompt's completions from `TEXTS` in turn, starting at a hash of the prompt.
 
     Neither the seeds nor the order of the prompts change what a group is given.
     """

@@ -105,7 +105,7 @@ class Run:
         return self
 
     def _reached(self, step):
-        # Asked at a step's end, before that step is reported.
+        # The stop check runs at the end of a step, before that step is reported.
         return step is not None and len(self.metrics) + 1 >= step > 1
 
 
@@ -161,7 +161,10 @@ class Rig:
         return Run(JobTask.model_validate_json(task.model_dump_json()))
 
     def run(self, model, rows=None, **spec):
-        """With only the report's held-out figures, unless the spec has an `evaluation`."""
+        """Trains, exports, evaluates and checks a job.
+
+        The report has only the held-out figures, unless the spec has an `evaluation`.
+        """
         run = self.prepare(model, rows, **spec).train().export()
         if run.plan.spec.trains:
             if "evaluation" not in spec:
@@ -171,7 +174,7 @@ class Rig:
         return run.check()
 
     def evaluate(self, model, rows=None, *, baseline=None, objective=None, data=None, **spec):
-        """An `evaluate` job on the rows."""
+        """Runs an `evaluate` job on the rows."""
         algorithm = {
             "name": "evaluate",
             "baseline": baseline and str(baseline),
@@ -182,7 +185,7 @@ class Rig:
 
 
 def further(*values, **options):
-    """A further case of a test, which `make test-further` runs."""
+    """Marks one case of a parametrized test as `further`, which `make test-further` runs."""
     return pytest.param(*values, marks=pytest.mark.further, **options)
 
 

@@ -8,7 +8,8 @@ from transformers import AutoConfig
 from core.engine.sampler import Sampling, sample
 from core.models.heads import model_class
 
-# A group that is split up, a prompt longer than any tiny model's window, and one of a single token.
+# These include equal prompts that are not neighbours, a prompt longer than any tiny model's window,
+# and a prompt of a single token.
 PROMPTS = [[5, 40, 41], list(range(50, 90)), [5, 40, 41], [9], [5, 40, 41], *[[*range(20, 33)]] * 2]
 SEEDS = [(7, row) for row in range(len(PROMPTS))]
 UNEQUAL = Sampling(24, list(range(0, 340, 16)), str, temperature=0.7)
@@ -64,7 +65,7 @@ def read_a_value_in_each_step(model):
 
 
 def change_what_a_capture_records(model):
-    """Stands for a kernel that a graph does not record as it runs."""
+    """Simulates a kernel that behaves differently in a CUDA graph than it does eagerly."""
 
     def change(_, inputs, output):
         return output * 0.5 if torch.cuda.is_current_stream_capturing() else output

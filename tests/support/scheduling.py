@@ -12,7 +12,7 @@ NUMBERS = count()
 
 
 def job(name, memory=60, devices=1, priority=0, seconds=DAY, kind="cuda", **fields):
-    """The first letter of its name is its owner."""
+    """Returns a job for the scheduler. The first letter of its name is its owner."""
     needs = DeviceNeeds(kind=kind, memory_bytes=memory, count=devices)
     return Demand(name, name[0], priority, next(NUMBERS), needs, seconds, **fields)
 

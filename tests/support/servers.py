@@ -28,7 +28,7 @@ def free_port():
 
 
 def missing(what):
-    """Skips the test, except where everything is meant to be installed."""
+    """Skips the test because `what` is not installed, or fails it if REQUIRE_SERVERS is set."""
     (pytest.fail if os.environ.get("REQUIRE_SERVERS") else pytest.skip)(f"{what} is not installed")
 
 
@@ -86,7 +86,7 @@ class PostgreSQL:
         self._run(self._pg_ctl, "-o", self._settings, "-l", "log", "-w", "start")
 
     def stop(self):
-        """With no clean shutdown: the next start recovers from the log."""
+        """Stops the server as a crash would, so that the next start recovers from the log."""
         self._run(self._pg_ctl, "-m", "immediate", "-w", "stop")
 
     def restart(self):
@@ -110,6 +110,6 @@ def postgresql_server():
 
 @contextmanager
 def postgresql():
-    """Yields its URL."""
+    """Runs a PostgreSQL server inside the block, and yields its URL."""
     with postgresql_server() as server:
         yield server.url

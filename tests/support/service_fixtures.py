@@ -78,7 +78,7 @@ def api(tmp_path_factory):
 
 @pytest.fixture
 def spec(tiny):
-    """A quick job's spec, with its data uploaded to a stack."""
+    """Returns a function that uploads data to a stack and makes a quick job's spec."""
 
     def make(stack, rows=None, *, training=None, **fields):
         return {

@@ -15,7 +15,7 @@ ASKED = [{"role": "user", "content": "Say red cat."}]
 
 
 class Desk:
-    """One chat process's state."""
+    """Stands in for a chat process, in the test's own process."""
 
     def __init__(self, rig):
         task = ServingTask(access=rig.access, jobs_folder=rig.folder / "jobs", devices=[CPU])
@@ -34,7 +34,10 @@ class Desk:
         return [piece for piece in sent if isinstance(piece, Piece)], done
 
     def chat(self, model, **fields):
-        """The text, and the log-probabilities, which show what greedy text would hide."""
+        """Returns a greedy completion's text and log-probabilities.
+
+        The log-probabilities show differences that the text would hide.
+        """
         greedy = {"messages": ASKED, "temperature": 0, "max_tokens": 8, "logprobs": True}
         pieces, _ = self.ask(ChatRequest(model="x", **greedy | fields), model)
         tokens = [token.logprob for piece in pieces for token in piece.logprobs]
@@ -54,7 +57,7 @@ def as_trained(run, weights=None):
 
 
 def exported(rig, model, rows=None, **spec):
-    """Without the check and the report, which take longer than the training."""
+    """Trains and exports a job, without the check and the report, which take longer."""
     run = rig.prepare(model, rows, data={"eval_fraction": 0}, **spec).train().export()
     for name in run.plan.spec.exports:
         seal(run.artifact(name))

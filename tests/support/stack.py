@@ -42,7 +42,7 @@ class Stack:
             print(f"--- {name} ---\n{self.output(name)}")
 
     def start(self, name, *arguments, devices="cpu", port="0"):
-        """`name` is serve, api, worker or worker-N. Returns once that answers."""
+        """Starts serve, api, worker or worker-N, and returns once it is ready."""
         command = name.partition("-")[0]
         if command != "worker":
             arguments += ("--port", port)
@@ -92,7 +92,10 @@ class Stack:
         return [process for process, name in self._kept_processes() if name == "tunery-chat"]
 
     def _kept_processes(self):
-        """Those below a keeper, below the fork server, with their names."""
+        """Returns the stage and chat processes, with their names.
+
+        Each is a child of a keeper process, which is a child of the fork server.
+        """
         found = []
         for process in self.descendants():
             with suppress(psutil.NoSuchProcess):
@@ -112,7 +115,7 @@ class Stack:
         return answer.json()
 
     def as_new_user(self, name, **fields):
-        """The same service, called with a new user's key."""
+        """Adds a user, and returns a copy of this stack that calls with their key."""
         self.post("/users", json={"name": name, **fields})
         return self.with_key(self.post("/keys", json={"user": name})["secret"])
 

@@ -49,7 +49,7 @@ class Trained:
 
 
 def train_with_trl(folder, rows, algorithm, training):
-    """Takes the `algorithm` and `training` sections of a spec."""
+    """Trains with TRL's own trainer. `algorithm` and `training` are those sections of a spec."""
     trainer_class, config_class = TRAINERS[algorithm["name"]]
     # In RL one of our steps holds all the updates on its completions, and TRL counts each.
     updates = algorithm.get("update_epochs", 1)

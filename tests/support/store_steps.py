@@ -23,7 +23,7 @@ def submit(tx, owner="admin", **fields):
 
 
 def plan_result(spec):
-    """As much of a plan as the store reads."""
+    """Returns a plan with only the fields that the store reads."""
     count = spec.get("resources", {}).get("devices", 1)
     training = {"batch_size": 8, "max_length": 64, "micro_batch_tokens": 160}
     return {
@@ -59,7 +59,7 @@ def add_worker(tx, name="worker", devices=(CPU,)):
 
 
 def run(tx, lease_seconds=30, worker="worker"):
-    """The first job that a worker starts. It is added if it is new."""
+    """Lets a worker claim jobs, and returns the first, or None. Adds the worker if it is new."""
     if tx.get(Worker, worker) is None:
         add_worker(tx, worker)
     claimed = queue.claim(tx, worker, lease_seconds)

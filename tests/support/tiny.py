@@ -41,7 +41,10 @@ FAMILIES = {
 
 
 def make_tokenizer(*, bos=True, template=TEMPLATE, markers=MARKERS, spaces="bytes", **special):
-    """`spaces` is "bytes" for GPT-2's way with them, or "metaspace" for SentencePiece's."""
+    """Trains a tiny BPE tokenizer.
+
+    `spaces` is "bytes" to encode spaces as GPT-2 does, or "metaspace" as SentencePiece does.
+    """
     backend = Tokenizer(models.BPE())
     if spaces == "bytes":
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -85,7 +88,7 @@ def make_model(
 
 
 def echo_rows(count=40, seed=0):
-    """Prompts that differ, with replies of unequal length that follow a pattern."""
+    """Returns distinct prompts, with completions of unequal length that follow a pattern."""
     pairs = [(a, b) for a in WORDS for b in WORDS]
     random.Random(seed).shuffle(pairs)
     return [
@@ -95,7 +98,10 @@ def echo_rows(count=40, seed=0):
 
 
 def make_encoder(folder, family="distilbert", *, mask=False):
-    """With BERT's kind of tokenizer: CLS and SEP, and no BOS, EOS or chat template."""
+    """Writes a tiny encoder, with BERT's kind of tokenizer: CLS and SEP, but no BOS or EOS.
+
+    It has no chat template.
+    """
     roles = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
     # Written out, since WordPiece's trainer numbers its pieces differently in each run.
     letters = sorted(set("".join(CORPUS)) - {" ", "\n"})
@@ -125,7 +131,7 @@ def make_encoder(folder, family="distilbert", *, mask=False):
 
 
 def pair_rows(count=40):
-    """The better reply names a colour, and the worse an animal. Their lengths differ."""
+    """Returns pairs of unequal length: the chosen side names a colour, the rejected an animal."""
     return [
         {
             "prompt": row["prompt"],

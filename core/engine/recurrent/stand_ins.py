@@ -44,7 +44,8 @@ def _convolution(
     **_: Any,
 ) -> torch.Tensor:
     row = tree.row(weight.shape[-1] - 1, states.device)
-    run = partial(recomputed, convolve) if activation else convolve  # else it keeps only its input
+    # a plain one needs no recomputing
+    run = partial(recomputed, convolve) if activation else convolve
     return run(stock, row, states, weight, bias, activation)
 
 
@@ -105,7 +106,7 @@ def _mamba2(
 
 
 def _no_fused_mamba2(*_: Any, **__: Any) -> None:
-    """Declines mamba-ssm's kernel for a whole layer, so that the model runs the steps singly."""
+    """Returns None in place of mamba-ssm's fused layer, so the model runs its separate steps."""
 
 
 _STAND_INS: dict[str, Callable] = {
@@ -144,7 +145,7 @@ def stand_ins(model: torch.nn.Module) -> list[Patch]:
             stock = names[name].stock if isinstance(names[name], _StandIn) else names[name]
             found.append((names, name, _StandIn(stock, _STAND_INS[name])))
     for module in model.modules() if found else ():
-        # accelerate has its own `forward` on a layer that it moves tensors for.
+        # Skip layers whose `forward` accelerate has replaced in order to move tensors.
         if "forward" not in vars(module) and (faster := faster_gated_norm(module)):
             found.append((vars(module), "forward", faster))
     return found

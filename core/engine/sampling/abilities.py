@@ -1,4 +1,4 @@
-"""What the probes have shown that a model can use, and the notices when it must do with less."""
+"""Probes which sampling optimisations a model supports, and warns of those that it does not."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,7 @@ from core.models.heads import unwrapped
 
 # Gives every rank of a sharded model the first rank's tensor, so that they all act alike.
 Agree = Callable[[torch.Tensor], torch.Tensor]
-# Is told, once for each model, of anything that the sampler cannot do for it.
+# Receives a warning, once for each model, about each optimisation that the model cannot use.
 Notify = Callable[[str], None]
 
 
@@ -69,7 +69,7 @@ class SamplerAbilities:
         self._say(f"The sampler uses no CUDA graph for this model: {reason}. It takes more time.")
 
     def check_length(self, tokens: int) -> None:
-        """Gives notice if rows of this length would change the positions' encoding for all rows."""
+        """Warns if rows of this length would change the rotary embedding for the whole batch."""
         if tokens > (context := steady_context(unwrapped(self._model).config.get_text_config())):
             self._say(
                 f"Past {context} tokens this model's rotary embedding depends on the longest row "

@@ -21,7 +21,7 @@ _step: ContextVar["StepCache"] = ContextVar("step")
 
 @contextmanager
 def during(step: "StepCache") -> Iterator[None]:
-    """Tells attention, which models do not hand their cache, which step it is part of."""
+    """Makes the step's cache available to attention, since models do not pass it there."""
     token = _step.set(step)
     try:
         yield
@@ -65,7 +65,10 @@ class StepCache(Cache):
         return keys, values
 
     def slots_of(self, keys: torch.Tensor, values: torch.Tensor) -> LayerSlots:
-        """Finds the layer that stored these. A layer that shares keys is given an earlier one's."""
+        """Returns the slots of the layer that stored these keys and values.
+
+        A layer that shares keys is passed those of an earlier layer.
+        """
         for written_keys, written_values, slots in reversed(self._written):
             if written_keys is keys and written_values is values:
                 return slots

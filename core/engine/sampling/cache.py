@@ -50,7 +50,10 @@ class LayerSlots:
 
 
 class SlotCache:
-    """Takes its layers' shapes from the first of the model's own caches that is copied into it."""
+    """Keys, values and states for all slots.
+
+    They take their shapes from the first prompt stored.
+    """
 
     def __init__(self, capacity: StepShape) -> None:
         self._capacity = capacity
@@ -58,9 +61,9 @@ class SlotCache:
         self._layers: list[Any] = []  # transformers' own, with a state for each row slot
 
     def store_prompt(self, slot: int, source: Any, row: int, length: int, *, is_last: bool) -> None:
-        """Copies a prompt's keys from a row of `source`, the model's own cache.
+        """Copies a prompt's keys and values into a slot, from a row of the model's cache `source`.
 
-        For its last prompt, `source` gives up each layer as it is copied, so that a long prompt is
+        With `is_last`, each layer of `source` is freed as it is copied, so that a long prompt is
         never held twice.
         """
         if not self._layers:

@@ -102,7 +102,7 @@ class SlotDecoder:
         return rows, logits[: len(rows)]
 
     def _close_gaps(self) -> None:
-        """Moves the last rows and prompts into slots that nothing has taken over."""
+        """Moves the last rows and prompts into free slots, so that used slots are contiguous."""
         while (last := max(self._rows)) >= len(self._rows):
             free = _first_free(self._rows)
             row, _ = self._rows[free] = self._rows.pop(last)

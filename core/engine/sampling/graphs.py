@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from core.engine.sampling.cache import StepShape
 
 SMALLEST_SHAPE = StepShape(rows=8, prompts=1, group=1, prompt_tokens=128, own_tokens=128)
-# A new graph costs about three eager steps, so a smaller one waits for this many.
+# A new graph costs about three eager steps, so a shape runs this many steps before it may shrink.
 STEPS_BEFORE_SHRINKING = 32
 # A replay runs the same kernels. Those that add with atomics may still round differently.
 MOST_DIFFERENCE = 0.01
@@ -31,8 +31,8 @@ def can_replay(model: Any) -> bool:
 class GraphedStep:
     """Runs a shape's first step eagerly, its second both ways, and the rest as replays.
 
-    `forward` must read its inputs from tensors that stay in place. `refuse` is told why, if no
-    graph can be used. The steps are then eager.
+    `forward` must read its inputs from tensors that stay in place. If no graph can be used,
+    `refuse` is called with the reason, and all later steps are eager.
     """
 
     def __init__(self, capacity: StepShape, refuse: Callable[[str], None]) -> None:
@@ -59,7 +59,7 @@ class GraphedStep:
         return shape
 
     def run(self, forward: Callable[[], torch.Tensor], states: list[torch.Tensor]) -> torch.Tensor:
-        """Returns the step's logits. `states` are what running it twice would change twice."""
+        """Returns the step's logits. `states` are the tensors that a step changes in place."""
         self._steps += 1
         if self._is_refused:
             return forward()
@@ -90,7 +90,11 @@ class GraphedStep:
     def _run_and_compare(
         self, forward: Callable[[], torch.Tensor], states: list[torch.Tensor]
     ) -> torch.Tensor:
-        """The inputs have changed since the capture, so a value that it froze shows here."""
+        """Runs the step as a replay and eagerly, and gives up the graph if they differ.
+
+        The inputs have changed since the capture, so any value that was frozen into the graph
+        shows.
+        """
         before = [state.clone() for state in states]
         self._graph.replay()
         replayed = _summary(self._logits, states)

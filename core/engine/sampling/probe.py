@@ -17,7 +17,8 @@ from core.models.heads import unwrapped
 
 STEPS = 2  # The second reads the keys and states that the first has written.
 PROMPT_OF_ROW = [0, 0, 1]
-# The difference of a row's logits, over their spread. A wrong key or position gives far more.
+# The largest allowed error in a row's logits, relative to their standard deviation. A wrong key or
+# position gives far more.
 IN_32_BITS, IN_FEWER_BITS = 0.005, 0.15
 
 
@@ -39,7 +40,7 @@ class DecodingProbe:
     def why_not_batches(self) -> str | None:
         """Returns the reason why the model's own cache cannot hold several rows, if there is one.
 
-        The only way left is very slow, so this allows for more rounding.
+        The fallback, one row at a time, is very slow, so this allows more rounding error.
         """
         return self._fault(self._with_own_cache, leeway=3)
 
@@ -55,7 +56,7 @@ class DecodingProbe:
             raise
         except NotImplementedError as error:
             return str(error)
-        except Exception as error:  # Any architecture may come here.
+        except Exception as error:  # An unknown architecture may raise anything.
             return f"its probe raised {type(error).__name__} ({str(error)[:200]})"
         if not expected.isfinite().all():
             return None  # The weights are at fault, and the caller will say so.

@@ -24,7 +24,7 @@ class Sampling:
         """Returns whether the last token is a stop token or completes a stop text."""
         if ids[-1] in self.stop_ids:
             return True
-        # A token holds at least one byte, so a stop text lies within this many of the last.
+        # A token holds at least one byte, so a stop text lies within this many final tokens.
         reach = max((len(text.encode()) + 1 for text in self.stop_texts), default=0)
         tail = self.decode(ids[-reach:]) if reach else ""
         return any(text in tail for text in self.stop_texts)

@@ -21,14 +21,15 @@ from core.models.heads import unwrapped
 
 # Packed weights are copies. They are freed when sampling ends, and layers past this stay unpacked.
 MOST_PACKED_BYTES = 768 * 2**20
-# A plan that has no memory for them samples fewer rows at once than this.
+# Weights are packed only when at least this many rows are sampled at once. The memory estimate
+# follows the same rule.
 FEWEST_ROWS_TO_PACK = 8
 _DELTA_RULE = "torch_recurrent_gated_delta_rule"
 
 
 def stand_ins(model: Any, *, packs: bool) -> list[Patch]:
     """Returns the patches for a model's forward passes. They hold until its weights change."""
-    # accelerate has its own `forward` on a layer that it moves tensors for.
+    # Skip layers whose `forward` accelerate has replaced in order to move tensors.
     modules = [module for module in model.modules() if not hasattr(module, "_hf_hook")]
     is_cpu = model.device.type == "cpu"
     packed = _packed_layers(model) if packs and is_cpu else {}

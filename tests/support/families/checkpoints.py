@@ -17,7 +17,7 @@ from tests.support.families import configs, tokens
 
 
 def _as_it_is(weights, config):
-    """For a family that is published as transformers saves it."""
+    """Changes nothing, for a family that is published as transformers saves it."""
 
 
 def _old_rope_form(theta, scaling=None):
@@ -54,7 +54,9 @@ def _glm_prediction_layer(weights, config):
 
 
 def _flat_layer_settings(weights, config):
-    """Gemma 4 names its global layers' sizes, which transformers folds into a config per layer."""
+    """Writes Gemma 4's global layers' sizes as flat fields, as they are published. transformers
+    folds them into a config for each layer.
+    """
     text = config["text_config"]
     full = next(iter(text.pop("per_layer_config").values()))
     text["global_head_dim"] = full["head_dim"]

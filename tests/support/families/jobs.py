@@ -48,14 +48,14 @@ def as_published(folder, **options):
 
 
 def share_of_update_missed(run, model):
-    """The model's distance from the trained one, as a share of the starting model's."""
+    """Returns the model's KL from the trained one, as a share of the starting model's."""
     trained = Evidence.load(run.task.attempt_folder / "trained.pt")
     start = mean_kl(trained.log_probs, Evidence.load(run.task.start_evidence).log_probs)
     return mean_kl(trained.log_probs, Probe(trained.probe).log_probs(model)) / start
 
 
 def chat(rig, model):
-    """Returns the log-probabilities of a seeded answer. `model` is a run or a folder."""
+    """Returns the log-probabilities of a seeded completion. `model` is a run or a folder."""
     trained = None
     if hasattr(model, "plan"):
         settled = {"vocabulary": model.plan.vocabulary, "dtype": model.plan.dtype}

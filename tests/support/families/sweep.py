@@ -34,7 +34,7 @@ HUGE_GPU = Device(
 
 
 def write_without_weights(folder, config):
-    """Writes a checkpoint that a plan takes for whole, since it loads no weights."""
+    """Writes a checkpoint without weights. A plan accepts it, since it loads none."""
     folder.mkdir(parents=True)
     config.save_pretrained(folder)
     save_file({}, folder / "model.safetensors")

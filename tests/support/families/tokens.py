@@ -16,7 +16,7 @@ _THINK_AND_TOOLS = "<think> </think> <tool_call> </tool_call> <tool_response> </
 
 @dataclass(frozen=True)
 class Tokens:
-    """Lists of tokens are separated by spaces."""
+    """A family's special tokens. Fields that list several separate them with spaces."""
 
     special: str
     stops: str

@@ -1,4 +1,4 @@
-"""A simulated card: what it is, and what has happened on it."""
+"""A simulated GPU: its properties, and a record of what has run on it."""
 
 from collections import Counter
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""NVML's answers for simulated cards. A handle is the card itself. This imports no torch."""
+"""NVML's responses for simulated GPUs. A handle is the GPU's own object. This imports no torch."""
 
 import os
 from types import SimpleNamespace
@@ -44,7 +44,7 @@ def _memory(card, version=None):
 
 
 def _processes(card):
-    """Only the asking process is listed, since each process has its own copy of the card."""
+    """Lists only the calling process, since each process has its own copy of the GPU."""
     if card.uuid.startswith("MIG-"):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
     own = SimpleNamespace(pid=os.getpid(), usedGpuMemory=card.context_bytes + card.held_bytes)

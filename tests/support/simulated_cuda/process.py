@@ -1,4 +1,4 @@
-"""Running a test's function in a process of its own, on simulated cards, with the hub offline."""
+"""Runs a test's function in a process of its own, on simulated GPUs, with the hub offline."""
 
 import multiprocessing
 import os
@@ -15,7 +15,7 @@ _CONTEXT.set_forkserver_preload(["core.stages.dispatch", "bitsandbytes"])
 
 
 def on_cards(cards, function, *arguments):
-    """Returns `function(*arguments)`. The cards then say what it did on them."""
+    """Returns `function(*arguments)`, and records its peak memory and calls on each GPU."""
     receiver, sender = _CONTEXT.Pipe(duplex=False)
     call = pickle.dumps((function, arguments))
     process = _CONTEXT.Process(target=_run, args=(cards, call, sender))

@@ -1,4 +1,4 @@
-"""The training core on simulated cards, without the service."""
+"""The training core on simulated GPUs, without the service."""
 
 from core.spec.hardware import Device
 from tests.support.rig import Rig
@@ -8,7 +8,7 @@ from tests.support.tiny import echo_rows, pair_rows
 
 
 class CardRig(Rig):
-    """Plans here, and runs the job's stages in one process on the simulated `cards`."""
+    """Plans in this process, and runs the job's stages in another, on the simulated GPUs."""
 
     def use(self, *cards):
         self.cards, self.count, first = list(cards), len(cards), cards[0]

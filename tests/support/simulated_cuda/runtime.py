@@ -1,4 +1,4 @@
-"""`torch.cuda`, autocast and generators, answering for the simulated cards."""
+"""Stand-ins for `torch.cuda`, autocast and random generators on the simulated GPUs."""
 
 import os
 import sys
@@ -110,7 +110,7 @@ def _asking_of_the_cpu(ask):
 
 
 def _generators_on_the_cpu():
-    """A generator remembers its card, and `torch.rand` refuses one of another, as CUDA's does."""
+    """Makes `torch.rand` refuse a generator of another GPU, as it does on CUDA."""
     real, rand = torch.Generator, torch.rand
 
     class Generator(real):
@@ -129,7 +129,10 @@ def _generators_on_the_cpu():
 
 
 def _tell_the_libraries():
-    """They have asked C++ for the accelerator, or have cached that there is none."""
+    """Points transformers, accelerate and peft at the simulated GPUs.
+
+    They ask torch's C++ code for the accelerator, or have already cached that there is none.
+    """
     from peft import peft_model
     from transformers import modeling_utils
     from transformers.integrations import accelerate
@@ -151,9 +154,11 @@ def _tell_the_libraries():
     dispatch = accelerate.dispatch_model
 
     def dispatch_from_first_card(model, **options):
-        """accelerate takes a set's first card: of numbers the lowest, but of names any."""
+        """Dispatches with the lowest GPU as the main one. accelerate takes the first of a set,
+        which is the lowest of numbers but arbitrary for names.
+        """
         used = sorted(at for at in map(str, options["device_map"].values()) if "cuda" in at)
         return dispatch(model, main_device=used[0] if used else None, **options)
 
     accelerate.dispatch_model = dispatch_from_first_card
-    peft_model.infer_device = lambda: "cpu"  # safetensors copies to a card outside Python
+    peft_model.infer_device = lambda: "cpu"  # safetensors copies to a GPU outside Python

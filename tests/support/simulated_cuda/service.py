@@ -1,4 +1,4 @@
-"""The whole service on simulated cards. A file describes them, and each new process reads it."""
+"""The whole service on simulated GPUs. A file describes them, and each new process reads it."""
 
 import importlib.metadata
 import os
@@ -26,7 +26,7 @@ class Box:
         }
 
     def fit(self, *cards):
-        """Changes the cards for the stages that start from now on."""
+        """Changes the GPUs for the stages that start from now on."""
         self._file.write_bytes(pickle.dumps(cards))
 
 
@@ -53,7 +53,7 @@ def start():
 
 
 def _import_stages():
-    """Before any card is there, or bitsandbytes would look for its CUDA library."""
+    """Imports the stages before any GPU exists, or bitsandbytes would look for CUDA."""
     from worker.process import stage
 
     importlib.import_module("bitsandbytes")

@@ -1,7 +1,7 @@
-"""Tensors on simulated cards. A storage carries its place, and an operation on two places raises.
+"""Tensors on simulated GPUs. Each storage records its place, and mixing two places raises.
 
-A place is a card's number, or HOST. A storage that torch's C++ code made by itself has no place
-yet, and is taken to be wherever it is needed.
+A place is a GPU's number, or HOST. A storage that torch's C++ code made by itself has no place yet,
+and is taken to be wherever it is needed.
 """
 
 import functools
@@ -51,7 +51,7 @@ def place_named(device):
 
 
 def _put(tensor, place):
-    """Records the tensor's place, and takes its memory from that card until it is freed."""
+    """Records the tensor's place, and takes its memory from that GPU until it is freed."""
     storage = _Base.untyped_storage(tensor)
     if isinstance(place, int) and getattr(storage, "place", None) != place:
         card, size = cards[place], storage.nbytes()
@@ -102,7 +102,10 @@ def _note_copy(target, source):
 
 
 def _for_each(operation, args, kwargs):
-    """torch groups these lists by device in C++, where every tensor looks to be on the CPU."""
+    """Runs a `_foreach` operation, and puts each result where its input is.
+
+    Its lists may mix devices: torch groups them in C++, where every tensor seems to be on the CPU.
+    """
     results = operation(*args, **kwargs)
     for result, source in zip(results or [], args[0], strict=False):
         _put(result, place_of(source))
@@ -120,7 +123,7 @@ def _common_place(operation, args, kwargs):
         raise RuntimeError(
             f"Expected all tensors to be on the same device, but {operation} got {places}"
         )
-    return min(places, key=str, default=UNKNOWN)  # a card before the host
+    return min(places, key=str, default=UNKNOWN)  # a GPU before the host
 
 
 class _Copy(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""With this folder on PYTHONPATH, each process of the service finds the simulated cards."""
+"""With this folder on PYTHONPATH, each process of the service finds the simulated GPUs."""
 
 from tests.support.simulated_cuda.service import start
 
