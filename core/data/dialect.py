@@ -84,6 +84,7 @@ class Dialect:
         return self._try([self._translated(message) for message in messages], tools)
 
     def keeps(self, part: Part) -> bool:
+        """Whether the template writes this part of a conversation, and does not drop it."""
         return _shows_mark(self.probe(*_PROBES[part]))
 
     @cached_property
@@ -139,6 +140,7 @@ class Dialect:
 
 
 def parts_used(messages: list[Message], tools: Tools) -> list[Part]:
+    """Returns the optional parts, such as tool calls, that a conversation has."""
     used: dict[Part, bool] = {
         "system messages": any(message["role"] == "system" for message in messages),
         "tool calls": any("tool_calls" in message for message in messages),

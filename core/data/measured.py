@@ -47,6 +47,7 @@ def draw_lots(rows: np.ndarray, most: int, seed: int) -> np.ndarray:
 
 
 def write_measured(folder: Path, held_out: Origins, chosen: np.ndarray) -> None:
+    """Stores which held-out examples were drawn to be measured, and the row of each."""
     is_drawn_in_part = np.isin(held_out.rows, np.delete(held_out.rows, chosen))
     is_cut = held_out.is_cut | is_drawn_in_part
     np.savez(folder / _FILE, chosen=chosen, rows=held_out.rows, is_cut=is_cut)

@@ -70,6 +70,7 @@ class Tally:
             rejection.lines.append(line)
 
     def measure(self, row: Encoded) -> None:
+        """Counts a row's length and its truncation, whether or not the row is then used."""
         self._row_lengths.append(row.length)
         truncation = self.summary.truncation
         truncation.rows += row.cut_tokens > 0
@@ -77,6 +78,7 @@ class Tally:
         truncation.trained_tokens += row.cut_trained_tokens
 
     def use(self, row: Encoded) -> None:
+        """Counts a row that will be used, and adds the first few rows to the preview."""
         self.summary.rows.used += 1
         self.has_conversations |= not row.is_document
         for example in row.examples:
@@ -127,6 +129,7 @@ class Tally:
         return int(np.ceil(largest / self.longest_sequence).sum()) * self.longest_sequence
 
     def sharing(self, rows: int) -> Sharing:
+        """Returns the distinct-token counts for batches of `rows` examples."""
         largest, common = np.sort(np.asarray(self._distinct))[-rows:], len(self._common or [])
         return Sharing(common, int(largest[-1]), common + int((largest - common).sum()))
 

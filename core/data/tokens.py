@@ -153,6 +153,7 @@ class Encoder:
         return self._ids(segment.stop + segment.reply)[1:]
 
     def truncated(self, line: int, sequences: list[Sequence]) -> Encoded:
+        """Cuts a conversation's sequences to `max_length`, and counts the tokens that are lost."""
         limit = self._max_length
         cut = [Sequence(whole.ids[:limit], whole.trained[:limit]) for whole in sequences]
         kept = [_without_untrained_tail(sequence) for sequence in cut if any(sequence.trained)]
@@ -180,6 +181,7 @@ class Encoder:
         return Encoded(line, pieces, len(ids), is_document=True)
 
     def within_embedding(self, row: Encoded) -> Encoded | BadRow:
+        """Returns the row, or a BadRow if it has a token that the model has no embedding for."""
         highest = max((max(s.ids) for example in row.examples for s in example), default=0)
         if highest < self._vocabulary.embedding_rows:
             return row

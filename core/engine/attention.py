@@ -86,6 +86,7 @@ def _varlen(module: Any, *inputs: Any, **settings: Any) -> torch.Tensor:
 
 
 def has_varlen_kernel(key: torch.Tensor, value: torch.Tensor) -> bool:
+    """Whether torch's variable-length flash attention supports these keys and values."""
     width = value.shape[-1]
     is_16_bit = value.is_cuda and value.dtype.itemsize == 2
     return (

@@ -125,6 +125,7 @@ class TreeMask:
 
 
 def small_block(device: str, *, is_eager: bool) -> int:
+    """Returns how many queries of short branches may share one kernel call."""
     return min(SMALL_BLOCK[device], SMALL_EAGER_BLOCK) if is_eager else SMALL_BLOCK[device]
 
 

@@ -67,10 +67,12 @@ def side_by_side(sequences: list[np.ndarray]) -> tuple[list[int], list[int]]:
 
 
 def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    """Returns the length of the two sequences' common prefix."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length
 
 
 def count_distinct(sequences: list[np.ndarray]) -> int:
+    """Returns how many tokens the sequences have, with shared prefixes counted once."""
     return sum(map(len, sequences)) - sum(side_by_side(sequences)[1])

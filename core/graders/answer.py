@@ -81,6 +81,7 @@ def without_thinking(reply: str) -> str:
 
 
 def as_score(value: Any) -> float:
+    """Returns a grader's result as a float. Raises GraderFault unless it is a finite number."""
     try:
         score = float(value) if hasattr(type(value), "__float__") else math.nan
     except (TypeError, ValueError, OverflowError, RuntimeError):  # an array, or a huge integer

@@ -38,6 +38,7 @@ def parse_json(text: str, *, allow_code_fence: bool) -> Any:
 
 
 def schema_test(schema: dict[str, Any]) -> Callable[[Any], bool]:
+    """Returns a function that says whether a value fits the JSON schema."""
     # Slow to import, and few jobs need it.
     import jsonschema
     import referencing

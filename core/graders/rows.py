@@ -27,12 +27,14 @@ def quoted_end(text: str) -> str:
 
 
 def reference_of(grader: ComparingGrader, answer: Answer) -> str:
+    """Returns the text to compare with: the grader's `reference`, or the row's completion."""
     if grader.reference is None:  # a column called "reference" counts only where it is asked for
         return _within_limit(_reply(answer))
     return fill_reference(grader.reference, _reader(answer)).strip()
 
 
 def pattern_of(grader: RegexGrader, answer: Answer) -> str:
+    """Returns the grader's pattern with the row's values filled in."""
     return fill_pattern(grader.pattern, _reader(answer))
 
 

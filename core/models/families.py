@@ -77,6 +77,7 @@ def read_both_ways(config: PreTrainedConfig) -> None:
 
 
 def stored_denoiser(folder: Path) -> Denoiser | None:
+    """Returns the diffusion settings stored in a model's folder, or None if it has none."""
     path = folder / DENOISER_FILE
     try:
         return Denoiser.model_validate_json(path.read_bytes()) if path.is_file() else None

@@ -22,6 +22,7 @@ _CLASSIFIER = "ForSequenceClassification"
 
 
 def model_class(head: Head, config: PreTrainedConfig) -> Any:
+    """Returns the transformers auto class that loads this model with this head."""
     if head == "score":
         return AutoModelForSequenceClassification
     if head == "masks" and is_encoder(config):
@@ -59,6 +60,7 @@ def head_of(model: PreTrainedModel) -> Head:
 
 
 def fills_masks(config: PreTrainedConfig) -> bool:
+    """Whether the model attends in both directions, as an encoder or a diffusion model does."""
     return is_encoder(config) or reads_both_ways(config)
 
 

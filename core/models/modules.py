@@ -41,6 +41,7 @@ def weighted_modules(model: PreTrainedModel) -> dict[str, Kind]:
 
 
 def module_groups(model: PreTrainedModel) -> list[ModuleGroup]:
+    """Returns the model's modules grouped by short name, with their counts and sizes."""
     experts = fused_experts(model)
     stacked = {id(tensor) for tensor in experts.values()}
     entries: list[tuple[str, str, Kind, list[torch.nn.Parameter]]] = []

@@ -58,6 +58,7 @@ def resolve(name: str, revision: str | None, access: Access, param: str) -> Mode
 
 
 def local(folder: Path, param: str = "model", *, remote_code: bool = False) -> ModelSource:
+    """Pins a model in a local folder to its fingerprint."""
     revision = fingerprint.fingerprint(_pinned_files(folder, param))
     return ModelSource(name=str(folder), revision=revision, remote_code=remote_code)
 

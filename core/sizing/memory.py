@@ -106,6 +106,7 @@ def peak_memory(shape: Shape, load: Load) -> int:
 
 
 def frozen_bytes(shape: Shape, dtype: Dtype, quantization: FourBit | EightBit | None) -> int:
+    """Returns the bytes of the base's weights when they are frozen, and perhaps quantised."""
     size = DTYPE_BYTES[dtype]
     linear: float = size
     if isinstance(quantization, FourBit):
@@ -135,6 +136,7 @@ def unmasking_bytes(shape: Shape, attention: Attention, tokens: int, block: int)
 
 
 def offloaded_bytes(shape: Shape, load: Load) -> int:
+    """Returns the bytes of activations that offloading moves to CPU memory."""
     return shape.layers * _residual_bytes(shape, load) * load.offloading
 
 

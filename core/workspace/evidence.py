@@ -57,6 +57,7 @@ def observe(model: Any, probe: Probe, plan: Plan, *, with_rounding: bool) -> Evi
 
 
 def observe_trained(model: Any, probe: Probe, plan: Plan) -> Evidence:
+    """Measures the trained model, with its rounding noise and its adapter's digest."""
     evidence = observe(model, probe, plan, with_rounding=True)
     if plan.spec.lora:
         tensors = get_peft_model_state_dict(model, save_embedding_layers=False)

@@ -29,6 +29,7 @@ class Cells:
         return decoded(value, self.title(role)) if role in self.layout.encoded else value
 
     def require(self, role: str) -> Any:
+        """Returns the role's value. Raises if it is absent or empty."""
         value = self.get(role)
         if value is not None:
             return value
@@ -39,6 +40,7 @@ class Cells:
         )
 
     def title(self, role: str) -> str:
+        """Returns the quoted name of the role's column, for error messages."""
         return f"'{self.keys.get(role) or self.layout.columns[role]}'"
 
     def place(self, role: str) -> CellPath:

@@ -36,6 +36,7 @@ class RowLayout:
 
 
 def detect(sample: ColumnSample, data: DataSpec, takes_pairs: bool) -> RowLayout:
+    """Works out from the first rows which column has which role, and the rows' shape."""
     roles = _Roles(sample, data)
     if "text" not in roles.columns:
         _find_replies(roles)

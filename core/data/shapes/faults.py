@@ -20,6 +20,7 @@ def brief(value: Any) -> str:
 
 
 def listed(names: Iterable[str]) -> str:
+    """Returns the names quoted and joined with commas, shortened if there are many."""
     shown = [brief(name) for name in names]
     more = f" and {len(shown) - _MOST_NAMES} more" if len(shown) > _MOST_NAMES else ""
     return ", ".join(shown[:_MOST_NAMES]) + more or "none"
