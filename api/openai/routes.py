@@ -13,7 +13,7 @@ from api.openai import events
 from api.openai.answers import FineTuningCheckpoint, FineTuningEvent, FineTuningJob
 from api.openai.refusals import OpenAiRoute
 from api.openai.requests import FineTuningRequest
-from api.openai.training_file import Glance
+from api.openai.training_file import FileSummary
 from api.openai.translation import in_their_terms, to_spec
 from api.openai.views import checkpoint_views, job_views
 from api.schemas.examples import MODEL
@@ -46,8 +46,10 @@ def create_fine_tuning_job(
     with service.database.read() as tx:
         model = aliases.resolve(tx, user, asked.model)
         files = {field: find(tx, user, File, file_id, field) for field, file_id in named.items()}
-    glances = {field: Glance.at(service.storage.file(file.id)) for field, file in files.items()}
-    spec = to_spec(asked, model, glances)
+    summaries = {
+        field: FileSummary.at(service.storage.file(file.id)) for field, file in files.items()
+    }
+    spec = to_spec(asked, model, summaries)
     reinforcement = asked.method.reinforcement
     with service.database.write() as tx:
         try:

@@ -12,7 +12,7 @@ _FIRST_ROW_BYTES = 2**20
 
 
 @dataclass(frozen=True)
-class Glance:
+class FileSummary:
     rows: int  # JSONL rows, extrapolated for a large file. 0 for other formats
     made_for: MethodType | None  # set if the first row suits only one method
 

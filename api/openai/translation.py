@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from api.http.errors import invalid_request
 from api.openai.requests import FineTuningRequest, MethodType
-from api.openai.training_file import Glance
+from api.openai.training_file import FileSummary
 from core.errors import TuneryError
 from core.spec.job import JobSpec
 from core.store.tables import Json
@@ -46,7 +46,7 @@ def method_of(spec: JobSpec) -> MethodType | None:
     return methods.get(spec.algorithm.name)
 
 
-def to_spec(asked: FineTuningRequest, model: str, files: dict[str, Glance]) -> JobSpec:
+def to_spec(asked: FineTuningRequest, model: str, files: dict[str, FileSummary]) -> JobSpec:
     """Returns the job spec for an OpenAI request.
 
     Its `tunery` field may override the defaults, but may not contradict OpenAI's own fields.
@@ -75,7 +75,7 @@ def to_spec(asked: FineTuningRequest, model: str, files: dict[str, Glance]) -> J
     return spec
 
 
-def _refuse_another_methods_rows(files: dict[str, Glance]) -> None:
+def _refuse_another_methods_rows(files: dict[str, FileSummary]) -> None:
     """Raises if a supervised job's file is made for DPO or reinforcement, as OpenAI did.
 
     Column detection would otherwise find something in the file to imitate.

@@ -11,7 +11,7 @@ import pytest
 from core.errors import TuneryError
 from core.protocol.tasks import StepDone
 from worker.devices import discovery as devices
-from worker.devices.other_programs import Neighbours
+from worker.devices.other_programs import OtherPrograms
 from worker.process import vitals
 
 
@@ -67,12 +67,12 @@ def test_a_worker_is_held_to_its_cards_or_divides_its_cpu(cards):
 
 
 def test_other_programs_memory_is_told_from_the_workers_own(cards, process):
-    neighbours, card = Neighbours(devices.find_devices("0")), cards["GPU-0"]
+    other_programs, card = OtherPrograms(devices.find_devices("0")), cards["GPU-0"]
 
     def held(used, planned, **by_pid):
         card.used = used
         card.processes = [SimpleNamespace(pid=pid, usedGpuMemory=20) for pid in by_pid.values()]
-        return neighbours.held_bytes({"GPU-0": planned})["GPU-0"]
+        return other_programs.held_bytes({"GPU-0": planned})["GPU-0"]
 
     assert held(10, planned=0) == 10
     assert held(45, planned=40, ours=process("import time; time.sleep(60)"), other=1) == 25

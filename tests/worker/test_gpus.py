@@ -19,7 +19,7 @@ from tests.support.simulated_cuda import nvml
 from tests.support.simulated_cuda.cards import GIB, Card
 from tests.support.store_steps import SPEC
 from worker.devices import discovery as devices
-from worker.devices.other_programs import Neighbours
+from worker.devices.other_programs import OtherPrograms
 from worker.doctor import device_trial as device_trial
 from worker.doctor.device_trial import DeviceTrial
 
@@ -62,7 +62,7 @@ def test_each_mig_instance_is_a_device_for_jobs_on_one_device(fit):
     found = devices.find_devices(None, warn=reasons.append)
     assert [(d.id, d.memory_bytes) for d in found] == [("MIG-0", 20 * GIB), ("MIG-1", 20 * GIB)]
     assert "no instance" in reasons[0] and ids("MIG-1") == ["MIG-1"]
-    assert Neighbours(found).held_bytes({"MIG-0": GIB}) == {"MIG-0": 0, "MIG-1": 0}
+    assert OtherPrograms(found).held_bytes({"MIG-0": GIB}) == {"MIG-0": 0, "MIG-1": 0}
     needs = DeviceNeeds(kind="cuda", memory_bytes=GIB)
     assert needs.met_by(found[0]) and not needs.model_copy(update={"count": 2}).met_by(found[0])
     with pytest.raises(TuneryError, match="cannot span MIG instances"):
@@ -76,7 +76,7 @@ def test_a_card_with_unified_memory_shares_out_the_boxs(fit, monkeypatch):
     monkeypatch.setattr(devices, "kernel_file", lambda _: "")
     [gpu] = devices.find_devices(None)
     assert (gpu.memory_bytes, gpu.host_memory_bytes) == (112 * GIB, 16 * GIB)
-    assert Neighbours([gpu]).held_bytes({}) == {"GPU-0": 12 * GIB}
+    assert OtherPrograms([gpu]).held_bytes({}) == {"GPU-0": 12 * GIB}
 
 
 DRIVER_THAT_SHOWS_THE_SECOND_CARD = """

@@ -12,7 +12,7 @@ from worker.devices import nvml
 logger = logging.getLogger("tunery")
 
 
-class Neighbours:
+class OtherPrograms:
     def __init__(self, devices: list[Device]) -> None:
         self._gpus = [device for device in devices if device.kind == "cuda"]
         self._when_idle: dict[str, int] = {}

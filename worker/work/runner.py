@@ -17,7 +17,7 @@ from core.store.database import Transaction
 from core.store.plan_turns import PLANS_AT_ONCE
 from core.store.tables import Worker, new_id
 from worker.devices.discovery import threads_for
-from worker.devices.other_programs import Neighbours
+from worker.devices.other_programs import OtherPrograms
 from worker.process.children import ForkServer
 from worker.work.chat import Chat
 from worker.work.planning import Planning
@@ -38,7 +38,7 @@ class Runner:
         forks = ForkServer(gpus, self._lease_seconds, threads_for(devices))
         self._context, self._storage = Context(service, forks, threading.Event()), service.storage
         self._clock = ClockWatch(self._lease_seconds)
-        self._neighbours = Neighbours(devices)
+        self._other_programs = OtherPrograms(devices)
         self.chat = Chat(self._context, self.id, devices, self.look)
         self._presence = presence.announce(self._storage.worker_lock(self.id))
         self._lock = threading.Lock()  # guards claims, and so additions to `_active`
@@ -116,7 +116,7 @@ class Runner:
             planned.update({device.id: each.memory_bytes for device in each.devices})
         if reservation := self.chat.reservation:
             planned[reservation.device] += reservation.memory_bytes
-        return self._neighbours.held_bytes(planned)
+        return self._other_programs.held_bytes(planned)
 
     def _launch(self, supervisor: Supervisor[Any]) -> None:
         thread = threading.Thread(target=self._supervise, args=[supervisor], daemon=True)

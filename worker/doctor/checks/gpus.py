@@ -60,16 +60,16 @@ def judge(
         return
     yield Finding("ok", versions)
     for gpu, error in zip(gpus, errors, strict=True):
-        card = f"{gpu.name} ({gpu.memory_bytes / 2**30:.0f} GiB)"
+        label = f"{gpu.name} ({gpu.memory_bytes / 2**30:.0f} GiB)"
         if error:
             is_taken = DeviceTrial(error=error).found_device_taken
             fix = "Free it: nvidia-smi shows what holds it." if is_taken else reinstall
-            yield Finding("fail", f"torch cannot train on {card}: {error}.", fix)
+            yield Finding("fail", f"torch cannot train on {label}: {error}.", fix)
         elif gpu.fast_bfloat16:
-            yield Finding("ok", f"{card} trains, and has bfloat16.")
+            yield Finding("ok", f"{label} trains, and has bfloat16.")
         else:
             fix = 'Leave `dtype` at "auto"; if a loss overflows, set it to "float32".'
-            yield Finding("warn", f"{card} trains, but has no bfloat16.", fix)
+            yield Finding("warn", f"{label} trains, but has no bfloat16.", fix)
 
 
 def _warnings(gpu: Device, trial: DeviceTrial) -> Iterator[Finding]:
@@ -80,8 +80,8 @@ def _warnings(gpu: Device, trial: DeviceTrial) -> Iterator[Finding]:
 
 def _no_gpu() -> Finding:
     vendors = Path("/sys/bus/pci/devices").glob("*/vendor")
-    has_card = any(vendor.read_text().strip() == "0x10de" for vendor in vendors)
-    found = "An NVIDIA card is fitted, but no GPU is" if has_card else "No GPU is"
+    has_gpu = any(vendor.read_text().strip() == "0x10de" for vendor in vendors)
+    found = "An NVIDIA card is fitted, but no GPU is" if has_gpu else "No GPU is"
     return Finding(
         "warn",
         f"{found} visible, so jobs train on the CPU, which suits only small models.",
