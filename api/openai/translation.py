@@ -84,7 +84,7 @@ def _refuse_another_methods_rows(files: dict[str, FileSummary]) -> None:
         if file.made_for:
             raise TuneryError(
                 f"{field}: Its first row is one for {file.made_for}, but method.type is "
-                "supervised. Mend either, or say what to imitate in tunery.data.columns.",
+                "supervised. Change one, or say what to imitate in tunery.data.columns.",
                 code="invalid_value",
                 param=field,
             )

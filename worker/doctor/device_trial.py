@@ -53,7 +53,7 @@ def usable(devices: list[Device]) -> list[Device]:
     message = " ".join([*problems, how_to_reinstall(devices)])
     if not kept:
         raise TuneryError(f"{message} Or pass --devices cpu.", code="device_unavailable")
-    logger.warning("Some cards get no jobs. %s", message)
+    logger.warning("Some GPUs get no jobs. %s", message)
     return kept
 
 
@@ -65,7 +65,7 @@ def how_to_reinstall(gpus: list[Device]) -> str:
     except torch_build.NoBuildFits as error:
         return str(error)
     command = shlex.join(torch_build.install_command(version, build))
-    return f"Install the build for this driver and these cards: `{command}`."
+    return f"Install the build for this driver and these GPUs: `{command}`."
 
 
 def _try_device(gpu: Device, train: bool) -> DeviceTrial:

@@ -32,7 +32,7 @@ def check_gpus() -> Iterator[Finding]:
     for gpu, trial in zip(gpus, trials, strict=True):
         yield from _warnings(gpu, trial)
     for reason in skipped:
-        yield Finding("warn", reason, "See what nvidia-smi says of it. The other cards take jobs.")
+        yield Finding("warn", reason, "See what nvidia-smi says of it. The other GPUs take jobs.")
 
 
 def judge(
@@ -41,7 +41,7 @@ def judge(
     driver_cuda: int,
     cuda: str | None,
     errors: list[str | None],
-    reinstall: str = "Install the build of torch for this driver and these cards.",
+    reinstall: str = "Install the build of torch for this driver and these GPUs.",
 ) -> Iterator[Finding]:
     """Yields findings on the driver, the torch build and each GPU, given the trials' `errors`.
 
@@ -81,7 +81,7 @@ def _warnings(gpu: Device, trial: DeviceTrial) -> Iterator[Finding]:
 def _no_gpu() -> Finding:
     vendors = Path("/sys/bus/pci/devices").glob("*/vendor")
     has_gpu = any(vendor.read_text().strip() == "0x10de" for vendor in vendors)
-    found = "An NVIDIA card is fitted, but no GPU is" if has_gpu else "No GPU is"
+    found = "An NVIDIA GPU is installed, but none is" if has_gpu else "No GPU is"
     return Finding(
         "warn",
         f"{found} visible, so jobs train on the CPU, which suits only small models.",
