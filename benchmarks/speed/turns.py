@@ -35,8 +35,8 @@ def share_imports() -> None:
 
     They then start at once, and have the same libraries and a worker's allocator settings.
     """
-    cards = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[:1]
-    os.environ.update(stage_environment(cards if torch.cuda.is_available() else []))
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[:1]
+    os.environ.update(stage_environment(gpus if torch.cuda.is_available() else []))
     _forks.set_forkserver_preload(["benchmarks.speed.contenders"])
 
 

@@ -83,7 +83,7 @@ def load_base(
         )
     keep_trainable_layout(model)
     if device == SPREAD and any(p.device.type != "cuda" for p in model.parameters()):
-        raise torch.OutOfMemoryError("out of memory: the layers do not all fit on the job's cards")
+        raise torch.OutOfMemoryError("out of memory: the layers do not all fit on the job's GPUs")
     if model.device.type == "cuda":
         settle_delta_kernels(model, dtype)
     return model

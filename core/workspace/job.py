@@ -220,6 +220,6 @@ def _check_gpu() -> None:
             raise
         raise TuneryError(
             f"torch {torch.__version__} on the worker cannot use its GPU ({str(error)[:200]}). "
-            "Install a build that matches the driver and the card, or pass --devices cpu.",
+            "Install a build that matches the driver and the GPU, or pass --devices cpu.",
             code="device_unavailable",
         ) from error
