@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from core.data.inference import Conversations
 from core.data.prepare import PreparedData
 from core.engine.sampler import check_can_sample
 from core.errors import TuneryError, unsupported
@@ -23,6 +24,7 @@ from core.spec.predictions import PredictionPlan
 from core.spec.vocabulary import Vocabulary
 
 FEWEST_NEW_TOKENS, MOST_NEW_TOKENS = 256, 4096  # the bounds of the default limit
+THINKING_TOKENS = 1024  # the least default for a model that thinks first
 PREFILL_TOKENS = 2048
 _BYTES_PER_TOKEN = 8  # a generous figure for text as JSON
 _BYTES_PER_ROW = 400  # the added columns' names, and the scores
@@ -108,7 +110,8 @@ def _read(draft: Draft, vocabulary: Vocabulary, room: int) -> tuple[RowPass, Dat
         rows = RowPass(draft, vocabulary, trials, room)
         summary = rows.run()
         longest = max(rows.reference_lengths, default=0)
-        default = min(max(longest * 3 // 2, FEWEST_NEW_TOKENS), MOST_NEW_TOKENS)
+        fewest = THINKING_TOKENS if _may_think(draft, vocabulary, summary) else FEWEST_NEW_TOKENS
+        default = min(max(longest * 3 // 2, fewest), MOST_NEW_TOKENS)
         limit = asked.max_new_tokens = min(
             asked.max_new_tokens or default, spec.training.max_length - 1
         )
@@ -124,6 +127,13 @@ def _read(draft: Draft, vocabulary: Vocabulary, room: int) -> tuple[RowPass, Dat
             f"{spec.training.max_length} tokens (training.max_length, or the model's context)."
         )
     return rows, summary
+
+
+def _may_think(draft: Draft, vocabulary: Vocabulary, summary: DataSummary) -> bool:
+    """Whether the template knows thinking, and has not closed the thought in the prompt."""
+    thinking = Conversations(draft.tokenizer, vocabulary, None).reply_format.thinking
+    prompt = "".join(span.text for span in summary.preview[0].spans)
+    return thinking is not None and thinking.split_prompt(prompt)[1] in ("none", "open")
 
 
 def _fit(

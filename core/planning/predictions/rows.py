@@ -14,7 +14,8 @@ from core.data.planned_rows import PLANNED_ROWS, PlannedRow
 from core.data.prepare import TO_SKIP_BAD_ROWS, in_batches
 from core.data.prompts import PromptEncoder, WithoutPrefills, reference_message
 from core.data.shapes import to_examples
-from core.data.shapes.names import fold
+from core.data.shapes.faults import listed
+from core.data.shapes.names import fold, is_bookkeeping
 from core.data.sources import OpenSource
 from core.data.tally import PREVIEW_ROWS, Tally
 from core.data.template import RowError
@@ -46,6 +47,7 @@ class RowPass:
         self._tally = Tally(draft.tokenizer)
         self._lengths: Counter[int] = Counter()
         self._columns: set[str] = set()
+        self._unseen: dict[str, None] = {}  # the columns that reach no prompt, in their order
         self._answered = self._ungraded = 0
         self._why_ungraded = ""
         self.reference_lengths: Counter[int] = Counter()
@@ -63,6 +65,7 @@ class RowPass:
         except TuneryError as error:
             error.param = error.param or "data.eval"
             raise
+        self._warn()
         summary = self._tally.summary
         summary.data_sha256["eval"], summary.rejections = opened.sha256, self._tally.rejections
         summary.rows.used = summary.rows.eval = self._answered
@@ -113,6 +116,7 @@ class RowPass:
         [[prompt]] = encoded.examples
         self._answered += 1
         self._lengths[len(prompt.ids)] += 1
+        self._unseen |= {piece.path[0]: None for piece in example.unused if len(piece.path) == 1}
         if self._answered <= PREVIEW_ROWS:
             self._tally.use(encoded)
         about = {name: value for name, value in prompt.about.items() if name != "columns"}
@@ -171,6 +175,13 @@ class RowPass:
                 "evaluation.graders out.",
                 code="no_usable_rows",
                 param="evaluation.graders",
+            )
+
+    def _warn(self) -> None:
+        if unseen := [name for name in self._unseen if not is_bookkeeping(name)]:
+            self._draft.note(
+                f"The model does not see {listed(unseen)}. Such columns are only copied to the "
+                "predictions. To put one in the prompt, name it in data.prompt_template."
             )
         if self._ungraded:
             self._draft.note(

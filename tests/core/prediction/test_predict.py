@@ -16,6 +16,7 @@ from core.prediction import sampling
 from core.prediction.judging import Judge
 from core.protocol.tasks import RowsAnswered
 from core.spec.evaluation import EvaluationSpec
+from tests.support.diffusion_checkpoints import make_published
 from tests.support.predictions import answer, plan_task, predicted, prepare, summary
 from tests.support.rig import further
 from tests.support.tiny import WORDS, echo_rows, jsonl, pair_rows
@@ -99,6 +100,7 @@ def test_no_row_vanishes_and_no_column_changes(rig, tiny):
     assert [row["model_answer"] is None for row in found] == [False, False, True, True, True]
     assert "is empty" in found[2]["error"] and "longer than 63" in found[3]["error"]
     assert found[4]["error"].startswith("Line 5:")
+    assert any("does not see 'Scores', '=x'" in warning for warning in run.plan.warnings)
     assert (summary(run).unanswered, summary(run).wrong, run.plan.steps) == (3, 1, 5)
 
     text = b"".join(csv_chunks(run.artifact("predictions"))).decode("utf-8-sig")
@@ -217,3 +219,26 @@ def test_a_diffusion_checkpoint_answers_and_resumes(rig, tiny):
     rows = predicted(answer(calm))
     assert len({row["answer"] for row in rows}) > 1
     assert predicted(answer(answer(rough, killed_after=4).resumed())) == rows
+
+
+@pytest.mark.further
+def test_a_published_diffusion_model_answers(rig):
+    run = answer(prepare(rig, make_published(rig.folder / "llada", "llada"), PROMPTS[:3]))
+    assert run.plan.diffusion.sampler.reply_length == 6
+    assert [row["answer"] is None for row in predicted(run)] == [False] * 3
+
+
+@pytest.mark.further
+def test_a_long_prompt_gets_what_is_left_of_the_context(rig, tiny):
+    rows = [{"prompt": "Say" + " red" * count} for count in (1, 240, 300)]
+    run = answer(prepare(rig, tiny("gpt2"), rows, evaluation={"max_new_tokens": 40}))
+    assert [row["error"] is None for row in predicted(run)] == [True, True, False]
+    assert any("leaves room for only" in warning for warning in run.plan.warnings)
+
+
+@pytest.mark.further
+@pytest.mark.parametrize(("thinks", "limit"), [(True, 1024), (False, 256)])
+def test_a_model_that_thinks_gets_a_longer_default_limit(rig, published, thinks, limit):
+    spec = {"evaluation": {}, "chat_template_args": {"enable_thinking": thinks}}
+    plan = make_plan(plan_task(rig, published("qwen3.5"), PROMPTS[:2], **spec))
+    assert plan.spec.evaluation.max_new_tokens == min(limit, plan.spec.training.max_length - 1)

@@ -26,11 +26,12 @@ export function SpecForm({ root, exampleModel }) {
   );
   const ofData = children(data, ["train", "eval", "columns"]);
   // A job that does not train has its training fields in the folds, where they can still be unset.
-  const { trains, mainData } = declaredBy(tagOf(algorithm));
+  const { trains, mainData, answersRows } = declaredBy(tagOf(algorithm));
   const shownSources = mainData ? [mainData] : [];
   const foldedSources = Object.keys(SOURCES).filter((key) => !shownSources.includes(key));
+  const labels = answersRows ? { ...SOURCES, [mainData]: "Rows to answer" } : SOURCES;
   const source = (key) => html`
-    <${Source} key=${key} node=${child(data, key)} label=${SOURCES[key]} />
+    <${Source} key=${key} node=${child(data, key)} label=${labels[key]} />
   `;
   const firstOfTraining = trains ? FIRST_OF_TRAINING : [];
   return html`
