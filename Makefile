@@ -54,6 +54,7 @@ lint: $(READY)
 
 docs: $(READY)
 	$(BIN)/python -m docs.write_spec
+	$(BIN)/python -m docs.write_other_tools
 
 pins:
 	{ head -n 1 requirements.txt; $(BIN)/pip freeze --exclude-editable | sed 's/+.*//' | grep -viE '^(nvidia-(cu|nccl|nv)|cuda-|triton|fla-core|einops)'; } > .venv/pins

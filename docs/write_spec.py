@@ -1,4 +1,4 @@
-"""`make docs`: writes spec.md from the schema that the API checks specs against."""
+"""Writes the spec reference, from the schema that the API checks specs against."""
 
 import json
 from collections.abc import Iterator
@@ -13,8 +13,8 @@ _HEAD = """\
 <!-- Written by `make docs` from core/spec. Edit the fields there. -->
 # Spec reference
 
-Every field of a job spec. Unknown fields are refused, and types are strict: `"5e-4"` is not a
-number. [Training](training.md) and [Algorithms](algorithms.md) say how the fields work together.
+This page lists every field of a job spec. Unknown fields are refused. [Training](training.md) and
+[Algorithms](algorithms.md) explain how the fields work together.
 """
 _KINDS = {"string": "text", "boolean": "true or false"}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
@@ -34,7 +34,7 @@ class Reference:
         return "\n".join([_HEAD, *sections])
 
     def _name_sections(self, section: Schema, prefix: str) -> None:
-        """A section is named for the field that first leads to it, and for its tag in a union."""
+        """Names each section after the first field that leads to it, and its tag in a union."""
         for field, schema in section["properties"].items():
             names = list(_sections_in(schema))
             for name in names:
@@ -57,7 +57,7 @@ class Reference:
                 cells = [f"`{field}`", self._takes(schema), default, schema["description"]]
                 rows.append(f"| {' | '.join(_cell(cell) for cell in cells)} |")
         lines = [f"## {title}\n", f"{_cell(section['description'])}\n"]
-        lines += ["| Field | Takes | Default | Sets |", "|---|---|---|---|", *rows]
+        lines += ["| Field | Type | Default | Meaning |", "|---|---|---|---|", *rows]
         lines += [f"\nAs in {_link(at)}: {', '.join(fields)}." for at, fields in repeated.items()]
         return "\n".join(lines) + "\n"
 
@@ -88,7 +88,7 @@ def _sections_in(schema: Schema) -> Iterator[str]:
 
 
 def _tag(section: Schema) -> str:
-    """What tells a union's member from the others: its tag's value, or its one required field."""
+    """Returns the name of a union's member: its tag's value, or its one required field."""
     for name in section["required"]:
         schema = section["properties"][name]
         if name in ("name", "type", "method") and ("const" in schema or "enum" in schema):
