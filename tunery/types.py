@@ -105,6 +105,12 @@ class PredictionPlan(Result):
     references: int
 
 
+class EvaluationPlan(Result):
+    rows: int
+    prompts: int
+    completion_kind: str | None = None
+
+
 class Plan(Result):
     spec: dict[str, Any]
     shapes: list[str]
@@ -117,6 +123,7 @@ class Plan(Result):
     preview: list[PreviewRow]
     steps: int
     prediction: PredictionPlan | None = None
+    evaluation: EvaluationPlan | None = None
     parameters: int
     trainable_parameters: int
     lora: LoraPlan | None
@@ -264,9 +271,21 @@ class ExportCheck(Result):
     conclusive: bool
 
 
+class NextStep(Result):
+    """Something that a job's curves show, with the settings to try because of it."""
+
+    code: str
+    message: str
+    step: int | None
+    fixes: list[Fix]
+
+
 class Report(Result):
     verdict: str
     decided_by: str | None
+    caveat: str | None = None
+    next_steps: list[NextStep] = []
+    completion_kind: str | None = None
     held_out: Change | None
     perplexity: Change | None
     measures: dict[str, Change]

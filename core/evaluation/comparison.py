@@ -11,6 +11,7 @@ from core.algorithms.measures import HeldOut, SequenceScores, grade_means
 from core.data.measured import in_common
 from core.errors import TuneryError
 from core.evaluation import figures
+from core.evaluation.automatic import add_automatic
 from core.evaluation.held_out import MIN_ROWS_FOR_VERDICT
 from core.evaluation.measuring import Side, as_report_error, measure, measure_both
 from core.graders import Answer, Grades
@@ -57,6 +58,9 @@ def evaluate(job: Job, weights: Path | None, say: Reporter) -> Report:
     if old.answers and new.answers:
         figures.add_answers(report, old.answers, new.answers, job.spec.evaluation.shown)
         _grade(after, report, old.answers, new.answers, say)
+        if kind := job.plan.evaluation and job.plan.evaluation.completion_kind:
+            imitates = bool(job.spec.objective and job.spec.objective.data_kind == "replies")
+            add_automatic(report, kind, old.answers, new.answers, imitates=imitates)
 
     _decide(job, report)
     report.notes += _cautions(job, report, is_same=is_same)
@@ -142,12 +146,12 @@ def _grade(side: Side, report: Report, old: list[Answer], new: list[Answer], say
             both = grades(own.graders, job.plan.reward_models, "algorithm.graders")
             held_out = [HeldOut(side.prompts.examples, grades=each) for each in both]
             means = [algorithm_of(job).measure(each).means for each in held_out]
-            figures.add_grades(report, "reward", own.graders, *means)
+            figures.add_grades(report, job.spec, *means)
             free_memory()
         if planned and (graders := job.spec.evaluation.graders):
             both = grades(graders, planned.reward_models, "evaluation.graders")
             means = [grade_means("grade", each) for each in both]
-            figures.add_grades(report, "grade", graders, *means)
+            figures.add_grades(report, job.spec, *means)
     except Exception as error:
         if not job.spec.trains:
             raise

@@ -1,15 +1,18 @@
 """Turning two models' held-out measures and completions into the report's figures."""
 
+import json
+
 import numpy as np
 
 from core.algorithms.measures import Measures, SequenceScores
 from core.evaluation.held_out import compare_losses, compare_means, compare_perplexities
 from core.graders import Answer
-from core.spec.graders import Grader
+from core.spec.job import JobSpec
 from core.spec.report import HeldOutLoss, Report, ShownAnswer, SideBySide
 from core.workspace.shown import shortened
 
 Means = dict[str, np.ndarray]
+Scores = dict[str, float]
 
 
 def add_measures(report: Report, before: Measures, after: Measures, rows: np.ndarray) -> None:
@@ -50,7 +53,7 @@ def add_answers(report: Report, before: list[Answer], after: list[Answer], shown
         SideBySide(
             line=after[at].line or 0,
             prompt=shortened(after[at].messages[-1]["content"]),
-            reference=after[at].reference and shortened(after[at].reference or ""),
+            reference=_shown_reference(after[at]),
             before=_as_shown(before[at]),
             after=_as_shown(after[at]),
         )
@@ -58,15 +61,30 @@ def add_answers(report: Report, before: list[Answer], after: list[Answer], shown
     ]
 
 
-def add_grades(report: Report, total: str, graders: list[Grader], old: Means, new: Means) -> None:
-    """Adds the graders' weighted sum, named `total`, and each grader's score, as `total/NAME`."""
-    penalties = {f"{total}/{grader.label}" for grader in graders if grader.weight < 0}
+def add_grades(report: Report, spec: JobSpec, old: Means, new: Means) -> None:
+    """Adds the graders' weighted sum and each grader's score."""
     for name in new:
-        report.measures[name] = compare_means(old[name], new[name], is_penalty=name in penalties)
-    shown = _spread(len(new[total]), len(report.answers))
-    for pair, at in zip(report.answers, shown, strict=True):
-        pair.before.scores |= {name: float(scores[at]) for name, scores in old.items()}
-        pair.after.scores |= {name: float(scores[at]) for name, scores in new.items()}
+        is_penalty = spec.is_lower_better(name)
+        report.measures[name] = compare_means(old[name], new[name], is_penalty=is_penalty)
+    before, after = (
+        [dict(zip(side, map(float, row), strict=True)) for row in zip(*side.values(), strict=True)]
+        for side in (old, new)
+    )
+    show_scores(report, before, after)
+
+
+def show_scores(report: Report, before: list[Scores], after: list[Scores]) -> None:
+    """Gives the completions that are shown their scores, out of those of all completions."""
+    for pair, at in zip(report.answers, _spread(len(after), len(report.answers)), strict=True):
+        pair.before.scores |= before[at]
+        pair.after.scores |= after[at]
+
+
+def _shown_reference(answer: Answer) -> str | None:
+    calls = [json.dumps(call, ensure_ascii=False) for call in answer.reference_calls]
+    if calls:
+        return shortened("\n".join(filter(None, [answer.reference, *calls])))
+    return answer.reference and shortened(answer.reference)
 
 
 def _spread(count: int, most: int) -> list[int]:

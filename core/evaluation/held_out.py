@@ -42,6 +42,30 @@ def compare_means(
     return HeldOutMeasure(**dict(_compare(before, after, None, groups, lower_is_better=is_penalty)))
 
 
+def compare_macro_f1(references: list[str], before: list[str], after: list[str]) -> HeldOutMeasure:
+    """Compares the mean F1 of the references' labels. Any other text is a miss, and no class."""
+    numbers = {label: number for number, label in enumerate(dict.fromkeys(references))}
+    other, count = len(numbers), len(references)
+    wanted, *sides = (
+        np.array([numbers.get(label, other) for label in labels])
+        for labels in (references, before, after)
+    )
+
+    def macro_f1(given: np.ndarray, rows: np.ndarray) -> float:
+        truth, given = wanted[rows], given[rows]
+        actual, said, hits = (
+            np.bincount(each, minlength=other + 1) for each in (truth, given, truth[truth == given])
+        )
+        present = actual > 0
+        return float(np.mean(2 * hits[present] / (actual + said)[present]))
+
+    generator = np.random.default_rng(0)
+    draws = (generator.integers(count, size=count) for _ in range(RESAMPLES))
+    changes = np.array([macro_f1(sides[1], rows) - macro_f1(sides[0], rows) for rows in draws])
+    ends = np.array([macro_f1(side, np.arange(count)) for side in sides])
+    return HeldOutMeasure(**dict(_change(ends, changes, count, count, lower_is_better=False)))
+
+
 def _compare(
     before: np.ndarray,
     after: np.ndarray,
@@ -54,17 +78,24 @@ def _compare(
     items = np.ones(len(before)) if items is None else items
     group_of = np.arange(len(before)) if groups is None else np.unique_inverse(groups)[1]
     sums = np.stack([np.bincount(group_of, values) for values in (before, after, items)])
-    count = sums.shape[1]
     resampled = _resampled_totals(sums)
     old, new = shown_as(resampled[:2] / resampled[2])
+    ends = shown_as(sums[:2].sum(axis=1) / sums[2].sum())
+    return _change(ends, new - old, len(before), sums.shape[1], lower_is_better=lower_is_better)
+
+
+def _change(
+    ends: np.ndarray, resampled: np.ndarray, rows: int, count: int, *, lower_is_better: bool
+) -> Change:
+    """Returns the interval and the verdict, from the changes in resamples of `count` groups."""
     tail = _tail(count)
-    low, high = np.quantile(new - old, [tail, 1 - tail])
+    low, high = np.quantile(resampled, [tail, 1 - tail])
     verdict: Verdict = "not_shown"
     if count >= MIN_ROWS_FOR_VERDICT and not low <= 0 <= high:
         verdict = "better" if (high < 0) == lower_is_better else "worse"
-    old, new = shown_as(sums[:2].sum(axis=1) / sums[2].sum())
+    old, new = ends
     return Change(
-        rows=len(before), before=old, after=new, change_low=low, change_high=high, verdict=verdict
+        rows=rows, before=old, after=new, change_low=low, change_high=high, verdict=verdict
     )
 
 

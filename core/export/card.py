@@ -53,7 +53,7 @@ tags: [tunery, {{ spec.algorithm.name }}]
 {% endfor %}
 | Steps | {{ plan.steps }}{{ " planned; this is the best checkpoint, of step %d" % step
     if spec.training.keep_best }} |
-| Verdict | {{ report.verdict }} |
+| Verdict | {{ report.verdict }}{{ (". " ~ report.caveat) | text if report.caveat }} |
 | KL from the trained model | {{ "%.2g (the starting model: %.2g; the limit: %.2g)" | format(
     check.kl_export, check.kl_start, check.threshold) }} |
 {% if not check.conclusive %}

@@ -26,6 +26,8 @@ def _summary(report: Report) -> Iterator[str]:
         by = f", by {report.decided_by}" if report.decided_by else ""
         verdict = report.verdict.replace("_", " ")
         yield f"Against {as_text(report.compared.before)}: **{verdict}**{by}."
+    if report.caveat:
+        yield f"**{as_text(report.caveat)}**"
 
 
 def _figures(report: Report) -> Iterator[str]:
@@ -51,6 +53,7 @@ def _remarks(report: Report) -> Iterator[str]:
     if report.error:
         yield f"- The evaluation failed: {as_text(report.error.message)}"
     yield from (f"- {as_text(note)}" for note in report.notes)
+    yield from (f"- What to try next: {as_text(step.message)}" for step in report.next_steps)
 
 
 def _answers(report: Report) -> Iterator[str]:

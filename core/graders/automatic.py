@@ -65,6 +65,8 @@ def compare(kind: CompletionKind, answer: Answer) -> Match | None:
         is_equal = as_label(answer.text) == as_label(reference)
         return Match({"exact_match": float(is_equal)}, is_equal)
     is_equal = composed(answer.text) == composed(reference)
+    if answer.text and not answer.finished:  # The length limit is not the model's fault.
+        reference = reference[: len(answer.text)]
     overlap = similarity(_ROUGE_L, replace(answer, reference=reference[:MAX_ROW_CHARACTERS]))
     return Match({"similarity": overlap, "exact_match": float(is_equal)}, is_equal or None)
 

@@ -12,21 +12,25 @@ from core.models.config import context_length
 from core.planning.draft import Draft
 from core.planning.frozen_models import as_plan_fields, find_frozen_models, weight_bytes
 from core.planning.prompts import HeldOutPrompts
-from core.sizing.fitting import ENOUGH_ANSWERS
+from core.sizing.fitting import ENOUGH_ANSWERS, HEADROOM
 from core.sizing.memory import Adapter, Load, frozen_bytes, peak_memory
 from core.sizing.shape import Shape
 from core.spec.diffusion import MAX_REPLY_LENGTH, Sampler
-from core.spec.evaluation import EvaluationSpec
+from core.spec.evaluation import AUTOMATIC_MEASURES, EvaluationSpec
 from core.spec.hardware import Device
 from core.spec.plan import EvaluationPlan, Plan
+from core.spec.report import CompletionKind
 from core.workspace.model_refs import default_baseline
 
 FEWEST_MEASURED_ROWS = 200
 FEWEST_GRADED, MOST_GRADED = 100, 500
-FEWEST_ANSWERS, MOST_ANSWERS = 4, 32
-# The data is read again as far as the last prompt. Without graders that is not worth a long wait.
+FEWEST_ANSWERS, MOST_ANSWERS = 8, 32  # for long text
+FEWEST_STRUCTURED, MOST_STRUCTURED = 20, 200  # for long JSON or tool calls
+SHORT_REPLY = 64  # Completions of up to this many tokens cost little more than their prompts.
+# The data is read again as far as the last prompt. For text that is not worth a long wait.
 NEAR_ROWS = 20_000
 NEW_TOKENS_WITHOUT_REPLY, MOST_NEW_TOKENS = 256, 1024
+_HAVE_ONE_RIGHT_FORM = ("labels", "json", "tool_calls")
 
 
 def plan_evaluation(plan: Plan, draft: Draft, held_out: Origins, shape: Shape, load: Load) -> None:
@@ -56,6 +60,9 @@ def plan_evaluation(plan: Plan, draft: Draft, held_out: Origins, shape: Shape, l
         setattr(planned, field, models)
     lengths = _plan_prompts(plan, np.unique(held_out.rows[chosen]), draft)
     planned.prompts = len(lengths)
+    if spec.best_needs_completions:
+        _check_best_metric(plan)
+        _fit_grading_in_training(plan, max(lengths) + spec.max_new_tokens, draft, shape, load)
     if lengths:
         _fit_answering(plan, max(lengths) + spec.max_new_tokens, draft.device, shape, load)
 
@@ -88,27 +95,75 @@ def _plan_prompts(plan: Plan, rows: np.ndarray, draft: Draft) -> list[int]:
         return []
     if plan.diffusion:
         _follow_sampler(asked, plan.diffusion.sampler, context)
-    if asked.answers is None:
-        asked.answers = _default_answers(plan, len(rows))
-    if not (asked.answers and len(rows)):
+    if asked.answers == 0 or not len(rows):
+        asked.answers = asked.answers or 0
         return []
-    if not asked.graders:
-        rows = rows[: max(asked.answers, int((rows < NEAR_ROWS).sum()))]
-    rows = rows[draw_lots(rows, asked.answers, spec.training.seed)]
-    prompts = HeldOutPrompts(plan, draft.tokenizer, draft.task, rows)
+    prompts = _read_prompts(plan, rows, draft)
     reply = prompts.longest_reply()
-    asked.max_new_tokens = asked.max_new_tokens or _default_new_tokens(plan, reply, context)
+    asked.max_new_tokens = asked.max_new_tokens or _default_new_tokens(
+        plan, prompts.kind, reply, context
+    )
     if asked.max_new_tokens >= context:
         raise unsupported(
             "evaluation.max_new_tokens",
             f"A prompt and its answer must together fit in the model's {context} tokens.",
         )
-    if asked.graders and reply >= asked.max_new_tokens:
+    if (asked.graders or prompts.kind in _HAVE_ONE_RIGHT_FORM) and reply >= asked.max_new_tokens:
         draft.note(
             f"A held-out reply has {reply} tokens, so an answer like it would be cut off at "
             f"evaluation.max_new_tokens ({asked.max_new_tokens})."
         )
-    return prompts.write(min(spec.training.max_length, context - asked.max_new_tokens), draft.note)
+    longest = min(spec.training.max_length, context - asked.max_new_tokens)
+    lengths = prompts.write(longest, draft.note)
+    assert plan.evaluation
+    plan.evaluation.completion_kind = prompts.kind if prompts.compared else None
+    return lengths
+
+
+def _read_prompts(plan: Plan, rows: np.ndarray, draft: Draft) -> HeldOutPrompts:
+    """Reads the prompts, and settles how many there are. That depends on what is read, so it reads
+    as many as it could need, and keeps a smaller draw of them."""
+    asked, seed = plan.spec.evaluation, plan.spec.training.seed
+
+    def read(among: np.ndarray) -> HeldOutPrompts:
+        drawn = among[draw_lots(among, asked.answers or MOST_GRADED, seed)]
+        return HeldOutPrompts(plan, draft.tokenizer, draft.task, drawn)
+
+    if asked.graders:
+        asked.answers = asked.answers or (_cheap_answers(plan) if plan.spec.trains else len(rows))
+        return read(rows)
+    near = rows[: max(asked.answers or FEWEST_GRADED, int((rows < NEAR_ROWS).sum()))]
+    prompts = read(near)
+    if prompts.kind not in _HAVE_ONE_RIGHT_FORM:
+        rows = near
+    elif len(near) < len(rows):  # A file may be sorted by its labels.
+        prompts = read(rows)
+    asked.answers = asked.answers or _default_answers(plan, prompts.kind, prompts.longest_reply())
+    prompts.keep(rows[draw_lots(rows, asked.answers, seed)])
+    return prompts
+
+
+def _check_best_metric(plan: Plan) -> None:
+    """Refuses a metric for `keep_best` that this job's completions cannot give."""
+    spec, planned, param = plan.spec, plan.evaluation, "training.keep_best.metric"
+    assert planned
+    if plan.diffusion:
+        problem = "A diffusion model writes no completions during training. Use loss or accuracy."
+        raise unsupported(param, problem)
+    if spec.evaluation.graders:
+        return
+    if planned.completion_kind is None:
+        raise unsupported(
+            param,
+            f"To measure {spec.best_metric}, the model must answer held-out rows that have a "
+            "completion of their own, and evaluation.answers must not be 0. Use loss instead.",
+        )
+    if spec.best_metric not in (suited := AUTOMATIC_MEASURES[planned.completion_kind]):
+        raise unsupported(
+            param,
+            f"The rows' completions were read as {planned.completion_kind}. Use "
+            f"{' or '.join(suited)}, or name evaluation.graders and use grade.",
+        )
 
 
 def _can_answer(plan: Plan, model: PreTrainedModel) -> bool:
@@ -137,30 +192,66 @@ def _follow_sampler(asked: EvaluationSpec, sampler: Sampler, context: int) -> No
         asked.temperature = sampler.temperature
 
 
-def _default_answers(plan: Plan, rows: int) -> int:
-    """Returns how many completions to generate, at a small share of the cost of training."""
-    spec = plan.spec
-    if spec.evaluation.graders:
-        affordable = plan.steps * spec.training.batch_size // 10
-        return min(max(affordable, FEWEST_GRADED), MOST_GRADED) if spec.trains else rows
-    if not spec.trains:
-        return MOST_ANSWERS
-    rows_each = 50
+def _cheap_answers(plan: Plan) -> int:
+    """Returns a number of completions that gives a narrow interval."""
+    affordable = plan.steps * plan.spec.training.batch_size // 10
+    return min(max(affordable, FEWEST_GRADED), MOST_GRADED) if plan.spec.trains else MOST_GRADED
+
+
+def _default_answers(plan: Plan, kind: CompletionKind | None, longest_reply: int) -> int:
+    """Returns how many completions to generate with no grader, at a small share of the job."""
+    spec, rows_each = plan.spec, 50
+    fewest, most = FEWEST_ANSWERS, MOST_ANSWERS
     if plan.diffusion:  # Each pass of each model costs a third as much as training on the row.
         rows_each = max(rows_each, 7 * (plan.diffusion.sampler.steps or spec.max_new_tokens))
+    elif kind and longest_reply <= SHORT_REPLY:
+        return _cheap_answers(plan)
+    elif kind in _HAVE_ONE_RIGHT_FORM or spec.best_needs_completions:
+        fewest, most = FEWEST_STRUCTURED, MOST_STRUCTURED
     affordable = plan.steps * spec.training.batch_size // rows_each
-    return min(max(affordable, FEWEST_ANSWERS), MOST_ANSWERS)
+    return min(max(affordable, fewest), most) if spec.trains else most
 
 
-def _default_new_tokens(plan: Plan, longest_reply: int, context: int) -> int:
+def _default_new_tokens(
+    plan: Plan, kind: CompletionKind | None, longest_reply: int, context: int
+) -> int:
     """Returns a length limit that leaves room for completions like the rows' own."""
     spec = plan.spec
     room = longest_reply * 3 // 2 + 8 if longest_reply else NEW_TOKENS_WITHOUT_REPLY
     most = MOST_NEW_TOKENS
-    if not spec.evaluation.graders:
+    must_end = kind in _HAVE_ONE_RIGHT_FORM or 0 < longest_reply <= SHORT_REPLY
+    if not (spec.evaluation.graders or must_end or spec.best_needs_completions):
         # Each new token is a forward pass, so a short job can afford few.
         most = min(max(2 * plan.steps, 32), 256) if spec.trains else 256
     return max(min(room, most, context // 2), 1)
+
+
+def _fit_grading_in_training(
+    plan: Plan, longest: int, draft: Draft, shape: Shape, load: Load
+) -> None:
+    """Chooses how many completions training samples at once, beside all that it holds."""
+    if plan.spec.sampling:  # It samples such completions at every step.
+        return
+    assert plan.evaluation
+    sampling = replace(load, longest=max(longest, load.longest))
+
+    def peak_with(answers: int) -> int:
+        return peak_memory(shape, replace(sampling, sampled_at_once=answers))
+
+    room = max(plan.memory_bytes, HEADROOM * draft.device.memory_bytes)
+    at_once = min(plan.evaluation.prompts, ENOUGH_ANSWERS[load.kind])
+    while at_once > 1 and peak_with(at_once) > room:
+        at_once //= 2
+    if (needed := peak_with(at_once)) > draft.device.memory_bytes:
+        raise TuneryError(
+            f"Sampling during training needs about {needed / 2**30:.1f} GiB, and the largest "
+            f"device has {draft.device.memory_bytes / 2**30:.1f} GiB. Lower "
+            "evaluation.max_new_tokens, or keep the best checkpoint by loss.",
+            code="does_not_fit",
+            param="training.keep_best.metric",
+        )
+    plan.sampled_at_once = at_once
+    plan.memory_bytes = plan.device.memory_bytes = max(plan.memory_bytes, needed)
 
 
 def _fit_answering(plan: Plan, longest: int, device: Device, shape: Shape, load: Load) -> None:

@@ -2,7 +2,7 @@
 
 from core.data.prepare import PreparedData
 from core.planning.draft import Draft
-from core.planning.frozen_models import weight_bytes
+from core.planning.frozen_models import find_frozen_models, weight_bytes
 from core.sizing import precision
 from core.sizing.fitting import check_host_fits, fit, on_fast_path, warn_of_estimate
 from core.sizing.memory import Adapter, Load
@@ -18,6 +18,10 @@ def describe_load(
     spec, device = draft.spec, draft.device
     assert spec.dtype != "auto" and spec.attention != "auto"
     group_size = spec.sampling.group_size if spec.sampling and spec.trains else 0
+    sampled = group_size * spec.training.batch_size
+    if spec.best_needs_completions:  # `plan_evaluation` samples more at once if there is room.
+        sampled = sampled or 1
+        frozen = [*frozen, *find_frozen_models(spec, draft.task, "report")]
     load = Load(
         kind=device.kind,
         dtype=spec.dtype,
@@ -36,7 +40,7 @@ def describe_load(
             "model" if loads_second_model(spec, draft.start) else spec.reference and "adapter"
         ),
         reward_model_bytes=weight_bytes(frozen, spec.dtype),
-        sampled_at_once=group_size * spec.training.batch_size,
+        sampled_at_once=sampled,
         devices=spec.resources.devices,
     )
     return on_fast_path(load, data.sharing) if spec.trains and spec.training.fast_path else load

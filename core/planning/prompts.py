@@ -1,22 +1,26 @@
 """Reads, checks and tokenises the held-out prompts that the report's two models complete."""
 
 from collections.abc import Callable
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from core.data.chat import ChatFormat
 from core.data.example import BadRow, Example
 from core.data.measured import PROMPTS, Origins, write_measured
 from core.data.prepare import TO_SKIP_BAD_ROWS
-from core.data.prompts import PromptEncoder, prompt_and_reference
+from core.data.prompts import PromptEncoder
 from core.data.shapes import to_examples
 from core.data.sources import OpenSource
 from core.data.token_file import TokenWriter
 from core.data.tokens import Encoded, Encoder, Sequence, tokenize
 from core.data.usage import JUDGED_KINDS
 from core.errors import TuneryError
+from core.graders import Answer
+from core.graders.automatic import compare
 from core.planning.grading import GraderTrials
+from core.planning.references import KIND_SAMPLE, as_written, kind_of, up_to_last_call
 from core.protocol.tasks import PlanTask
 from core.spec.data_summary import Source
 from core.spec.plan import Plan
@@ -38,18 +42,29 @@ class HeldOutPrompts:
         takes_pairs = objective is not None and objective.data_kind in JUDGED_KINDS
         read = islice(opened.rows, data.max_rows)
         examples = to_examples(read, data, _said_before, takes_pairs=takes_pairs)
+        head = [] if plan.spec.evaluation.graders else list(islice(examples, KIND_SAMPLE))
+        needed = islice(chain(head, examples), max(wanted, default=-1) + 1)
         self._examples = {
             row: example
-            for row, example in enumerate(islice(examples, max(wanted, default=-1) + 1))
+            for row, example in enumerate(needed)
             if row in wanted and isinstance(example, Example)
         }
+        self.kind = kind_of([example for example in head if isinstance(example, Example)])
+        if self.kind == "tool_calls":
+            self._examples = {r: up_to_last_call(e) for r, e in self._examples.items()}
         if not plan.spec.evaluation.graders:  # a document has no prompt, and graders say so
             self._examples = {r: e for r, e in self._examples.items() if e.text is None}
+        self.compared = 0  # how many of the written prompts have a reference of that kind
+
+    def keep(self, rows: np.ndarray) -> None:
+        """Leaves out all but these rows."""
+        wanted = set(rows.tolist())
+        self._examples = {row: each for row, each in self._examples.items() if row in wanted}
 
     def longest_reply(self) -> int:
         """Returns the length in tokens of the longest completion, or 0 if no row has one."""
-        rows = [example for example in self._examples.values() if example.text is None]
-        replies = [reply for _, reply in map(prompt_and_reference, rows) if reply]
+        chat = ChatFormat(self._tokenizer, self._plan.vocabulary)
+        replies = [text for each in self._examples.values() if (text := as_written(each, chat))]
         return max(map(len, tokenize(self._tokenizer, replies)), default=0)
 
     def write(self, longest_prompt: int, note: Callable[[str], None]) -> list[int]:
@@ -67,6 +82,9 @@ class HeldOutPrompts:
                 f"{len(self._examples) - len(kept)} held-out rows are not graded: their prompts "
                 f"are over {longest_prompt} tokens, or they lack what a grader reads."
             )
+        if kind := self.kind:
+            rows = (Answer(**example[0].about) for example in kept.values())
+            self.compared = sum(compare(kind, row) is not None for row in rows)
         if self._task.output and kept:
             folder = self._task.output / PROMPTS
             folder.mkdir()

@@ -121,6 +121,8 @@ class _Clock:
         curve = plan.steps // (plan.spec.training.eval_every or 1) * plan.measures_in_training
         completions = self._read(report.prompts)
         completions += self._write(report.prompts, report.answered_at_once)
+        if plan.spec.best_needs_completions:
+            seconds += (curve + 1) * completions
         if algorithm and algorithm.sampling:
             return seconds + (curve + 2) * completions
         losses = self._read(report.rows) * (algorithm.held_out_passes if algorithm else 0)

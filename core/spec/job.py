@@ -239,6 +239,21 @@ class JobSpec(SpecSection):
         return asked or self._metric_names[0]
 
     @property
+    def best_needs_completions(self) -> bool:
+        """Whether `best_metric` is a measure of the report's completions, and not the algorithm's
+        own."""
+        return self.best_metric not in self._metric_names
+
+    def is_lower_better(self, metric: str) -> bool:
+        """Whether the metric is the loss, or the score of a grader whose weight is negative."""
+        rewards = self.sampling.graders if self.sampling else []
+        return metric == "loss" or any(
+            grader.weight < 0 and metric == f"{total}/{grader.label}"
+            for total, graders in (("reward", rewards), ("grade", self.evaluation.graders))
+            for grader in graders
+        )
+
+    @property
     def verdict_metric(self) -> str:
         """The metric that decides the report's verdict. It depends on the spec alone."""
         if self.evaluation.graders:
@@ -316,9 +331,13 @@ class JobSpec(SpecSection):
 
     @model_validator(mode="after")
     def _check_measures(self) -> Self:
-        if self.best_metric not in self._metric_names:
-            known = ", ".join(self._metric_names)
-            raise invalid("training.keep_best.metric", f"This algorithm's metrics are: {known}.")
+        known = list(self._metric_names)
+        if self.evaluation.graders or not self.sampling:
+            known += self.evaluation.metric_names
+        if self.best_metric not in known:
+            hint = "" if self.evaluation.graders else " For `grade`, name evaluation.graders."
+            problem = f"This job's metrics are: {', '.join(known)}.{hint}"
+            raise invalid("training.keep_best.metric", problem)
         if self.evaluation.graders and self.evaluation.answers == 0:
             raise invalid("evaluation.answers", "The graders need answers. Raise this.")
         sampling = {"answers", "max_new_tokens", "temperature"}

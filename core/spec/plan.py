@@ -12,6 +12,7 @@ from core.spec.inputs import ROLES, Phase, Role
 from core.spec.job import JobSpec
 from core.spec.objective import Head as Head
 from core.spec.predictions import PredictionPlan
+from core.spec.report import CompletionKind
 from core.spec.vocabulary import Vocabulary
 from core.spec.weights import Attention, Dtype, Quantization
 
@@ -123,6 +124,9 @@ class EvaluationPlan(Record):
     """How many of the held-out examples are measured."""
     prompts: int = 0
     """For how many prompts each model generates a completion."""
+    completion_kind: CompletionKind | None = None
+    """What the rows' own completions are, which chooses the report's measures. Null if graders are
+    named, or if there is nothing to compare."""
     answered_at_once: int = 1
     """How many of those completions are generated at once."""
     reward_models: dict[str, Start] = {}
@@ -150,7 +154,8 @@ class Plan(DataSummary):
     """The number of optimizer steps or, in RL, of rounds of sampling. In a `predict` job, each row
     is a step."""
     sampled_at_once: int | None = None
-    """In RL and in a `predict` job, how many completions are sampled at once."""
+    """How many completions are sampled at once: in RL, in a `predict` job, or to find the best
+    checkpoint."""
     prediction: PredictionPlan | None = None
     """What a `predict` job will write. Null for other jobs."""
     evaluation: EvaluationPlan | None = None

@@ -17,7 +17,7 @@ MAX_ROUNDS = 4
 MULTIPLIER = "training.learning_rate_multiplier"
 DEFAULT_MULTIPLIERS = (0.25, 0.5, 1, 2, 4)
 # A plan would draw more held-out rows for a longer run, so such a sweep fixes their number.
-HELD_OUT_ROWS = 500
+HELD_OUT_ROWS, HELD_OUT_PROMPTS = 500, 100
 _SET_THE_LENGTH = {"training.epochs", "training.max_steps", "training.batch_size"}
 _SECTIONS = ("training", "lora", "algorithm", "quantization", "dtype")
 _CHANGE_THE_COMPARISON = (
@@ -64,15 +64,17 @@ class SweepSpec(Section):
 
     @property
     def lower_is_better(self) -> bool:
-        objective = self.spec.objective
-        graders = objective.sampling.graders if objective and objective.sampling else []
-        penalties = [f"reward/{grader.label}" for grader in graders if grader.weight < 0]
-        return self.resolved_metric in ("loss", *penalties)
+        return self.spec.is_lower_better(self.resolved_metric)
 
     @property
     def _metrics(self) -> list[str]:
         assert self.spec.objective
         return list(dict.fromkeys([*self.spec.objective.metric_names, self.spec.best_metric]))
+
+    @property
+    def _lets_plan_choose_prompts(self) -> bool:
+        spec = self.spec
+        return spec.best_needs_completions and not spec.sampling and spec.evaluation.answers is None
 
     def combinations(self) -> list[Settings]:
         grid = self.resolved_grid
@@ -97,6 +99,8 @@ class SweepSpec(Section):
         spec = self.spec.as_submitted()
         if _SET_THE_LENGTH & settings.keys() and self.spec.evaluation.max_rows is None:
             _assign(spec, "evaluation.max_rows", HELD_OUT_ROWS)
+        if _SET_THE_LENGTH & settings.keys() and self._lets_plan_choose_prompts:
+            _assign(spec, "evaluation.answers", HELD_OUT_PROMPTS)
         for field in sorted(settings, key=len):  # a section comes before its own fields
             _assign(spec, field, settings[field])
         name = f"{self.spec.name or ''} {describe(settings)}".strip()

@@ -5,7 +5,6 @@ Every rank gets the same held-out measures, and so makes the same decisions.
 """
 
 import math
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
@@ -13,7 +12,6 @@ from pydantic import BaseModel
 
 from core.protocol.tasks import HeldOutMeasured
 from core.spec.evaluation import KeepBest
-from core.spec.graders import Grader
 
 # A checkpoint that was the best so far holds the outputs that its exports are checked against.
 EVIDENCE = "evidence.pt"
@@ -36,11 +34,10 @@ class BestCheckpoint(BaseModel):
         (checkpoint / _FILE).write_text(self.model_dump_json())
 
     def consider(
-        self, measured: HeldOutMeasured, metric: str, rule: KeepBest, graders: Iterable[Grader] = ()
+        self, measured: HeldOutMeasured, metric: str, rule: KeepBest, *, lower_is_better: bool
     ) -> bool:
-        """Records a measure, and returns whether it is the best. A lower penalty is better."""
-        penalties = [f"reward/{grader.label}" for grader in graders if grader.weight < 0]
-        sign = -1 if metric in ("loss", *penalties) else 1
+        """Records a measure, and returns whether it is the best."""
+        sign = -1 if lower_is_better else 1
         value = measured.loss if metric == "loss" else measured.metrics[f"eval_{metric}"]
         gain = -math.inf
         if value is not None:

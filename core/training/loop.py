@@ -23,6 +23,7 @@ from core.spec.job import JobSpec
 from core.training.best import BestCheckpoint
 from core.training.checkpoints import save_checkpoint
 from core.training.checks import diverged
+from core.training.grading import grade_held_out
 from core.training.trial import trial_measure
 
 MAX_BAD_STEPS = 3
@@ -84,8 +85,14 @@ class TrainingLoop:
         """Measures the model on the held-out examples, and reports the result."""
         measures = self.algorithm.measure(self.algorithm.observe_held_out(self.held_out.examples))
         point = curve_point(self.step, measures, self._job.spec)
-        if trial := self._job.task.trial:
-            rows = self.held_out.rows
+        trial, rows = self._job.task.trial, self.held_out.rows
+        if self._job.spec.best_needs_completions:
+            graded, graded_rows = grade_held_out(self._job, self._learner, self.report)
+            for name, scores in graded.means.items():
+                point.metrics[f"eval_{name}"] = finite_or_none(scores.mean())
+            if trial and trial.metric in graded.means:
+                measures, rows = graded, graded_rows
+        if trial:
             point.for_sweep = trial_measure(measures, trial.metric, rows, self._job.plan)
         self.report(point)
         return point
@@ -140,8 +147,8 @@ class TrainingLoop:
         spec, best, step = self._job.spec, self.best, self.step
         if spec.training.keep_best is None:
             return
-        graders = spec.sampling.graders if spec.sampling else []
-        best.consider(point, spec.best_metric, spec.training.keep_best, graders)
+        is_lower = spec.is_lower_better(spec.best_metric)
+        best.consider(point, spec.best_metric, spec.training.keep_best, lower_is_better=is_lower)
         if best.is_final and step < self._job.plan.steps:
             message = (
                 f"Stopping early at step {step}: the held-out {spec.best_metric} has not improved "

@@ -85,6 +85,7 @@ def _summary(plan: "Plan") -> dict[str, Any]:
         "Needs": f"{size(plan.memory_bytes)} on {plan.device.count} × {plan.device.kind} "
         f"({plan.dtype}{quantized}), and {size(plan.disk_bytes)} of disk",
         "Time": _time(plan),
+        "Report": _measured(plan),
     }
     if plan.prediction:
         summary |= {
@@ -94,6 +95,13 @@ def _summary(plan: "Plan") -> dict[str, Any]:
             "Steps": None,
         }
     return summary
+
+
+def _measured(plan: "Plan") -> str | None:
+    if not (plan.evaluation and (kind := plan.evaluation.completion_kind)):
+        return None
+    shown = "JSON" if kind == "json" else kind.replace("_", " ")
+    return f"{plan.evaluation.prompts:,} held-out answers, compared as {shown}"
 
 
 def _time(plan: "Plan") -> str | None:
@@ -194,6 +202,8 @@ def show_report(report: "Report", answers: int) -> None:
     verdict = "no change shown" if report.verdict == "not_shown" else report.verdict
     why = f", by the held-out {report.decided_by}" if report.decided_by else ""
     say(styled("Verdict: ", bold=True), coloured(verdict), why)
+    if report.caveat:
+        say(styled(report.caveat, bold=True))
     if figures := figures_of(report):
         say()
         tables.table(
@@ -204,7 +214,11 @@ def show_report(report: "Report", answers: int) -> None:
         say()
         texts = {"Prompt": pair.prompt, "Wanted": pair.reference}
         tables.fields(texts | {"Before": pair.before.text or " ", "After": pair.after.text or " "})
-    remarks = [*report.notes, *map(_check, report.checks)]
+    remarks = [
+        "What to try next: " + with_flags(step.message, [fix.model_dump() for fix in step.fixes])
+        for step in report.next_steps
+    ]
+    remarks += [*report.notes, *map(_check, report.checks)]
     remarks += [f"The evaluation failed: {report.error.message}"] if report.error else []
     for line in ["", *remarks] if remarks else []:
         say(line)
@@ -235,7 +249,8 @@ def _outcome(job: "Job", report: "Report | None") -> list[str | None]:
     if not (change := figures_of(report).get(report.decided_by or "")):
         return [None, None, verdict_of(report.verdict)]
     ends = [f"{report.decided_by} {figure(end)}" for end in (change.before, change.after)]
-    return [*ends, verdict_of(report.verdict)]
+    verdict = verdict_of(report.verdict)
+    return [*ends, Styled(f"{verdict}, with poor answers") if report.caveat else verdict]
 
 
 def show_job(client: "Client", job: "Job") -> None:

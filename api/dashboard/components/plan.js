@@ -74,6 +74,11 @@ function Figures({ plan }) {
     ],
     ["Disk", bytes(plan.disk_bytes), "at most"],
   ];
+  if (plan.evaluation?.completion_kind) {
+    const { prompts, completion_kind: kind } = plan.evaluation;
+    const shown = kind === "json" ? "JSON" : kind.replace("_", " ");
+    items.push(["Report", plural(prompts, "answer"), `compared as ${shown}`]);
+  }
   if (plan.estimated_seconds != null) {
     const basis = plan.estimate_basis === "earlier_jobs" ? "from earlier jobs" : "a rough guess";
     items.push(["Time", `about ${duration(plan.estimated_seconds)}`, basis]);

@@ -45,7 +45,7 @@ def test_the_best_is_followed_until_patience_runs_out(metric, rule, values, best
     standing = BestCheckpoint()
     for step, value in enumerate(values, 1):
         measured = HeldOutMeasured(step=step, loss=value, metrics={"eval_accuracy": value})
-        standing.consider(measured, metric, KeepBest(**rule))
+        standing.consider(measured, metric, KeepBest(**rule), lower_is_better=metric == "loss")
         if standing.is_final:
             break
     assert (standing.step, step) == (best, last)

@@ -117,6 +117,12 @@ export function Results({ jobs, labels, onRemove }) {
         job.report && isJudged(job)
           ? html`
               <${Verdict} verdict=${job.report.verdict} />
+              ${
+                job.report.caveat &&
+                html`
+                  <small title=${job.report.caveat}>with poor answers</small>
+                `
+              }
             `
           : NONE,
     },

@@ -16,6 +16,13 @@ const FINDINGS = {
   worse: ["bad", "The model got worse"],
   not_shown: ["info", "No change is shown"],
 };
+const MEASURES = {
+  stopped: "Answers that end by themselves",
+  macro_f1: "Macro F1",
+  json_valid: "Valid JSON",
+  json_equal: "Equal JSON",
+  right_arguments: "Right function and arguments",
+};
 
 export function Report({ job }) {
   const { report } = job;
@@ -32,6 +39,14 @@ export function Report({ job }) {
         <${Finding} report=${report} />
       `
     }
+    ${report.next_steps.map(
+      ({ message, fixes }) => html`
+        <${Notice}>
+          <strong>What to try next</strong>
+          <${Message} text=${message} fixes=${fixes} />
+        <//>
+      `,
+    )}
     ${
       report.error &&
       html`
@@ -83,8 +98,14 @@ export function Report({ job }) {
 function Finding({ report }) {
   const [tone, finding] = FINDINGS[report.verdict];
   return html`
-    <${Notice} tone=${tone}>
+    <${Notice} tone=${report.caveat ? "warn" : tone}>
       <strong>${finding}${report.decided_by && `, going by held-out ${report.decided_by}`}.</strong>
+      ${
+        report.caveat &&
+        html`
+          <p>${report.caveat}</p>
+        `
+      }
       ${
         report.compared &&
         html`
@@ -100,7 +121,7 @@ function changesIn(report) {
     ["Held-out loss", report.held_out],
     ["Perplexity", report.perplexity],
     ...Object.entries(report.measures).map(([name, change]) => [
-      name === "stopped" ? "Answers that end by themselves" : words(name),
+      MEASURES[name] ?? words(name),
       change,
     ]),
     ["Loss on general text", report.general_text],

@@ -163,7 +163,7 @@ function factsOf(job) {
         html`
           <${Verdict} verdict=${job.report.verdict} />
         `,
-        decidedBy(job.report),
+        job.report.caveat ? "by loss, but the answers are poor" : decidedBy(job.report),
       ],
     ["Model", model, plan && `${compact(plan.parameters)} parameters`],
     sourceOf(job) && [
