@@ -60,14 +60,14 @@ class TrainingCurve:
         earlier = [level for at, level in zip(self.steps, self.levels, strict=True) if at <= step]
         return earlier[-1] if earlier else self.first
 
-    def setback(self) -> int | None:
-        """Returns the step at which the curve first rose far above an earlier level, if it did."""
+    def setback(self, start: float) -> int | None:
+        """Returns the step at which the curve first rose far above `start` or an earlier level."""
         scale = SETBACK * max(abs(self.first), abs(self.levels[0]), abs(min(self.levels)))
         for at, level in enumerate(self.levels):
             above_best = level - min(self.levels[: at + 1])
             if above_best > max(scale, STANDARD_ERRORS * self.error):
                 return self.steps[at]
-            if level - self.first > max(scale, STANDARD_ERRORS * self.noise):
+            if level - start > max(scale, STANDARD_ERRORS * self.noise):
                 return self.steps[at]
         return None
 
@@ -108,7 +108,7 @@ class _Run:
         train, step = self._train, None
         if len(self._skipped) > 1 and self._plan.dtype != "float16":
             step, evidence = self._skipped[0], f"The loss overflowed in {len(self._skipped)} steps"
-        elif train and (step := train.setback()) and self._setback_counts(train):
+        elif train and (step := train.setback(self._start(train))) and self._setback_counts(train):
             what = "reward fell" if self._is_rl else "training loss rose"
             evidence = f"The {what} sharply near step {step}"
         elif self._verdict == "worse" and not self._has_fitted():
@@ -129,7 +129,7 @@ class _Run:
             return None
         start = next(iter(curve.values()))
         least = max(OVERFIT_OF_BEST * abs(curve[best]), OVERFIT_OF_START * abs(start))
-        least = max(least, self._held_out_noise())
+        least = max(least, 1.5 * self._held_out_noise())  # The best of many is lucky as well.
         # The last two measurements must both be worse. One alone must be twice as bad.
         rise = later[-1] - curve[best]
         if rise <= 2 * least and (len(later) < 2 or min(later[-2:]) - curve[best] <= least):
@@ -188,6 +188,11 @@ class _Run:
         finer = _setting("training.keep_best.metric", "reward" if self._is_rl else "loss")
         return _finding("flat_metric", message + finer + ".")
 
+    def _start(self, train: TrainingCurve) -> float:
+        """Returns the untrained model's level. The first batch alone may have been an easy one."""
+        own = self._report.measures.get("reward") if self._is_rl else self._report.held_out
+        return max(train.first, -own.before if self._is_rl else own.before) if own else train.first
+
     def _setback_counts(self, train: TrainingCurve) -> bool:
         """Whether a setback is more than bad luck, which a short or a sampled curve often has."""
         if self._verdict != "better":
@@ -210,7 +215,7 @@ class _Run:
         moves = [b - a for a, b in pairwise(values)]
         turns = [min(abs(a), abs(b)) for a, b in pairwise(moves) if a * b < 0]
         # One turn is the shape of overfitting. Several are noise.
-        zigzag = 3 * fmean(turns) if len(turns) > 1 else 0.0
+        zigzag = 2 * fmean(turns) if len(turns) > 1 else 0.0
         if self._name == "loss" or self._change is None:
             return zigzag
         return max(zigzag, (self._change.change_high - self._change.change_low) / 2)
@@ -241,7 +246,8 @@ class _Run:
         if self._training.keep_best:
             return "The best checkpoint was kept. To save time, set " + shorter + "."
         kept = _setting("training.keep_best.metric", self._name)
-        return "To export the best checkpoint, set " + kept + ". Or set " + shorter + "."
+        advice = "To stop there, set " + shorter + ". To export the best checkpoint by this metric"
+        return advice + ", set " + kept + "."
 
     def _rate(self, factor: float) -> Proposal:
         assert self._training.learning_rate

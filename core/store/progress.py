@@ -15,7 +15,7 @@ from core.store import checkpoints, sweeps
 from core.store.database import Transaction
 from core.store.states import add_event, set_progress
 from core.store.storage import Storage
-from core.store.tables import Attempt, Event, Job, Metric, Sample
+from core.store.tables import Attempt, Event, Job, Json, Metric, Sample
 
 PROGRESS_EVENT_SECONDS = 5
 _SAID_ONCE = {"loose_reference"}  # every stage and attempt reports these again
@@ -51,6 +51,12 @@ def record(tx: Transaction, storage: Storage, job: Job, update: Update, keep_las
             sweeps.record_measure(tx, job, update)
         case CheckpointSaved():
             checkpoints.register(tx, storage, job, update, keep_last)
+
+
+def metrics_of(tx: Transaction, job: Job) -> dict[int, Json]:
+    """Returns the metrics of each of the job's steps."""
+    rows = tx.execute(select(Metric.step, Metric.values).filter_by(job_id=job.id))
+    return dict(rows.tuples().all())
 
 
 def _has_event(tx: Transaction, job: Job, kind: str) -> bool:

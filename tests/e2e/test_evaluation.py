@@ -39,6 +39,16 @@ def test_the_best_checkpoint_is_kept_exported_and_started_from(embedded, spec):
         assert answer.is_client_error and words in answer.json()["error"]["message"]
 
 
+def test_the_report_says_that_the_labels_are_wrong_and_what_to_try(embedded, spec):
+    rows = [row | {"completion": "blue bird"} for row in echo_rows(40)]
+    given = spec(embedded, training={"max_steps": 8, "eval_every": 2, "learning_rate": 1e-4})
+    given |= {"data": {"train": embedded.upload(jsonl(rows))}, "evaluation": {}}
+    report = report_of(embedded, embedded.submit(given))
+    assert report["completion_kind"] == "labels" and "only 0 of" in report["caveat"]
+    [advice] = report["next_steps"]
+    assert ("training.max_steps", 16) in [(fix["field"], fix["value"]) for fix in advice["fixes"]]
+
+
 def test_a_checkpoint_is_compared_with_its_job_on_any_file(service, finished):
     rows = service.upload(jsonl(echo_rows(12, seed=5)))
     checkpoint = service.items(finished["id"], "checkpoints")[0]["id"]

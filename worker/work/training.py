@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from core.errors import TuneryError
+from core.evaluation.curves import next_steps
 from core.folders import remove
 from core.protocol import predictions
 from core.protocol.tasks import START_EVIDENCE, JobTask, MemoryRanOut, StepDone, Update
@@ -51,7 +52,7 @@ class Training(Supervisor[Job]):
             trained = self._run("train", "loading")
             self._run("export", "exporting", **trained)
             evaluated = self._evaluate(trained) if spec.trains else Report.empty().model_dump()
-            report = self._run("check", "checking", evaluated=evaluated)
+            report = self._run("check", "checking", evaluated=self._with_next_steps(evaluated))
         self.write(partial(self._succeed, report=report))
 
     def _evaluate(self, trained: Json) -> Json:
@@ -73,6 +74,12 @@ class Training(Supervisor[Job]):
         finally:
             self._holds_exports = False
         return Report.empty(failure).model_dump()
+
+    def _with_next_steps(self, evaluated: Json) -> Json:
+        """Adds what the curves say to try next. Only SQL has the steps of every attempt."""
+        report = Report.model_validate(evaluated)
+        report.next_steps = next_steps(self._task.plan, report, self.write(progress.metrics_of))
+        return report.model_dump(mode="json")
 
     def _run(self, stage: str, shown_as: str, **given: Any) -> Json:
         self.write(partial(self._begin, shown_as=shown_as))
