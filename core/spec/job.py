@@ -40,7 +40,7 @@ def _is_axolotls_base_model(given: Any) -> bool:
 class TrainingSpec(SpecSection):
     """The length of training, the optimizer and its schedule."""
 
-    epochs: Epochs = 1
+    epochs: Epochs = 1.0
     """Passes over the training rows. `auto` gives a small file enough of them: the fewest that
     make 60 steps, but at most 20."""
     max_steps: int | None = Field(None, ge=1, le=10**9)

@@ -119,8 +119,9 @@ def find(
     row = tx.scalar(select(table).where(table.id == row_id, visible_to(user, table)))
     if row is None:
         noun = _NOUNS[table]
+        upload = " Upload one with POST /v1/files." if table is File else ""
         raise TuneryError(
-            f"There is no {noun} '{row_id[:100]}'. GET /v1/{noun}s lists them.",
+            f"There is no {noun} '{row_id[:100]}'. GET /v1/{noun}s lists them.{upload}",
             code="invalid_reference" if param else "not_found",
             param=param,
         )

@@ -27,7 +27,7 @@ def test_a_sweep_is_its_owners_and_is_refused_or_cancelled_whole(api):
         trial.id for trial in sweep.trials
     }
     with pytest.raises(NotFoundError):
-        api.as_new_user("onlooker").client().sweep(sweep.id)
+        api.as_new_user("bystander").client().sweep(sweep.id)
     with pytest.raises(TuneryError, match="max_queued_jobs"):
         client.submit_sweep(SAMPLE)
     with pytest.raises(InvalidRequestError) as refused:

@@ -26,6 +26,7 @@ const ROUTES = [
     "Choose a file, or name a data set or a path.",
   ],
   [/Upload data with POST \/v1\/files, and name it by its id/, "Upload the data as a file"],
+  [/Upload one with POST \/v1\/files/, "Or upload one"],
   [/Make one with POST \/v1\/links/, "Press Download again"],
   [/Add a mapping to `data`, such as/, "Say which is which: for example, set"],
   [/: see `rejections`/, ""],

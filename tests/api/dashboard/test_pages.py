@@ -45,7 +45,11 @@ def legend(page, chart="Loss"):
 def assert_fits(page):
     expect(page.locator("h1")).to_be_visible()
     expect(page.locator(".loading")).to_have_count(0)
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), page.url
+    too_wide = """[...document.querySelectorAll("main *")]
+        .filter((each) => each.getBoundingClientRect().right > innerWidth)
+        .map((each) => each.outerHTML.slice(0, 150)).join("\\n")"""
+    fits = page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert fits, f"{page.url}\n{page.evaluate(too_wide)}"
 
 
 def test_from_a_dropped_file_to_a_model_that_answers(embedded, visit, tiny):

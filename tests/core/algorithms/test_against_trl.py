@@ -229,7 +229,7 @@ def algorithms_in_the_schema():
     return {
         name: schema["$defs"][reference.rpartition("/")[2]]["properties"]
         for name, reference in union["discriminator"]["mapping"].items()
-        if name not in ("merge", "evaluate")
+        if name not in ("merge", "evaluate", "predict")
     }
 
 

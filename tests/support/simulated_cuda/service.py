@@ -9,6 +9,7 @@ from pathlib import Path
 import pynvml
 
 from tests.support import simulated_cuda
+from tests.support import ROOT
 from tests.support.simulated_cuda import nvml
 
 _VARIABLE = "SIMULATED_CARDS"
@@ -18,10 +19,10 @@ class Box:
     def __init__(self, folder, *cards):
         self._file = folder / "cards.pickle"
         self.fit(*cards)
-        here = Path(__file__).parent
+        startup = Path(__file__).with_name("startup")
         self.environment = {
             _VARIABLE: str(self._file),
-            "PYTHONPATH": os.pathsep.join(map(str, [here / "startup", here.parents[1]])),
+            "PYTHONPATH": os.pathsep.join(map(str, [startup, ROOT])),
             "HF_HUB_OFFLINE": "1",
         }
 
