@@ -40,7 +40,11 @@ def test_the_dashboard_is_served_what_each_algorithm_declares(api):
     assert module.headers["content-type"].startswith("text/javascript")
     declared = json.loads(module.text.removeprefix("export const ALGORITHMS = ").rstrip(";\n"))
     assert (declared["dpo"]["title"], declared["evaluate"]["title"]) == ("DPO", "Evaluation")
-    assert [name for name in declared if not declared[name]["trains"]] == ["merge", "evaluate", "predict"]
+    assert [name for name in declared if not declared[name]["trains"]] == [
+        "merge",
+        "evaluate",
+        "predict",
+    ]
     assert declared["reward"]["head"] == "score"
 
 

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pynvml
 
-from tests.support import simulated_cuda
-from tests.support import ROOT
+from tests.support import ROOT, simulated_cuda
 from tests.support.simulated_cuda import nvml
 
 _VARIABLE = "SIMULATED_CARDS"
