@@ -48,7 +48,7 @@ class PromptEncoder:
     def _row(self, line: int, ids: list[int], about: dict[str, Any]) -> Encoded | BadRow:
         if not ids:
             return BadRow(line, "Its prompt has no tokens. Fill it in.")
-        if (excess := len(ids) - self._longest_prompt) > 0:  # a cut prompt asks something else
+        if (excess := len(ids) - self._longest_prompt) > 0:  # truncating would change the task
             return Encoded(line, [], len(ids), cut_tokens=excess, why_empty=_TOO_LONG)
         sequence = Sequence(ids, [False] * len(ids), about)
         return self._encoder.within_embedding(Encoded(line, [[sequence]], len(ids)))
@@ -80,7 +80,7 @@ class PromptEncoder:
 
 
 class WithoutPrefills:
-    """Refuses a prompt that ends with the start of an answer, which would pass as the reference."""
+    """Rejects a prompt that ends with a prefill, which would be mistaken for the reference."""
 
     def __init__(self, encoder: PromptEncoder) -> None:
         self._encoder = encoder
@@ -105,7 +105,7 @@ class WithoutPrefills:
 
 
 def prompt_and_reference(example: Example) -> tuple[list[Message], str | None]:
-    """Splits a row into its prompt and its last reply, which only graders get to see."""
+    """Splits a row into its prompt and its last completion, which only graders get to see."""
     if example.replies:
         is_bad = example.label is False
         return example.messages, None if is_bad else example.replies[0][-1]["content"]
@@ -115,7 +115,7 @@ def prompt_and_reference(example: Example) -> tuple[list[Message], str | None]:
 
 
 def reference_message(example: Example) -> Message | None:
-    """Returns the row's own completion or, of several, the best. One labelled bad is none."""
+    """Returns the row's own completion, or the best of several. One labelled bad gives None."""
     if example.text is not None or example.label is False:
         return None
     last = (example.replies[0] if example.replies else example.messages)[-1]

@@ -21,7 +21,8 @@ from core.data.shapes.values import as_text, is_blank
 from core.fixes import propose
 from core.spec.data import DataSpec
 
-# The shape is decided once. Row by row, a row that lost its reply would pass as a prompt.
+# The shape is detected once for a source. If it were detected row by row, a row whose completion is
+# missing would pass as a prompt.
 SAMPLE_ROWS = 100
 # The roles of the columns that hold a row's own completions, and not its prompt.
 REFERENCE_ROLES = ("completion", "reasoning", "chosen", "rejected", "ranked", "label")
@@ -38,9 +39,9 @@ def to_examples(
 ) -> Iterator[Example | BadRow]:
     """Yields one example or bad row for each row, in order.
 
-    Without `takes_pairs`, a rejected reply beside a row's own does not make the row a pair.
-    Without `needs_completions`, a row whose completion is missing is read as a prompt.
-    `suggest` gets a mapping if the rows are read as documents but look like prompts and answers.
+    Without `takes_pairs`, a rejected completion beside a row's own does not make the row a pair.
+    Without `needs_completions`, a row whose completion is missing is read as a prompt. `suggest`
+    gets a column mapping if the rows are read as documents but look like prompts and completions.
     """
     remaining = iter(rows)
     for first in remaining:
@@ -78,7 +79,10 @@ def to_examples(
 
 
 def _without_absent_references(data: DataSpec, sample: ColumnSample) -> DataSpec:
-    """Returns the settings for predictions, which need not have the held-out file's references."""
+    """Returns `data` without the reference columns that the predictions lack.
+
+    The mapping also serves the held-out file, which may have those columns.
+    """
     if data.columns is None:
         return data
     named = {role: getattr(data.columns, role) for role in REFERENCE_ROLES}
@@ -170,7 +174,7 @@ def _messages_and_replies(
 
 
 def _keep_earlier_replies_as_context(messages: list[Message], origins: list[Origin]) -> None:
-    """Gives weight 0 to each of the assistant's turns but the last, and those of a completion."""
+    """Gives weight 0 to every assistant turn except the last and the completion column's."""
     answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
     for index in answers[:-1]:
         if origins[index].role != "completion":
@@ -178,7 +182,7 @@ def _keep_earlier_replies_as_context(messages: list[Message], origins: list[Orig
 
 
 def _readings(layout: RowLayout, sample: ColumnSample, data: DataSpec) -> Iterator[str]:
-    """Yields a warning for each choice of detection that the columns' names do not make plain."""
+    """Yields a warning for each guess of detection that the columns' names do not make obvious."""
     columns = layout.columns
     guessed = {role for role in columns if not getattr(data.columns, role, None)}
     if "input" in guessed and layout.shape != "alpaca" and fold(columns["prompt"]) != "instruction":
