@@ -116,7 +116,7 @@ def _example_or_prompt(
 def _with_prediction(example: Example, row: PredictedRow) -> Example:
     """Returns the example's prompt with the model's completion, which alone is trained."""
     if example.text is not None:
-        raise ParseError("Predictions are no documents. Name the prompt in data.columns.prompt.")
+        raise ParseError("The row is read as a document, with no prompt. Set data.columns.prompt.")
     has_own = not example.replies and example.messages[-1]["role"] == "assistant"
     prompt = example.messages[: -1 if has_own else None]
     for message in prompt:
