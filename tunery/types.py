@@ -15,7 +15,7 @@ class Result(BaseModel):
 
 
 class Fix(Result):
-    """A setting that a message proposes, in the words `quote`."""
+    """A setting that a message proposes. `quote` is the part of the message that proposes it."""
 
     field: str
     value: Any = None
@@ -407,7 +407,7 @@ class ChatCompletion(Result):
 
 
 class ChatPiece(Result):
-    """A part of a streamed answer. The last has a `finish_reason`."""
+    """A part of a streamed completion. The last has a `finish_reason`."""
 
     index: int
     text: str

@@ -1,4 +1,4 @@
-"""Plans, jobs and reports, for people."""
+"""Prints plans, jobs and reports for people."""
 
 import json
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,7 @@ SPAN_CHARACTERS = 600
 
 
 def show_plans(plans: "dict[str, Plan]", rows: int) -> None:
-    """By their labels in a sweep. The first stands for the rest."""
+    """Prints the first plan in full. For a sweep, it adds a line for each plan, by label."""
     label, first = next(iter(plans.items()))
     tables.fields({"Plan of": label} | _summary(first))
     if first.steps and first.lora and (reasons := first.lora.model_dump().get("not_adapted")):
@@ -131,20 +131,21 @@ def _show_row(row: "PreviewRow") -> None:
         text, half = span.text, SPAN_CHARACTERS // 2
         if (hidden := len(text) - SPAN_CHARACTERS) > 50:
             text = f"{text[:half]} … {hidden:,} more characters … {text[-half:]}"
-        text = text.replace("⟦", "\\u27e6").replace("⟧", "\\u27e7")  # a row's own are no marks
+        # so that they cannot pass for our marks
+        text = text.replace("⟦", "\\u27e6").replace("⟧", "\\u27e7")
         parts.append(_trained(text) if span.trained else safe(text, keep="\n"))
     for line in "".join(parts).rstrip("\n").split("\n"):
         say("  ", Styled(line))
 
 
 def _trained(text: str) -> Styled:
-    """Marked as well as coloured, for a pipe and for eyes that do not tell the colour."""
+    """Marks trained text with brackets as well as colour, for pipes and colour-blind readers."""
     lines = f"⟦{text}⟧".split("\n")
     return Styled("\n".join(styled(line, fg="green", bold=True) for line in lines))
 
 
 def state_of(job: "Job") -> str:
-    """What the job is doing, or why it is not."""
+    """Returns the job's stage, or else its status."""
     if job.stopping:
         return f"stopping ({job.stopping})"
     return job.progress.stage or job.status
@@ -172,7 +173,7 @@ def sweep_of(jobs: "list[Job]") -> str | None:
 
 
 def handle_of(jobs: "list[Job]") -> str:
-    """What names these jobs on the command line."""
+    """Returns what names these jobs on the command line: their sweep's id, or their own ids."""
     sweep = sweep_of(jobs)
     return sweep if sweep and is_sweep_id(sweep) else " ".join(job.id for job in jobs)
 
@@ -243,7 +244,7 @@ def show_comparison(client: "Client", jobs: "list[Job]", reports: "dict[str, Rep
 
 
 def _outcome(job: "Job", report: "Report | None") -> list[str | None]:
-    """The held-out figure that decided, before and after; and the verdict, or why there is none."""
+    """Returns the deciding held-out figure before and after, and the verdict or else the status."""
     if report is None:
         return [None, None, coloured(job.status)]
     if not (change := figures_of(report).get(report.decided_by or "")):

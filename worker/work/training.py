@@ -56,7 +56,8 @@ class Training(Supervisor[Job]):
         self.write(partial(self._succeed, report=report))
 
     def _evaluate(self, trained: Json) -> Json:
-        """However the evaluation fails, the job goes on to publish what it has trained."""
+        """Evaluates the job and returns its report. If that fails, the report holds the error, and
+        the job still publishes what it has trained."""
         tries = self.write(lambda tx, _: current_policy(tx).max_failures)
         self._holds_exports = True
         try:
@@ -95,14 +96,17 @@ class Training(Supervisor[Job]):
 
     def _begin(self, tx: Transaction, job: Job, shown_as: str) -> None:
         if shown_as != "loading" and job.stop_reason not in ("pause", "drain"):
-            job.stop_reason = None  # it came with the last step; to finish is now the quicker way
+            job.stop_reason = None  # training is over, so finishing is quicker than stopping
         states.set_progress(job, stage=shown_as)
 
     def is_asked_to_stop(self, row: Job) -> bool:
         return row.stop_reason is not None or self._has_evaluated_too_long(row)
 
     def _has_evaluated_too_long(self, job: Job) -> bool:
-        """The queue holds a job to its time limit only while it has steps to do."""
+        """Returns whether an evaluate job is past its time limit.
+
+        The queue enforces the limit only on jobs that have steps left.
+        """
         seconds = job.seconds_used + time.monotonic() - self._began
         limit = job.time_limit_seconds
         return limit is not None and seconds >= limit and self._task.plan.spec.evaluates
@@ -110,7 +114,7 @@ class Training(Supervisor[Job]):
     def record(self, tx: Transaction, row: Job, update: Update) -> None:
         self.can_checkpoint |= isinstance(update, StepDone)
         self._has_stepped |= isinstance(update, StepDone)
-        # Below the estimate, it was another program that took the memory.
+        # If the peak is below the estimate, another program took the memory.
         if isinstance(update, MemoryRanOut) and update.peak_memory_bytes > self.memory_bytes:
             self._record_peak(tx, update.peak_memory_bytes)
         keep_last = self._task.plan.spec.training.keep_checkpoints
@@ -144,7 +148,7 @@ class Training(Supervisor[Job]):
         if not can_resume:
             lost_files.start_over(tx, self.storage, job, "Its checkpoints cannot be resumed.")
         kept = [self.storage.home / c.path for c in checkpoints.newest_first(tx, job.id)]
-        # What lost attempts left behind; a checkpoint that SQL does not know was never promised.
+        # Remove what lost attempts left. A checkpoint that is not in SQL was never shown to users.
         for path in self.storage.job(job.id).glob("attempt-*/*"):
             if path not in kept:
                 tx.after_commit(partial(remove, path))

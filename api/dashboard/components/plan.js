@@ -88,7 +88,7 @@ function Figures({ plan }) {
   `;
 }
 
-/** Plans from before these fields existed lack them. */
+/** Shows the experts' rank and the modules that are not adapted. Older plans have neither. */
 function Adapter({ lora: { expert_rank: rank, not_adapted: reasons = {} } }) {
   const groups = Map.groupBy(Object.keys(reasons), (name) => reasons[name]);
   if (!rank && !groups.size) return null;

@@ -19,7 +19,10 @@ const OTHER_TOKENIZERS =
 const OTHER_ALGORITHMS = "These jobs use different algorithms, whose losses do not compare.";
 const OTHER_GRADERS = "These jobs have different graders, so their scores do not compare.";
 
-/** By content, since one file may have been uploaded twice. Where only some rows serve, the seed draws them. */
+/**
+ * Returns a key for the rows that a job was measured on. It uses the data's hash, as a file may be
+ * uploaded twice, and the seed if the rows were sampled.
+ */
 function heldOutRowsOf({ plan, spec: { data, training, evaluation } }) {
   const { eval: given, train } = plan.data_sha256;
   const measured = Math.min(plan.rows.eval, evaluation.max_rows ?? Infinity);
@@ -29,7 +32,7 @@ function heldOutRowsOf({ plan, spec: { data, training, evaluation } }) {
 
 const differ = (jobs, keyOf) => new Set(jobs.map((job) => JSON.stringify(keyOf(job)))).size > 1;
 
-/** Older plans have no checksum of the tokenizer, and go by the model that they started from. */
+/** Older plans have no tokenizer checksum, so they are compared by their starting model. */
 function haveOtherTokenizers(jobs) {
   return jobs.every(({ plan }) => plan.tokenizer_sha256)
     ? differ(jobs, ({ plan }) => plan.tokenizer_sha256)

@@ -1,4 +1,4 @@
-// Where a job stands, in one card.
+// A summary of a job's status and progress.
 import { Action, LinkButton } from "../../components/buttons.js";
 import { DataName, sourceOf } from "../../components/data-name.js";
 import { Message, Notice } from "../../components/feedback.js";

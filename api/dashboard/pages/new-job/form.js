@@ -1,5 +1,5 @@
-// The order of the form. The essentials are placed by name; every other field of the schema, and so
-// any new one, lands in a fold.
+// The layout of the form. The essential fields are placed by name. Every other field of the schema,
+// including any new one, goes into a collapsible group.
 import { FixButtons } from "../../components/feedback.js";
 import { Card } from "../../components/layout.js";
 import { get } from "../../lib/api.js";
@@ -25,7 +25,7 @@ export function SpecForm({ root, exampleModel }) {
     ["section", "list"].includes(shape.kind) ? shape.kind : "plain",
   );
   const ofData = children(data, ["train", "eval", "columns"]);
-  // A job that does not train has its training fields in the folds, where they can still be unset.
+  // If a job does not train, its training fields go into the groups, where they can be cleared.
   const { trains, mainData, answersRows } = declaredBy(tagOf(algorithm));
   const shownSources = mainData ? [mainData] : [];
   const foldedSources = Object.keys(SOURCES).filter((key) => !shownSources.includes(key));
