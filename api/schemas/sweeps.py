@@ -29,7 +29,7 @@ class TrialView(Record):
     status: JobStatus
     """The job's status. It is `paused` between rounds, and `cancelled` once it has lost."""
     outcome: Literal["competing", "won", "stopped", "failed"]
-    """Where it stands in the sweep."""
+    """Its standing in the sweep."""
     step: int
     """The optimizer steps that it has done."""
     total_steps: int | None
