@@ -27,10 +27,15 @@ class PowerLaw:
         return (min(max(value, self.least), self.most) / self.reference) ** self.exponent
 
 
-WIDTH = PowerLaw(reference=4096, exponent=-0.8, least=576, most=8192)
-ALPHA = PowerLaw(reference=32, exponent=-0.5, least=4, most=2048)
-BATCH = PowerLaw(reference=8, exponent=0.2, least=1, most=128)
-STEPS = PowerLaw(reference=1000, exponent=-0.22, least=10, most=1000)
+# This exponent joins the best rates measured at a width of 576 to the published ones at 4096, and
+# is close to tinker-cookbook's for Llama (-0.78). The two measured widths are too near to fit it.
+WIDTH = PowerLaw(reference=4096, exponent=-0.75, least=576, most=8192)
+# As measured, between an alpha of 4 and of 32.
+ALPHA = PowerLaw(reference=32, exponent=-0.4, least=4, most=2048)
+# Flatter than was measured between 1 and 4 rows (0.44), to meet tinker-cookbook's rates at 128.
+BATCH = PowerLaw(reference=8, exponent=0.25, least=1, most=128)
+# A run of this many steps is long. Each algorithm declares its exponent for shorter runs.
+LONG_RUN_STEPS, FEWEST_COUNTED_STEPS = 300, 10
 
 # No default goes above these, and the plan warns of a spec's rate that does.
 HIGHEST_FOR_LORA, HIGHEST_FOR_WHOLE_WEIGHTS = 5e-3, 5e-4
@@ -38,10 +43,13 @@ HIGHEST_FOR_LORA, HIGHEST_FOR_WHOLE_WEIGHTS = 5e-3, 5e-4
 
 def default_learning_rate(spec: JobSpec, *, width: int, steps: int) -> float:
     """Returns the rate for a spec that gives none. `width` is the model's hidden size."""
+    assert spec.trained_objective
     rate, lora = _fixed_rate(spec), spec.lora
     if not spec.training.adapt_learning_rate:
         return rate
-    rate *= WIDTH.factor(width) * BATCH.factor(spec.training.batch_size) * STEPS.factor(steps)
+    rate *= WIDTH.factor(width) * BATCH.factor(spec.training.batch_size)
+    exponent = spec.trained_objective.short_run_exponent
+    rate *= PowerLaw(LONG_RUN_STEPS, exponent, FEWEST_COUNTED_STEPS, LONG_RUN_STEPS).factor(steps)
     if lora:
         rate *= ALPHA.factor(_plain_alpha(lora))
     trains_whole_weights = lora is None or bool(lora.modules_to_save)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import Discriminator, Field, SerializeAsAny, Tag, model_validator
 
 from core.spec.algorithms import AlgorithmSpec, Predict, Sft
 from core.spec.base import SpecSection, invalid
@@ -26,6 +26,7 @@ Epochs = Annotated[
         custom_error_type="invalid_epochs",
         custom_error_message='Give a number, or "auto".',
     ),
+    SerializeAsAny(),  # otherwise a whole number, as older plans hold, makes pydantic warn
 ]
 Metadata = dict[
     Annotated[str, Field(min_length=1, max_length=64)], Annotated[str, Field(max_length=512)]

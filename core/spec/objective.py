@@ -36,6 +36,8 @@ class Objective(JobKind):
     """The rate for a long LoRA run of an 8B model. `core.planning.learning_rate` scales it."""
     full_learning_rate: ClassVar[float]
     """The same, for training all weights."""
+    short_run_exponent: ClassVar[float] = -1 / 3
+    """In a short run, the rate goes with the number of steps to this power."""
     allows_dropout: ClassVar[bool] = False
     """Dropout is off unless this is set, because most losses compare two forward passes."""
 
@@ -99,6 +101,9 @@ class Anchored(Objective):
     """The reference policy. `parent` is the model that this job starts from. `base` is the model
     that the first job of its chain started from."""
     beta: float
+
+    # Their fixed rates are far below SFT's, but in short runs their best rates are close to it.
+    short_run_exponent = -1 / 2
 
     @property
     def reference_policy(self) -> Reference | None:

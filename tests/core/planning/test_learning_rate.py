@@ -36,6 +36,7 @@ def test_the_rate_follows_the_width_alpha_batch_and_steps():
     assert default(lora={"alpha": 8}) > default() > default(lora={"alpha": 128})
     assert default(batch_size=1) < default() < default(batch_size=64)
     assert default(steps=20) > default(steps=200) > default() == default(steps=10**9)
+    assert default(steps=75, algorithm="dpo") == 2 * default(algorithm="dpo")
     assert default(lora={"rslora": True}) == default(lora={"alpha": 128})
 
 

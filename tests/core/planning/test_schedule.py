@@ -22,6 +22,11 @@ def test_other_epochs_are_refused_with_one_error(epochs):
     assert refused.value.error_count() == 1
 
 
+def test_stored_whole_epochs_are_shown_without_a_warning():
+    stored = TrainingSpec.model_construct(epochs=3)
+    assert stored.model_dump(warnings="error")["epochs"] == 3
+
+
 @pytest.mark.parametrize(
     ("training", "fix"),
     [({}, {"epochs": "auto"}), ({"max_steps": 3, "epochs": "auto"}, {"max_steps": 60})],

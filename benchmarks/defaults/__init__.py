@@ -1,0 +1,1 @@
+"""The measurements behind the default learning rate. See `python -m benchmarks.defaults -h`."""
