@@ -7,7 +7,7 @@ from typing import Any
 
 
 def grade(answer: Any, words: int = 50) -> float:
-    """1 within the budget, and less the further the answer runs over it.
+    """Returns 1 within the word budget, and less the further the completion runs over it.
 
     A row can set its own budget in a column `words`.
     """
