@@ -69,13 +69,16 @@ def test_the_result_types_agree_with_the_schema(api):
                         check(field.annotation, option["properties"][name], f"{where}.{name}")
             elif arguments := typing.get_args(ours):
                 inner = option.get("items") or option.get("additionalProperties")
-                check(arguments[-1], inner, f"{where}[]")
+                for each in [inner] if inner else option.get("properties", {}).values():
+                    check(arguments[-1], each, f"{where}[]")
 
     def name_of(kind):
         return names.get(typing.get_origin(kind) or kind, "object")
 
     views = ["File", "Plan", "Job", "Event", "Metric", "Artifact", "Checkpoint", "Sweep"]
-    for name in [*views, "Report", "QueueEntry", "PlanEntry", "ChatCompletion"]:
+    others = ["Report", "QueueEntry", "PlanEntry", "ChatCompletion"]
+    others += ["Prediction", "PredictionSummary"]
+    for name in [*views, *others]:
         check(getattr(results, name), schemas[name + "View" * (name in views)], name)
     assert checked == set(results.Result.__subclasses__()) - {results.ChatPiece}
 

@@ -37,7 +37,7 @@ def test_jobs_are_found_by_part_of_a_name_and_deleted_together(api, visit):
 @on_the_api
 @pytest.mark.slow
 def test_an_emptied_page_gives_way_and_times_go_by_the_services_clock(api, visit):
-    user = api.as_new_user("pager")
+    user = api.as_new_user("page-turner")
     for number in range(27):
         user.post("/files", files={"file": (f"{number}.txt", b"rows")})
     page = visit(user, "files")
