@@ -35,7 +35,7 @@ def doctor(tmp_path, **settings):
     assert done.returncode == (not answer["ok"])
     for check in answer["checks"]:
         assert check["status"] == "ok" or check["mend"]
-        said = f"{check['status']}: {check['detail']} {check['fix']}\n"
+        said = f"{check['status']}: {check['detail']} {check['mend']}\n"
         found[check["name"]] = found.get(check["name"], "") + said
     return done.returncode, found, done.stdout + done.stderr
 
