@@ -72,11 +72,14 @@ class TrainingCurve:
         return None
 
 
-def next_steps(plan: Plan, report: Report, metrics: Metrics) -> list[NextStep]:
-    """Returns what to try next, or nothing if the run looks healthy."""
+def next_steps(plan: Plan, report: Report, metrics: Metrics, multiplier: float) -> list[NextStep]:
+    """Returns what to try next, or nothing if the run looks healthy.
+
+    `multiplier` is the submitted spec's, which the plan has folded into its learning rate.
+    """
     if not (plan.spec.trains and metrics):
         return []
-    run = _Run(plan, report, dict(sorted(metrics.items())))
+    run = _Run(plan, report, dict(sorted(metrics.items())), multiplier)
     found = run.rate_too_high() or run.overfitting() or run.still_improving() or run.undertrained()
     return [each for each in (run.flat_metric(), found) if each]
 
@@ -84,8 +87,8 @@ def next_steps(plan: Plan, report: Report, metrics: Metrics) -> list[NextStep]:
 class _Run:
     """One job's curves. Each is signed so that lower is better."""
 
-    def __init__(self, plan: Plan, report: Report, metrics: Metrics) -> None:
-        spec = plan.spec
+    def __init__(self, plan: Plan, report: Report, metrics: Metrics, multiplier: float) -> None:
+        spec, self._multiplier = plan.spec, multiplier
         self._plan, self._report, self._training = plan, report, spec.training
         self._last_step, self._is_rl = max(metrics), spec.sampling is not None
         self._skipped = [step for step, row in metrics.items() if row.get("loss", 0) is None]
@@ -251,9 +254,10 @@ class _Run:
 
     def _rate(self, factor: float) -> Proposal:
         assert self._training.learning_rate
-        return _setting(
-            "training.learning_rate", float(f"{self._training.learning_rate * factor:.2g}")
-        )
+        field, value = "training.learning_rate", self._training.learning_rate
+        if self._multiplier != 1:  # It would also multiply a rate that is proposed here.
+            field, value = "training.learning_rate_multiplier", self._multiplier
+        return _setting(field, float(f"{value * factor:.2g}"))
 
     def _longer(self) -> Proposal:
         if self._training.max_steps or self._training.epochs == "auto":

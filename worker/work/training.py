@@ -10,8 +10,10 @@ from core.folders import remove
 from core.protocol import predictions
 from core.protocol.tasks import START_EVIDENCE, JobTask, MemoryRanOut, StepDone, Update
 from core.spec.hardware import Device
+from core.spec.job import JobSpec
 from core.spec.plan import Plan
 from core.spec.report import EvaluationError, Report
+from core.spec.stored import from_stored
 from core.store import artifacts, checkpoints, lost_files, peaks, progress, recovery, states, sweeps
 from core.store.database import Transaction
 from core.store.leases import Lease
@@ -79,7 +81,10 @@ class Training(Supervisor[Job]):
     def _with_next_steps(self, evaluated: Json) -> Json:
         """Adds what the curves say to try next. Only SQL has the steps of every attempt."""
         report = Report.model_validate(evaluated)
-        report.next_steps = next_steps(self._task.plan, report, self.write(progress.metrics_of))
+        submitted = self.write(lambda _, job: from_stored(JobSpec, job.spec))
+        metrics = self.write(progress.metrics_of)
+        multiplier = submitted.training.learning_rate_multiplier
+        report.next_steps = next_steps(self._task.plan, report, metrics, multiplier)
         return report.model_dump(mode="json")
 
     def _run(self, stage: str, shown_as: str, **given: Any) -> Json:

@@ -13,6 +13,7 @@ RL = {"name": "grpo", "graders": ["exact"]}
 
 def read(train, held_out, *, algorithm="sft", rows=10**6, margin=0.02, caveat=None, **training):
     """Returns the findings for a value at each step, and evenly spaced held-out values from 0."""
+    multiplier = training.pop("learning_rate_multiplier", 1)  # as a plan does
     training = {"learning_rate": 3e-4, "epochs": 1.0} | training
     spec = JobSpec(model="m", data={"train": "file-1"}, algorithm=algorithm, training=training)
     plan = SimpleNamespace(
@@ -36,7 +37,7 @@ def read(train, held_out, *, algorithm="sft", rows=10**6, margin=0.02, caveat=No
         else:
             report.measures = {name: HeldOutMeasure(**figure)}
     report.caveat = caveat
-    return next_steps(plan, report, dict(reversed(metrics.items())))
+    return next_steps(plan, report, dict(reversed(metrics.items())), multiplier)
 
 
 def summary(findings):
@@ -106,6 +107,12 @@ def test_overfitting_names_the_best_step():
 def test_a_rate_that_is_too_high_is_lowered(train, held_out, algorithm):
     [(code, _, fixes)] = summary(read(train, held_out, algorithm=algorithm))
     assert (code, fixes) == ("rate_too_high", {"training.learning_rate": 1e-4})
+
+
+def test_a_job_with_a_multiplier_is_advised_to_change_that():
+    # A third of the planned rate, times the spec's 4, would be higher than the rate that failed.
+    [(_, _, fixes)] = summary(read([3, 9], [3, 8], learning_rate_multiplier=4))
+    assert fixes == {"training.learning_rate_multiplier": 1.3}
 
 
 def test_poor_completions_get_advice_though_the_curves_are_healthy():
