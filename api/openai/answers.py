@@ -30,7 +30,7 @@ class ResolvedHyperparameters(Record):
     batch_size: int
     """Rows per step."""
     learning_rate_multiplier: float
-    """The learning rate, as a multiple of Tunery's default for the algorithm."""
+    """The learning rate, as a multiple of the algorithm's fixed rate."""
 
 
 class ResolvedSettings(Record):

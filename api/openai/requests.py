@@ -34,7 +34,7 @@ class Hyperparameters(OpenAiSection):
     batch_size: Count = None
     """Rows per step. `auto` is one for each 100 rows, up to 32; for reinforcement, 8."""
     learning_rate_multiplier: Factor = None
-    """Scales Tunery's learning rate for the method. `auto` is 1."""
+    """Scales the method's fixed learning rate. `auto` takes a rate that suits the job."""
 
 
 class DpoHyperparameters(Hyperparameters):
