@@ -181,7 +181,7 @@ class Client(SweepMethods, PredictionMethods):
                         yield event
                 time.sleep(0.1)  # a stopping API also closes its streams without an error
             except TuneryError as error:
-                outage.wait_or_raise(error)
+                outage.sit_out(error)
         yield from (Event(**item) for item in self.pages(path, after=after, limit=1000))
 
     def metrics(self, job: Job | str, *, after: int = 0) -> list[Metric]:

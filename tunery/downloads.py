@@ -167,7 +167,7 @@ def _fetch(transport: Transport, file: Wanted, part: Path, report: Callable[[int
             except TuneryError as error:
                 if content.tell() > start:
                     outage.end()
-                outage.wait_or_raise(error)
+                outage.sit_out(error)
         content.flush()
         os.fsync(content.fileno())
 

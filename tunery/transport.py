@@ -111,7 +111,7 @@ class Transport:
             try:
                 return attempt()
             except TuneryError as error:
-                outage.wait_or_raise(error)
+                outage.sit_out(error)
 
     def once(self, act: Callable[[], T], outcome: Callable[[], T | None] | None = None) -> T:
         """Calls `act` with retries, for a request that must not take effect twice.
@@ -131,7 +131,7 @@ class Transport:
                 # A conflict may be with the first try, which arrived late.
                 is_refused = isinstance(error, ConflictError | NotFoundError)
                 if not is_refused:
-                    outage.wait_or_raise(error)
+                    outage.sit_out(error)
                 if is_in_doubt and outcome and (found := outcome()) is not None:
                     return found
                 if is_refused:
@@ -154,7 +154,7 @@ class Outage:
         self._began: float | None = None
         self._tries = count()
 
-    def wait_or_raise(self, error: TuneryError) -> None:
+    def sit_out(self, error: TuneryError) -> None:
         """Waits before the next try. Raises the error if it is permanent or has lasted too long."""
         now, tries = time.monotonic(), next(self._tries)
         self._began = self._began or now

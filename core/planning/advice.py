@@ -95,7 +95,7 @@ def _on_training(plan: Plan) -> Iterator[str]:
         )
     if (training.warmup_steps or 0) >= plan.steps:
         yield (
-            f"The warm-up ({training.warmup_steps} steps) lasts the whole run ({plan.steps}), so "
-            "the learning rate never reaches its peak. "
+            f"The warm-up ends at step {training.warmup_steps} and the run at step {plan.steps}, "
+            "so the learning rate never reaches its peak. "
             "For a shorter one, set " + propose("training.warmup_steps", plan.steps // 10) + "."
         )

@@ -71,7 +71,7 @@ def test_the_split_is_a_tenth_capped_and_max_rows_makes_a_trial(rig, tiny):
         return rows.train, rows.eval
 
     assert [counts(), counts(max_eval_rows=3), counts(max_rows=20)] == [(90, 10), (97, 3), (18, 2)]
-    assert "Nothing is held out" in rig.plan(tiny(), echo_rows(5)).warnings[0]
+    assert any("Nothing is held out" in each for each in rig.plan(tiny(), echo_rows(5)).warnings)
 
 
 @settings(derandomize=True, deadline=None, max_examples=50, database=None)
