@@ -206,7 +206,7 @@ def test_one_bad_step_is_skipped_and_said(rig, tiny, monkeypatch):
 
 def test_a_run_that_changes_nothing_is_no_success(rig, tiny):
     run = rig.prepare(tiny(), training={"max_steps": 1, "warmup_steps": 5})
-    assert any("warm-up (5 steps) lasts the whole run" in text for text in run.plan.warnings)
+    assert any("warm-up ends at step 5" in text for text in run.plan.warnings)
     with pytest.raises(TuneryError, match="did not change the model"):
         run.train()
 
