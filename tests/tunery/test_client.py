@@ -140,6 +140,7 @@ def test_an_upload_reports_progress_reads_pipes_and_reuses_only_the_callers_own(
     os.close(out)
     assert file.id != theirs and file.bytes == 150_000
     assert seen[0] < seen[-1] == (150_000, 150_000)
+    api.patch(f"/files/{theirs}", shared=False)  # or later tests would find it in their lists
 
 
 @on_api
