@@ -68,7 +68,8 @@ def _sdpa(module: Any, *inputs: Any, **settings: Any) -> torch.Tensor:
     _refuse_extras(settings)
     query, key, value, tree_mask = inputs
     blocks = tree_mask.blocks(value, needs_masks=False)
-    if short_attention.suits(value, blocks) and not settings.get("dropout"):
+    is_plain = not settings.get("dropout") and not tree_mask.looks_ahead
+    if is_plain and short_attention.suits(value, blocks):
         return short_attention.attend(query, key, value, blocks, settings.get("scaling"))
     return _in_blocks(partial(_sdpa_block, module, **settings), *inputs, needs_masks=False)
 

@@ -1,31 +1,49 @@
 """Padding sequences into a batch, and cutting a batch into micro-batches by a token budget.
 
 A batch's tensors are [sequences] or [sequences, positions], padded on the right. A value for each
-token stands at that token's own position.
+token stands at that token's own position. A batch with images also holds each row's, as `images`.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
+
+from core.engine.images import Images, ReadImage, RowImages, placed, told_apart
 
 IGNORED = -100
 Batch = dict[str, torch.Tensor]
 Examples = list[dict[str, Any]]
 
 
-def collate(examples: Examples, pad_id: int) -> Batch:
+def collate(examples: Examples, pad_id: int, read_image: ReadImage | None = None) -> Batch:
     """Pads all the examples' sequences into a batch. `example` numbers each one's example."""
     ids = [torch.tensor(sequence) for example in examples for sequence in example["input_ids"]]
     trained = [torch.tensor(mask) for example in examples for mask in example["trained"]]
     owners = [index for index, example in enumerate(examples) for _ in example["input_ids"]]
     input_ids = pad_sequence(ids, batch_first=True, padding_value=pad_id)
-    return {
+    batch = {
         "input_ids": input_ids,
         "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
         "labels": input_ids.masked_fill(~pad_sequence(trained, batch_first=True), IGNORED),
         "example": torch.tensor(owners),
     }
+    spans = [one for e in examples for one in e.get("images") or [[]] * len(e["input_ids"])]
+    if any(spans):
+        batch["images"] = cast(torch.Tensor, RowImages([placed(one, read_image) for one in spans]))
+    return batch
+
+
+def images_in(batch: Batch) -> list[Images] | None:
+    """Returns each row's images, or None if no row has one."""
+    rows = cast(RowImages, batch["images"]).rows if "images" in batch else []
+    return rows if any(rows) else None
+
+
+def distinct_ids(batch: Batch) -> torch.Tensor:
+    """Returns the ids by which rows are compared. Different images are different tokens there."""
+    rows = images_in(batch)
+    return told_apart(batch["input_ids"], rows)[0] if rows else batch["input_ids"]
 
 
 def trained_mask(batch: Batch) -> torch.Tensor:

@@ -5,7 +5,7 @@ A run is `together` sequences that must share a micro-batch.
 
 import numpy as np
 
-from core.engine.batches import Batch, take_runs
+from core.engine.batches import Batch, distinct_ids, take_runs
 from core.engine.tree import count_distinct, side_by_side, unpadded
 
 PASS_COST = 64  # what one more pass costs, in tokens: it reads all the weights again
@@ -13,7 +13,7 @@ PASS_COST = 64  # what one more pass costs, in tokens: it reads all the weights 
 
 def deal_trees(batch: Batch, ranks: int, token_budget: int, together: int) -> list[list[Batch]]:
     """Returns each rank's micro-batches."""
-    sequences = unpadded(batch["input_ids"], batch["attention_mask"])
+    sequences = unpadded(distinct_ids(batch), batch["attention_mask"])
     runs = [sequences[at : at + together] for at in range(0, len(sequences), together)]
     order, shared = map(np.array, side_by_side([run[0] for run in runs]))
     added = np.array([count_distinct(runs[run]) for run in order]) - shared

@@ -1,6 +1,11 @@
 """Describes which nodes of a prefix tree attend to which, in the two forms that kernels take.
 
 The model's own rule (causal, sliding or chunked) is applied to each node's position.
+
+Gemma's rule also lets the tokens of an image see one another. It finds them by their index in the
+token types, which cannot be their position, as rows have images at different positions. The model
+is therefore given the types of `ids_for_token_types`: a row of text, followed by the nodes. The
+rule is applied to positions in the first part, and to two slots of one image in the second.
 """
 
 from collections.abc import Callable
@@ -46,6 +51,11 @@ class Spans:
     keys: torch.Tensor | None
 
 
+def ids_for_token_types(tree: PrefixTree) -> np.ndarray:
+    """Returns the ids whose token types `TreeMask` expects the model's rule to go by."""
+    return np.concatenate([np.full(tree.positions.max() + 1, -1), tree.ids])
+
+
 class TreeMask:
     """The attention mask of a prefix tree. It is made once for all the layers that share it."""
 
@@ -62,8 +72,19 @@ class TreeMask:
         return self
 
     @cached_property
+    def looks_ahead(self) -> bool:
+        """Whether the slots of an image attend to its later slots."""
+        if (image_of := self._tree.image_of) is None:
+            return False
+        nodes = np.flatnonzero((image_of[:-1] >= 0) & (image_of[:-1] == image_of[1:]))[:1]
+        first = torch.from_numpy(nodes + self._longest).to(self._device)
+        return bool(self._allowed(first, first + 1).any())
+
+    @cached_property
     def window(self) -> int | None:
         """The sliding window's size in keys, or None if the rule is neither causal nor sliding."""
+        if self.looks_ahead:
+            return None
         keys = torch.arange(self._longest, device=self._device)
         queries = keys[-2:]
         seen = self._allowed(queries, keys)
@@ -111,6 +132,11 @@ class TreeMask:
         arrays = queries, keys, tree.ends[keys], tree.positions[queries], tree.positions[keys]
         query, key, end, *places = (torch.from_numpy(a).to(self._device) for a in arrays)
         seen = (key <= query[:, None]) & (query[:, None] < end) & self._allowed(*places)
+        if self.looks_ahead:  # No branch forks inside an image, so a block holds all its slots.
+            assert tree.image_of is not None
+            image_of = torch.from_numpy(tree.image_of).to(self._device)
+            in_one = (image_of[query, None] == image_of[key]) & (image_of[key] >= 0)
+            seen = self._allowed(query + self._longest, key + self._longest).where(in_one, seen)
         mask = torch.zeros(1, 1, *seen.shape, dtype=like.dtype, device=like.device)
         return mask.masked_fill_(~seen.to(like.device), torch.finfo(like.dtype).min)
 

@@ -26,7 +26,12 @@ def applied(patches: list[Patch]) -> Iterator[None]:
 
 
 def attention_patches(model: Any, implementation: str) -> list[Patch]:
-    """Returns the patches that make each of a model's configs name an attention implementation."""
+    """Returns the patches that make each of a model's configs name an attention implementation.
+
+    A vision tower keeps its own, since its tokens are not the language model's.
+    """
     held = (vars(module).get("config") for module in model.modules())
     configs = {id(config): config for config in held if isinstance(config, PreTrainedConfig)}
-    return [(vars(c), "_attn_implementation_internal", implementation) for c in configs.values()]
+    of_towers = {type(getattr(config, "vision_config", None)) for config in configs.values()}
+    patched = (config for config in configs.values() if type(config) not in of_towers)
+    return [(vars(config), "_attn_implementation_internal", implementation) for config in patched]

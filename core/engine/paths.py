@@ -14,14 +14,16 @@ import torch
 from torch.nn.functional import pad
 
 from core.engine import attention
-from core.engine.batches import Batch, deal, trained_mask
+from core.engine.batches import Batch, deal, images_in, trained_mask
 from core.engine.cutting import deal_trees
 from core.engine.fused_head import FusedCausalLMOutput, own_output_head
 from core.engine.gather import gather_rows
+from core.engine.image_tree import ImageTree
 from core.engine.layers import faster_forward
 from core.engine.patching import Patch, applied, attention_patches
 from core.engine.recurrent.stand_ins import TREE_ARGUMENT, TreeIndices, stand_ins
 from core.engine.tree import PrefixTree, unpadded
+from core.engine.vision import showing_rows
 from core.models.heads import unwrapped
 
 ValueHead = Callable[[torch.Tensor], torch.Tensor]
@@ -61,7 +63,8 @@ class StockPath:
     ) -> Predictions:
         """Returns the log-probabilities and entropy of the trained tokens, without any logits."""
         inputs = {name: batch[name] for name in ("input_ids", "attention_mask", "labels")}
-        return _predict(model, inputs, routed, value_head and (lambda s: value_head(s[:, :-1])))
+        with showing_rows(model, batch["input_ids"], images_in(batch)):
+            return _predict(model, inputs, routed, value_head and (lambda s: value_head(s[:, :-1])))
 
     def score(self, model: Any, batch: Batch) -> Any:
         return model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"])
@@ -98,9 +101,9 @@ class FastPath(StockPath):
         self, model: Any, batch: Batch, *, routed: bool = False, value_head: ValueHead | None = None
     ) -> Predictions:
         # A router's loss counts every token. Otherwise nothing reads those after the last target.
-        tree = PrefixTree.of(needed_tokens(batch, whole=routed))
+        tree, showing_images = _tree_of(model, batch, needed_tokens(batch, whole=routed))
         targets = _TrainedTokens(tree, batch)
-        with self._backbone_on(model, tree, targets.parents), own_output_head():
+        with self._backbone_on(model, tree, targets.parents), showing_images(), own_output_head():
             inputs = {"input_ids": targets.ids, "shift_labels": targets.ids}
             # The backbone never sees this mask. The router's loss weighs each node by it.
             rows = np.bincount(np.concatenate(tree.paths))
@@ -162,6 +165,16 @@ def needed_tokens(batch: Batch, *, whole: bool) -> list[np.ndarray]:
     trained = unpadded(trained_mask(batch), batch["attention_mask"])
     ends = (np.flatnonzero(mask).max(initial=1) for mask in trained)
     return [ids[: max(end, 1)] for ids, end in zip(sequences, ends, strict=True)]
+
+
+def _tree_of(
+    model: Any, batch: Batch, sequences: list[np.ndarray]
+) -> tuple[PrefixTree, Callable[[], AbstractContextManager[Any]]]:
+    """Returns the tree of a batch's sequences, and a context that shows the model their images."""
+    if (rows := images_in(batch)) is None:
+        return PrefixTree.of(sequences), nullcontext
+    with_images = ImageTree(model, batch, rows, [len(sequence) for sequence in sequences])
+    return with_images.tree, with_images.showing
 
 
 class _TrainedTokens:

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from core.engine.images import Images
 from core.engine.patching import applied
 from core.engine.sampling.abilities import Agree, Notify, SamplerAbilities
 from core.engine.sampling.batching import continuously, in_fixed_batches
@@ -68,24 +69,32 @@ def sample(
     *,
     at_once: int | None = None,
     notify: Notify = _log.warning,
+    images: list[Images] | None = None,
 ) -> list[Completion]:
     """Returns one completion for each prompt. At most `at_once` are written at a time."""
     if not prompts:
         return []
-    order, requests, limits = _ordered(prompts, seeds, at_once or len(prompts), prefill_tokens)
+    at_once = at_once or len(prompts)
+    order, requests, limits = _ordered(prompts, images, seeds, at_once, prefill_tokens)
     finished = as_finished(model, requests, sampling, limits, agree, notify=notify)
     completions = {order[index]: completion for index, completion in finished}
     return [completions[at] for at in range(len(prompts))]
 
 
 def stream(
-    model: Any, prompts: list[list[int]], seeds: list[Seed], sampling: Sampling, prefill_tokens: int
+    model: Any,
+    prompts: list[list[int]],
+    seeds: list[Seed],
+    sampling: Sampling,
+    prefill_tokens: int,
+    *,
+    images: list[Images] | None = None,
 ) -> Iterator[list[Completion]]:
     """Yields a completion for each prompt, each time that some of them have grown.
 
     This is for chat, so it does not pack the weights, which would delay the first token.
     """
-    order, requests, limits = _ordered(prompts, seeds, len(prompts), prefill_tokens)
+    order, requests, limits = _ordered(prompts, images, seeds, len(prompts), prefill_tokens)
     completions = [Completion() for _ in prompts]
     for grown in _grow(model, requests, sampling, limits, _alone, _log.warning, packs=False):
         for row in grown:
@@ -112,14 +121,20 @@ def as_finished(
 
 
 def _ordered(
-    prompts: list[list[int]], seeds: list[Seed], at_once: int, prefill_tokens: int
+    prompts: list[list[int]],
+    images: list[Images] | None,
+    seeds: list[Seed],
+    at_once: int,
+    prefill_tokens: int,
 ) -> tuple[list[int], list[SampleRequest], SamplerLimits]:
     """Sorts prompts so that equal ones are neighbours, and neighbours need little padding."""
-    order = sorted(range(len(prompts)), key=lambda at: (-len(prompts[at]), prompts[at]))
+    shown = images or [()] * len(prompts)
+    keys = list(zip(map(tuple, prompts), shown, strict=True))
+    order = sorted(range(len(prompts)), key=lambda at: (-len(prompts[at]), keys[at]))
     rows = min(at_once, len(prompts))
-    groups = sum(-(-count // rows) for count in Counter(map(tuple, prompts)).values())
+    groups = sum(-(-count // rows) for count in Counter(keys).values())
     limits = SamplerLimits(rows, len(prompts[order[0]]), prefill_tokens, min(groups, rows))
-    return order, [SampleRequest(prompts[at], seeds[at]) for at in order], limits
+    return order, [SampleRequest(prompts[at], seeds[at], images=shown[at]) for at in order], limits
 
 
 @torch.no_grad()
@@ -182,17 +197,28 @@ def _append_tokens(
     if sampling.temperature not in (0, 1):
         logits = logits.float() / sampling.temperature
     log_probs = logits.log_softmax(dim=-1, dtype=torch.float32)
+    allowed = _without(log_probs, sampling.banned_ids)
     if sampling.temperature:
         uniform = torch.tensor([row.random.random() for row in rows], dtype=torch.float64)
         uniform = uniform.to(log_probs.device, non_blocking=True)
-        tokens = agree(draw(log_probs, uniform, sampling.top_k, sampling.top_p))
+        tokens = agree(draw(allowed, uniform, sampling.top_k, sampling.top_p))
     else:
-        tokens = agree(log_probs.argmax(dim=-1))
+        tokens = agree(allowed.argmax(dim=-1))
     chosen = log_probs.gather(1, tokens[:, None])[:, 0]
     entropies = -log_probs.exp().mul_(log_probs).nansum(dim=-1)
     drawn = torch.stack([tokens.double(), chosen.double(), entropies.double()], dim=1).tolist()
     for row, (token, log_prob, entropy) in zip(rows, drawn, strict=True):
         row.append(int(token), log_prob, entropy)
+
+
+def _without(log_probs: torch.Tensor, banned_ids: list[int]) -> torch.Tensor:
+    """Returns the log-probabilities given that none of these tokens is drawn."""
+    if not banned_ids:
+        return log_probs
+    allowed = log_probs.clone()
+    for token in banned_ids:
+        allowed[:, token] = -torch.inf
+    return allowed.log_softmax(dim=-1)
 
 
 def draw(log_probs: torch.Tensor, uniform: torch.Tensor, top_k: int, top_p: float) -> torch.Tensor:

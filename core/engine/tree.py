@@ -32,6 +32,7 @@ class PrefixTree:
     ends: np.ndarray
     branches: list[Branch]
     paths: list[np.ndarray]  # the nodes of each sequence
+    image_of: np.ndarray | None = None  # the number of the image that a node is a slot of, or -1
 
     @classmethod
     def of(cls, sequences: list[np.ndarray]) -> Self:

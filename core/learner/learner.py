@@ -20,6 +20,7 @@ from core.engine.batches import Batch, take
 from core.engine.fused_head import attach_fused_head
 from core.engine.sampler import Completion, Sampling, Seed, sample
 from core.engine.sharding import gather_weights
+from core.engine.vision import prepare_to_train
 from core.learner.losses import LossFunction, MeanOver, Outputs, count_items
 from core.learner.metrics import Metrics
 from core.learner.optimizer import OptimizerSettings, ScheduledOptimizer
@@ -51,6 +52,8 @@ class Learner:
         model.config.use_cache = False  # the sampler asks for its own
         if settings.head == "tokens":
             attach_fused_head(model, settings.temperature)
+        if settings.reads_images:
+            prepare_to_train(model)
         if settings.activation_checkpointing:
             model.activation_checkpointing_enable(offload=settings.activation_offloading)
 
@@ -120,7 +123,7 @@ class Learner:
     def sample(
         self, prompts: list[list[int]], seeds: list[Seed], sampling: Sampling, **options: Any
     ) -> list[Completion]:
-        """Returns a completion for each prompt. `options` are the sampler's, such as `at_once`.
+        """Returns a completion for each prompt. `options` are the sampler's, such as `images`.
 
         A rank may pass prompts of its own, unless the model is sharded.
         """

@@ -22,5 +22,6 @@ class LearnerSettings:
     rows_together: int = 1  # consecutive sequences that must share a micro-batch: 2 for pairs
     activation_checkpointing: bool = False
     activation_offloading: bool = False
+    reads_images: bool = False  # whether some batches or prompts will have images
     ranks: Ranks = field(default_factory=Ranks)
     is_sharded: bool = False  # whether the model's weights are divided among the ranks

@@ -149,15 +149,17 @@ def fit_head(config: PreTrainedConfig, head: Head, pad_id: int | None) -> None:
 
 
 def _attention_of_parts(config: PreTrainedConfig, attention: Attention) -> Any:
-    """Returns the attention setting for `from_pretrained`, with "eager" for any tower.
+    """Returns the attention setting for `from_pretrained`, with its own for any tower.
 
-    A vision or audio tower never runs, and may lack the kernel that the language model uses.
+    A tower may lack the kernel that the language model uses. A vision tower gets the default of its
+    class, and any other never runs.
     """
     text = config.get_text_config()
     parts = {name: getattr(config, name, None) for name in config.sub_configs}
     if not any(part is text for part in parts.values()):
         return attention
-    return {"": attention} | {n: attention if p is text else "eager" for n, p in parts.items()}
+    of_towers = {name: None if name == "vision_config" else "eager" for name in parts}
+    return {"": attention} | {n: attention if p is text else of_towers[n] for n, p in parts.items()}
 
 
 def _random_modules(source: ModelSource, loaded: dict[str, Any], new: list[str]) -> list[str]:

@@ -11,7 +11,7 @@ from core.engine.sampling.decoder import ReadPrompt, SlotDecoder
 from core.engine.sampling.plain import PlainDecoder
 from core.engine.sampling.requests import ActiveRow, SamplerLimits
 
-Group = list[ActiveRow]  # rows with the same prompt
+Group = list[ActiveRow]  # rows with the same prompt and images
 AppendTokens = Callable[[list[ActiveRow], torch.Tensor], None]  # draws from each row's logits
 # A forward pass of its own costs a prompt about as much as this many tokens of padding.
 WORTH_PADDING = {"cpu": 24, "cuda": 1024}
@@ -51,7 +51,7 @@ def in_fixed_batches(
     remaining = iter(rows)
     while live := list(islice(remaining, limits.rows)):
         groups = list(_groups(live, limits.rows))
-        decoder = PlainDecoder(model, [group[0].prompt for group in groups], limits.prefill_tokens)
+        decoder = _reader(model, groups, limits.prefill_tokens)
         decoder.keep([at for at, group in enumerate(groups) for _ in group])
         while True:
             append_tokens(live, decoder.logits)
@@ -70,16 +70,22 @@ def read_prompts(
     model: Any, groups: list[Group], prefill_tokens: int, append_tokens: AppendTokens
 ) -> list[tuple[ActiveRow, ReadPrompt]]:
     """Reads each group's prompt and draws its rows' first tokens. Returns the rows that go on."""
-    reader = PlainDecoder(model, [group[0].prompt for group in groups], prefill_tokens)
+    reader = _reader(model, groups, prefill_tokens)
     of_rows = [at for at, group in enumerate(groups) for _ in group]
     append_tokens([row for group in groups for row in group], reader.logits[of_rows])
     going_on = [[row for row in group if not row.is_done] for group in groups]
     found = []
     for at, group in enumerate(going_on):
         is_last = not any(going_on[at + 1 :])
-        prompt = ReadPrompt(len(groups[at][0].prompt), reader.cache, at, is_last, len(group))
+        length = len(groups[at][0].prompt)
+        prompt = ReadPrompt(length, reader.cache, at, is_last, len(group), reader.shifts[at])
         found += [(row, prompt) for row in group]
     return found
+
+
+def _reader(model: Any, groups: list[Group], prefill_tokens: int) -> PlainDecoder:
+    prompts, images = [group[0].prompt for group in groups], [group[0].images for group in groups]
+    return PlainDecoder(model, prompts, prefill_tokens, images)
 
 
 def _advanced(decoder: SlotDecoder, append_tokens: AppendTokens) -> list[ActiveRow]:
@@ -90,7 +96,7 @@ def _advanced(decoder: SlotDecoder, append_tokens: AppendTokens) -> list[ActiveR
 
 
 def _groups(rows: Iterable[ActiveRow], largest: int) -> Iterator[Group]:
-    for _, same in groupby(rows, key=lambda row: row.prompt):
+    for _, same in groupby(rows, key=lambda row: (row.prompt, row.images)):
         while group := list(islice(same, largest)):
             yield group
 

@@ -16,7 +16,7 @@ from core.engine.sampling.graphs import GraphedStep
 from core.engine.sampling.plain import next_logits
 from core.engine.sampling.requests import ActiveRow
 
-_PADDING_ROW = (0, 0, 0, 0, -1)  # in the order of `StepInputs`
+_PADDING_ROW = (0, 0, 0, 0, 0, -1)  # the token's position, and then the fields of `StepInputs`
 
 
 @dataclass(eq=False)
@@ -28,6 +28,7 @@ class ReadPrompt:
     source_row: int
     is_last_of_source: bool
     unstarted: int  # its rows that still wait for a slot
+    shift: int = 0  # a later token's position less its index, which images can make negative
     slot: int | None = None
 
 
@@ -43,7 +44,7 @@ class SlotDecoder:
         self._model, self._capacity, self._cache = model, capacity, SlotCache(capacity)
         self._rows: dict[int, tuple[ActiveRow, ReadPrompt]] = {}  # by slot
         self._prompts: dict[int, ReadPrompt] = {}  # by slot
-        self._inputs = torch.zeros(capacity.rows, 5, dtype=torch.long, device=model.device)
+        self._inputs = torch.zeros(capacity.rows, 6, dtype=torch.long, device=model.device)
         self._graphed = GraphedStep(capacity, refuse_graph) if refuse_graph else None
         self._attention = attention_patches(model, SLOT_ATTENTION)
 
@@ -81,9 +82,10 @@ class SlotDecoder:
         members: Counter[int | None] = Counter()
         for slot in range(len(self._rows)):
             row, prompt = self._rows[slot]
-            ids = row.completion.ids
+            token, own = row.completion.ids[-1], len(row.completion.ids) - 1
+            position = prompt.length + prompt.shift + own
             rows.append(row)
-            table.append((ids[-1], prompt.length, len(ids) - 1, prompt.slot, members[prompt.slot]))
+            table.append((position, token, prompt.length, own, prompt.slot, members[prompt.slot]))
             members[prompt.slot] += 1
         shape = StepShape(
             rows=len(rows),
@@ -114,8 +116,8 @@ class SlotDecoder:
             self._cache.move_prompt(last, free, prompt.length)
 
     def _forward(self, shape: StepShape) -> torch.Tensor:
-        inputs = StepInputs(*self._inputs[: shape.rows].T.contiguous())
-        positions = inputs.prompt_lengths + inputs.own_lengths
+        positions, *fields = self._inputs[: shape.rows].T.contiguous()
+        inputs = StepInputs(*fields)
         cache, ids = StepCache(self._cache, shape, inputs), inputs.tokens[:, None]
         with applied(self._attention), during(cache):
             return next_logits(self._model, ids, positions[:, None], None, cache)[0]

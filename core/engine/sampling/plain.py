@@ -6,11 +6,14 @@ completions in this way, which is called the plain path.
 
 import inspect
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from core.engine.images import Images
+from core.engine.vision import ImageFeed
 from core.errors import TuneryError, unsupported
 from core.models.heads import unwrapped
 
@@ -44,9 +47,16 @@ class PlainDecoder:
 
     logits: torch.Tensor
 
-    def __init__(self, model: Any, prompts: list[list[int]], prefill_tokens: int) -> None:
+    def __init__(
+        self,
+        model: Any,
+        prompts: list[list[int]],
+        prefill_tokens: int,
+        images: list[Images] | None = None,
+    ) -> None:
         self._model = model
         self.cache: Any = None
+        self.shifts = [0] * len(prompts)  # of each row: the next token's position less its index
         rows = [torch.tensor(prompt) for prompt in prompts]
         ids, mask = (
             pad_sequence(each, batch_first=True, padding_side="left").to(model.device)
@@ -54,6 +64,9 @@ class PlainDecoder:
         )
         self._mask, self._is_padded = mask[:, :0], len(set(map(len, prompts))) > 1
         width = max(1, prefill_tokens // len(prompts))
+        if images and any(images):
+            self._read_with_images(ids, mask, images, width)
+            return
         for some_ids, some_mask in zip(ids.split(width, 1), mask.split(width, 1), strict=True):
             self._run(some_ids, some_mask)
 
@@ -64,15 +77,44 @@ class PlainDecoder:
         index = torch.tensor(rows, device=self._mask.device)
         self.cache.reorder_cache(index)
         self._mask, self.logits = self._mask[index], self.logits[rows]
+        self.shifts = [self.shifts[row] for row in rows]
 
     def advance(self, tokens: list[int]) -> None:
         """Adds one token to each row."""
         ids = torch.tensor(tokens, device=self._mask.device)[:, None]
         self._run(ids, torch.ones_like(ids))
 
+    def _read_with_images(
+        self, ids: torch.Tensor, mask: torch.Tensor, rows: list[Images], width: int
+    ) -> None:
+        """Reads the prompts in pieces. A piece grows rather than end inside an image."""
+        feed, lengths, total = ImageFeed(self._model), mask.sum(dim=1), ids.shape[1]
+        spans = [
+            (padding + image.start, padding + image.end, image)
+            for padding, row in zip((total - lengths).tolist(), rows, strict=True)
+            for image in row
+        ]
+        cuts = [0]
+        while cuts[-1] < total:
+            cut = min(cuts[-1] + width, total)
+            while ends := [end for start, end, _ in spans if start < cut < end]:
+                cut = max(ends)
+            cuts.append(cut)
+        positions = feed.positions(ids, mask, rows)
+        for first, last in pairwise(cuts):
+            inputs = feed.token_types(ids[:, :last])  # A mask's rule counts from the row's start.
+            if positions is not None:
+                inputs["position_ids"] = positions[..., first:last]
+            with feed.showing([image for at, _, image in spans if first <= at < last], inputs):
+                self._run(ids[:, first:last], mask[:, first:last])
+        if positions is not None:
+            self.shifts = (positions.amax(dim=(0, 2)) + 1 - lengths).tolist()
+
     def _run(self, ids: torch.Tensor, mask: torch.Tensor) -> None:
         self._mask = torch.cat([self._mask, mask], dim=1)
         positions = (self._mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        if any(self.shifts):
+            positions = positions + positions.new_tensor(self.shifts)[:, None]
         padding = self._mask if self._is_padded else None
         self.logits, self.cache = next_logits(self._model, ids, positions, padding, self.cache)
 

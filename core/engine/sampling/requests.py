@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from core.engine.images import Images
+
 Seed = tuple[int, ...]
 
 
@@ -19,6 +21,7 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0
     stop_texts: list[str] = field(default_factory=list)
+    banned_ids: list[int] = field(default_factory=list)  # never drawn; log_probs ignore the ban
 
     def has_ended(self, ids: list[int]) -> bool:
         """Returns whether the last token is a stop token or completes a stop text."""
@@ -38,11 +41,12 @@ class Sampling:
 
 @dataclass(frozen=True)
 class SampleRequest:
-    """Asks for one completion. Consecutive requests with the same prompt share its keys."""
+    """Asks for one completion. Consecutive requests with equal prompts and images share keys."""
 
     prompt: list[int]
     seed: Seed
     max_new_tokens: int | None = None  # a lower limit than that of `Sampling`
+    images: Images = ()  # those in the prompt
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,7 @@ class ActiveRow:
 
     def __init__(self, index: int, request: SampleRequest, sampling: Sampling) -> None:
         self.index, self.prompt, self.completion = index, request.prompt, Completion()
+        self.images = request.images
         self.random = np.random.default_rng(request.seed)
         self._sampling = sampling
         self._limit = min(request.max_new_tokens or np.inf, sampling.max_new_tokens)
