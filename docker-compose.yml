@@ -6,6 +6,8 @@ x-environment: &environment
   TUNERY_DATABASE_URL: postgresql://tunery@postgres:5432/tunery
   PGPASSWORD: ${POSTGRES_PASSWORD:?Set POSTGRES_PASSWORD in .env}
   TUNERY_BROKER_URL: redis://:${REDIS_PASSWORD:?Set REDIS_PASSWORD in .env}@redis:6379/0
+  TUNERY_ENCRYPTION_KEY: ${TUNERY_ENCRYPTION_KEY:-} # by default, a key file in the data volume
+  HF_TOKEN: ${HF_TOKEN:-}
 
 x-tunery: &tunery
   build:
@@ -28,7 +30,6 @@ x-worker: &worker
   <<: *tunery
   environment:
     <<: *environment
-    HF_TOKEN: ${HF_TOKEN:-}
     USE_HUB_KERNELS: ${USE_HUB_KERNELS:-NO}
     TUNERY_REMOTE_CODE: ${TUNERY_REMOTE_CODE:-}
     TUNERY_HEARTBEAT_FILE: /tmp/tunery-heartbeat

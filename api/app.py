@@ -20,6 +20,7 @@ from api.routes import (
     file_rows,
     files,
     history,
+    hub_tokens,
     jobs,
     keys,
     links,
@@ -93,7 +94,7 @@ def create_app(service: Service) -> FastAPI:
         trackers,
         chat,
     )
-    for resource in (*of_jobs, sweeps, queue, workers, users, keys, webhooks):
+    for resource in (*of_jobs, sweeps, queue, workers, users, hub_tokens, keys, webhooks):
         app.include_router(resource.router, prefix="/v1")
     for resource in (openai_jobs, openai_graders):
         app.include_router(resource.router, prefix="/v1")

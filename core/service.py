@@ -12,8 +12,11 @@ from sqlalchemy.exc import ArgumentError, OperationalError
 
 from core.broker import Broker
 from core.errors import TuneryError, explain
+from core.protocol.hub import HubUser
 from core.settings import Settings
-from core.store.database import Database
+from core.store import hub_tokens, webhooks
+from core.store.database import Database, Transaction
+from core.store.encryption import Cipher, lost_key_warning
 from core.store.migrate import migrate
 from core.store.storage import RESERVE_BYTES, Storage
 
@@ -24,6 +27,7 @@ class Service:
     storage: Storage
     database: Database
     broker: Broker
+    cipher: Cipher
 
     @classmethod
     def open(cls, settings: Settings) -> Self:
@@ -39,7 +43,17 @@ class Service:
             storage.release_reserve()  # starting writes a few small files
         migrate(database)
         storage.keep_reserve()
-        return cls(settings, storage, database, Broker(settings.broker))
+        cipher = Cipher(settings)
+        webhooks.encrypt_plain_secrets(database, cipher)
+        with database.read() as tx:
+            if warning := lost_key_warning(tx, cipher):
+                logging.getLogger("tunery").error(warning)
+        return cls(settings, storage, database, Broker(settings.broker), cipher)
+
+    def hub_user(self, tx: Transaction, user_id: str) -> HubUser:
+        """Returns a user's access to the Hugging Face Hub."""
+        token = hub_tokens.token_of(tx, self.cipher, user_id)
+        return HubUser(records=self.storage.hub_records, token=token)
 
 
 def open_or_exit(process: str) -> Service:

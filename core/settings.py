@@ -42,6 +42,7 @@ class Settings(BaseSettings, Policy):
     database_url: SecretStr | None = None
     broker_url: SecretStr | None = None
     admin_key: SecretStr | None = None
+    encryption_key: SecretStr | None = None
     model_roots: Annotated[list[Path], NoDecode] = []
     data_roots: Annotated[list[Path], NoDecode] = []
     grader_roots: Annotated[list[Path], NoDecode] = []
@@ -62,6 +63,13 @@ class Settings(BaseSettings, Policy):
     @classmethod
     def _absolute(cls, folder: Path) -> Path:
         return folder.expanduser().resolve()
+
+    @field_validator("encryption_key")
+    @classmethod
+    def _long_enough(cls, key: SecretStr | None) -> SecretStr | None:
+        if key is not None and len(key.get_secret_value().strip()) < 32:
+            raise ValueError("it needs 32 random characters or more: run `openssl rand -hex 32`")
+        return key
 
     @field_validator("model_roots", "data_roots", "grader_roots", mode="before")
     @classmethod

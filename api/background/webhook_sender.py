@@ -14,6 +14,7 @@ from core.credentials import hide_credentials
 from core.errors import TuneryError
 from core.service import Service
 from core.store import webhooks
+from core.store.encryption import Cipher
 from core.store.tables import Delivery, Webhook
 
 DEADLINE_SECONDS = 15.0
@@ -28,13 +29,17 @@ def send_due(service: Service, webhook_id: str) -> None:
             if delivery is None:
                 return
             webhook = tx.get_one(Webhook, webhook_id)
-        status, error = send(webhook, delivery, service.settings.webhook_hosts)
+        status, error = send(webhook, delivery, service.cipher, service.settings.webhook_hosts)
         with service.database.write() as tx:
             webhooks.record(tx, delivery, status, error)
 
 
 def send(
-    webhook: Webhook, delivery: Delivery, hosts: list[str], seconds: float = DEADLINE_SECONDS
+    webhook: Webhook,
+    delivery: Delivery,
+    cipher: Cipher,
+    hosts: list[str],
+    seconds: float = DEADLINE_SECONDS,
 ) -> tuple[int | None, str | None]:
     """Posts a delivery, and returns the response's status and, if it failed, the reason.
 
@@ -43,7 +48,8 @@ def send(
     body = json.dumps(delivery.payload)
     loop = asyncio.new_event_loop()  # `asyncio.run` would wait for a name lookup that hangs
     try:
-        url, headers = allowed_url(webhook.url, hosts), _headers(webhook, delivery, body)
+        url = allowed_url(webhook.url, hosts)
+        headers = _headers(webhooks.secret_of(webhook, cipher), delivery, body)
         status = loop.run_until_complete(asyncio.wait_for(_post(url, headers, body), seconds))
     except TuneryError as error:
         return None, error.message
@@ -65,14 +71,14 @@ def send(
     return status, f"The receiver answered {status}.{fix}"
 
 
-def _headers(webhook: Webhook, delivery: Delivery, body: str) -> dict[str, str]:
+def _headers(secret: str, delivery: Delivery, body: str) -> dict[str, str]:
     now = datetime.now(UTC)
     return {
         "content-type": "application/json",
         "user-agent": "Tunery",
         "webhook-id": delivery.id,
         "webhook-timestamp": str(int(now.timestamp())),
-        "webhook-signature": standardwebhooks.Webhook(webhook.secret).sign(delivery.id, now, body),
+        "webhook-signature": standardwebhooks.Webhook(secret).sign(delivery.id, now, body),
     }
 
 

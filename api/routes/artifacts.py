@@ -21,8 +21,10 @@ from api.schemas.jobs import (
 )
 from core.errors import TuneryError
 from core.folders import MANIFEST
+from core.protocol import predictions
 from core.protocol.tasks import Manifest
 from core.service import Service
+from core.spec.plan import ModelSource
 from core.store import checkpoints
 from core.store.accounts import find, find_own
 from core.store.database import Transaction
@@ -146,12 +148,37 @@ def whole_artifact(service: Service, user: User, job_id: str, name: str) -> Arti
     artifacts = _artifacts(service, user, job_id)
     if name not in artifacts:
         raise _missing("artifact", name, list(artifacts))
+    _check_may_have_weights(service, user, job_id, artifacts[name])
     for file in artifacts[name].files:
         path = Folder(artifacts[name].path) / file.name
         if not path.is_file() or path.stat().st_size != file.bytes:
             message = f"{path} was changed or removed outside Tunery. Restore it from a backup."
             raise TuneryError(message, code="conflict")
     return artifacts[name]
+
+
+def _check_may_have_weights(
+    service: Service, user: User, job_id: str, artifact: ArtifactView
+) -> None:
+    """Refuses a teammate the whole weights of a shared job, unless they may use its base model."""
+    is_adapter = any(file.name == "adapter_config.json" for file in artifact.files)
+    if user.is_admin or is_adapter or artifact.name == predictions.ARTIFACT:
+        return
+    with service.database.read() as tx:
+        job = find(tx, user, Job, job_id)
+        if job.owner_id == user.id or not job.plan.result:
+            return
+        start, hub_user = job.plan.result["start"], service.hub_user(tx, user.id)
+    named = [
+        ModelSource(**start[part]) for part in ("base", "adapter", "origin") if start.get(part)
+    ]
+    from core.models.hub_access import check_sources  # the hub's library is slow to import
+
+    try:
+        check_sources(*named, user=hub_user)
+    except TuneryError as error:
+        message = f"This artifact holds the weights of the job's base model. {error.message}"
+        raise TuneryError(message, code="forbidden") from error
 
 
 def _missing(kind: str, name: str, known: list[str]) -> TuneryError:

@@ -16,6 +16,7 @@ from core.backup.restore import read_index, restore
 from core.errors import TuneryError
 from core.settings import Settings
 from core.store.database import Database
+from core.store.encryption import Cipher, lost_key_warning
 from core.store.storage import Storage
 
 
@@ -46,7 +47,13 @@ def _back_up(settings: Settings, folder: Path) -> Summary:
     if not is_absent and (settings.home / "jobs").is_dir():
         database = Database(settings.database)
         if inspect(database.engine).has_table("jobs"):
-            return back_up(database, Storage(settings.home), folder)
+            summary = back_up(database, Storage(settings.home), folder)
+            if settings.encryption_key:
+                summary.warnings.append(
+                    "The backup does not hold TUNERY_ENCRYPTION_KEY. Keep a copy of it, or the "
+                    "webhook secrets and Hugging Face tokens cannot be restored."
+                )
+            return summary
     raise TuneryError(
         f"No service has run on {settings.home} with this database. Set TUNERY_HOME and "
         "TUNERY_DATABASE_URL as the service has them.",
@@ -57,7 +64,12 @@ def _back_up(settings: Settings, folder: Path) -> Summary:
 def _restore(settings: Settings, folder: Path) -> Summary:
     read_index(folder)  # before anything is created
     storage = Storage(settings.home)
-    return restore(Database(settings.database), storage, folder)
+    database = Database(settings.database)
+    summary = restore(database, storage, folder)
+    with database.read() as tx:
+        if warning := lost_key_warning(tx, Cipher(settings)):
+            summary.warnings.append(warning)
+    return summary
 
 
 def _fail(message: str, code: str) -> None:

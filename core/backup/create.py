@@ -90,7 +90,7 @@ def _parts(tx: Transaction, storage: Storage) -> Parts:
     It reads only columns that every release has, because a backup is made before an upgrade.
     """
     paths = [*storage.home.glob("*.key"), *map(storage.file, tx.scalars(select(File.id)))]
-    versions: Parts = {}
+    versions: Parts = {storage.relative(storage.hub_records): tx.now}
     jobs = select(Job.id, Job.status, Job.finished_at, PlanRequest.prepared_attempt).join(Job.plan)
     for job_id, status, finished_at, prepared in tx.execute(jobs):
         versions[storage.relative(storage.job(job_id))] = finished_at or tx.now

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree, snapshot_download
-from huggingface_hub.utils import filter_repo_objects, tqdm
+from huggingface_hub.utils import filter_repo_objects, tqdm, validate_repo_id
 
 from core.errors import TuneryError, explain
+from core.models.hub_records import noting_downloads
 from core.protocol.tasks import Note, Reporter
 
 # The seconds between tries. A user waits for a plan, so it gives up early, while a queued job can
@@ -19,8 +20,9 @@ from core.protocol.tasks import Note, Reporter
 SHORT_WAITS = (1, 2, 4)
 LONG_WAITS = (2, 4, 8, 16, 32, 60, 60, 60, 60)
 PROGRESS_SECONDS = 10
-_ANSWER_SECONDS = 10
+ANSWER_SECONDS = 10
 _TRANSIENT_STATUSES = (408, 429)
+_A_TOKEN = "your token (`tunery hub-token set`) or HF_TOKEN on the worker"
 logger = logging.getLogger("tunery")
 
 
@@ -58,13 +60,13 @@ def download_if_reachable(name: str, revision: str | None, files: Files) -> Path
     """Tries to download once, and returns None on failure. It is for callers that have a cache."""
     try:
         # A download retries for half a minute by itself, so first see whether the hub answers.
-        HfApi().repo_info(name, revision=revision, timeout=_ANSWER_SECONDS)
+        HfApi().repo_info(name, revision=revision, timeout=ANSWER_SECONDS)
         return _snapshot(name, revision, files, None)
     except errors.RevisionNotFoundError as error:
         raise _refusal(error, name, revision, "revision") from error
     except Exception as error:  # the library's errors have no common base
         if not constants.HF_HUB_OFFLINE:
-            logger.warning("Using the cached files of %s. The hub: %s", name, _cause(error))
+            logger.warning("Using the cached files of %s. The hub: %s", name, cause(error))
         return None
 
 
@@ -86,7 +88,7 @@ def download(
                 raise _refusal(error, name, revision, param) from error
             pause = max(wait, min(_retry_after(error), 2 * max(waits)))
             if report:
-                message = f"Downloading {name} failed ({_cause(error)}). Retrying in {pause:g} s."
+                message = f"Downloading {name} failed ({cause(error)}). Retrying in {pause:g} s."
                 report(Note(type="download_retry", level="warn", message=message))
             time.sleep(pause)
         else:
@@ -95,13 +97,16 @@ def download(
 
 
 def _snapshot(name: str, revision: str | None, files: Files, report: Reporter | None) -> Path:
-    folder = snapshot_download(
-        name,
-        revision=revision,
-        allow_patterns=list(files.allow),
-        ignore_patterns=list(files.ignore),
-        tqdm_class=_progress_bar(_Progress(name, revision, files, report).add) if report else None,
-    )
+    bar = _progress_bar(_Progress(name, revision, files, report).add) if report else None
+    validate_repo_id(name)
+    with noting_downloads(name):
+        folder = snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=list(files.allow),
+            ignore_patterns=list(files.ignore),
+            tqdm_class=bar,
+        )
     return Path(folder)
 
 
@@ -172,7 +177,8 @@ def _retry_after(error: Exception) -> float:
     return int(seconds) if seconds.isdecimal() else 0
 
 
-def _cause(error: BaseException) -> str:
+def cause(error: BaseException) -> str:
+    """Says in a few words why a request to the hub failed."""
     root = _root(error)
     if isinstance(root, errors.HfHubHTTPError):
         return f"HTTP {root.response.status_code} {root.response.reason_phrase}"
@@ -185,14 +191,14 @@ def _refusal(error: Exception, name: str, revision: str | None, param: str) -> T
         return explain(error)
     if isinstance(root, errors.GatedRepoError):
         code = "model_gated"
-        problem = "is gated. Accept its terms on the hub, and set HF_TOKEN on the worker."
+        problem = f"is gated. Accept its terms on the hub. It also needs {_A_TOKEN}."
     elif isinstance(root, errors.RevisionNotFoundError):
         param = "revision"
         problem = f"has no revision '{revision}'. Give a branch, tag or commit that it has."
     elif isinstance(root, errors.RepositoryNotFoundError | errors.HFValidationError):
         problem = (
             "is not a model on the hub. Check the spelling (owner/name). A private model needs "
-            "HF_TOKEN on the worker, and a folder needs its absolute path."
+            f"{_A_TOKEN}, and a folder needs its absolute path."
         )
     elif constants.HF_HUB_OFFLINE:
         problem = (
@@ -201,16 +207,16 @@ def _refusal(error: Exception, name: str, revision: str | None, param: str) -> T
         )
     elif _is_local(root):
         code = "download_failed"
-        problem = f"cannot be written to the worker's cache ({_cause(error)}). Check HF_HOME."
+        problem = f"cannot be written to the worker's cache ({cause(error)}). Check HF_HOME."
     elif _is_transient(error):
         code = "download_failed"
         problem = (
-            f"could not be downloaded in several tries ({_cause(error)}). Check the worker's "
+            f"could not be downloaded in several tries ({cause(error)}). Check the worker's "
             "network and the hub's status, and retry. The files that arrived whole are kept."
         )
     else:
         problem = (
-            f"is not in the worker's cache, and the hub refused it ({_cause(error)}). Check the "
-            "name, and the worker's HF_TOKEN."
+            f"is not in the worker's cache, and the hub refused it ({cause(error)}). Check the "
+            "name, and your stored token or else the worker's HF_TOKEN."
         )
     return TuneryError(f"'{name}' {problem}", code=code, param=param)

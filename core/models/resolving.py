@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from core.errors import TuneryError, unsupported
-from core.models import integrity, sources
+from core.models import hub_access, integrity, sources
 from core.models.config import load_config, load_tokenizer, skeleton
 from core.models.families import DENOISER_FILE, reads_both_ways
 from core.models.heads import has_score_head
@@ -55,6 +55,8 @@ def resolve_model(query: ModelQuery, access: Access) -> ResolvedModel:
     for setting in ("revision", "base_model"):
         if parent and getattr(query, setting) is not None:
             raise unsupported(setting, f"{parent.id} has its own base. Leave `{setting}` out.")
+    if parent and parent.plan:  # Its weights may be a copy of a model that is not open to all.
+        hub_access.check_start(parent.plan.start)
     if isinstance(parent, PendingParent):
         return _unfinished_job(query, parent)
     if parent:

@@ -9,7 +9,7 @@ from huggingface_hub import constants
 
 from core.errors import TuneryError
 from core.folders import MANIFEST, inside_roots
-from core.models import fingerprint, hub
+from core.models import fingerprint, hub, hub_access, hub_records
 from core.protocol.tasks import Access, Reporter
 from core.spec.plan import ModelSource
 
@@ -40,12 +40,14 @@ def resolve(name: str, revision: str | None, access: Access, param: str) -> Mode
     """Pins a hub id to its commit, or a folder to its fingerprint."""
     if name.startswith(("/", ".", "~")):
         folder = inside_roots(name, access.model_roots, "TUNERY_MODEL_ROOTS", param)
+        hub_access.check_path(folder, param)
         if revision is not None:
             raise TuneryError(
                 "A folder has no revisions. Leave this out.", code="invalid_value", param="revision"
             )
         listed = {Path(entry).resolve() for entry in access.remote_code if entry.startswith("/")}
         return local(folder, param, remote_code=folder in listed)
+    hub_access.admit(name, param=param)
     cached = _usable_snapshot(name, revision)
     if cached and cached.name == revision:
         snapshot = _completed(name, cached, _SMALL_FILES)
@@ -76,7 +78,10 @@ def _pinned_files(folder: Path, param: str) -> list[Path]:
 def small_files(source: ModelSource) -> Path:
     """Returns a folder with the source's config and tokenizer, downloading them if needed."""
     if source.is_local:
+        hub_access.check_path(Path(source.name), "model")
         return Path(source.name)
+    hub_access.admit(source.name)
+    hub_records.note_use(source.name, source.revision)
     if cached := _usable_snapshot(source.name, source.revision):
         return _completed(source.name, cached, _SMALL_FILES)
     return _download_small_files(source.name, source.revision, "model")

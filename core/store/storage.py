@@ -4,7 +4,9 @@ addresses/<id>.json              where an API listens; locked while it lives
 backup-links/                    hard links that a running backup copies from
 chats/<request id>/              a question and its answer, until the request ends
 devices/<device>                 locked by the worker that offers it
+encryption.key                   encrypts the webhook secrets and hub tokens in the database
 files/<file id>                  uploads
+hub-records/<repository>/        who may use a cached model, and whether Tunery downloaded it
 plans/<user id>/<digest>/        a recent plan and its tokens, for the job that follows it
 reserve                          space that the database gets when the disk is full
 workers/<worker id>              locked while that worker lives
@@ -38,6 +40,8 @@ class Storage:
         self.chats.mkdir(mode=0o700, exist_ok=True)
         self.plans = home / "plans"
         self.plans.mkdir(mode=0o700, exist_ok=True)
+        self.hub_records = home / "hub-records"
+        self.hub_records.mkdir(mode=0o700, exist_ok=True)
         # Other users on the box can open an artifact by its path, but cannot list the jobs.
         self.jobs.mkdir(mode=0o711, exist_ok=True)
 

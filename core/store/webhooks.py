@@ -4,11 +4,12 @@ import base64
 import secrets
 from typing import Any
 
-from sqlalchemy import Select, delete, func, select
+from sqlalchemy import Select, delete, func, select, text
 
 from core.errors import TuneryError
 from core.store import backoff
-from core.store.database import Transaction
+from core.store.database import Database, Transaction
+from core.store.encryption import PLAIN_WEBHOOK_SECRET, Cipher, key_lost
 from core.store.tables import Delivery, User, Webhook, new_id
 
 MOST_OF_A_USER = 20
@@ -16,22 +17,50 @@ KEEP_SECONDS = 30 * 24 * 3600
 _GONE = 410
 
 
-def add(tx: Transaction, user: User, url: str, events: list[str], format: str) -> Webhook:
+def add(
+    tx: Transaction, cipher: Cipher, user: User, url: str, events: list[str], format: str
+) -> Webhook:
     if tx.scalars(select(func.count()).where(Webhook.owner_id == user.id)).one() >= MOST_OF_A_USER:
         message = f"A user may have up to {MOST_OF_A_USER} webhooks. Delete one first."
         raise TuneryError(message, code="limit_reached")
+    secret = PLAIN_WEBHOOK_SECRET + base64.b64encode(secrets.token_bytes(32)).decode()
     webhook = Webhook(
         id=new_id("hook"),
         owner_id=user.id,
         url=url,
         events=events,
         format=format,
-        secret=f"whsec_{base64.b64encode(secrets.token_bytes(32)).decode()}",
+        secret=cipher.encrypt(secret),
         created_at=tx.now,
     )
     tx.add(webhook)
     tx.flush()
     return webhook
+
+
+def secret_of(webhook: Webhook, cipher: Cipher) -> str:
+    if secret := cipher.decrypt(webhook.secret):
+        return secret
+    raise key_lost("The webhook's secret", "Or register the URL again, and delete this endpoint.")
+
+
+def encrypt_plain_secrets(database: Database, cipher: Cipher) -> None:
+    """Encrypts the secrets that format version 1 stored in clear.
+
+    This is not a migration, because a backup is migrated where its key may not be known.
+    """
+    plain = select(Webhook).where(Webhook.secret.startswith(PLAIN_WEBHOOK_SECRET, autoescape=True))
+    with database.read() as tx:
+        if tx.scalar(plain.limit(1)) is None:
+            return
+    with database.write() as tx:
+        if database.is_sqlite:  # or the old text would stay in the file's free space
+            tx.execute(text("PRAGMA secure_delete = ON"))
+        for webhook in tx.scalars(plain).all():
+            webhook.secret = cipher.encrypt(webhook.secret)
+    if database.is_sqlite:
+        with database.read() as tx:
+            tx.execute(text("PRAGMA wal_checkpoint(TRUNCATE)"))
 
 
 def endpoints_due(tx: Transaction) -> list[str]:

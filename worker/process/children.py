@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from core.protocol.hub import HubUser
 from core.protocol.tasks import MESSAGE, Outcome, Update
 from worker.process.environment import stage_environment
 from worker.process.redaction import Redactor
@@ -30,7 +31,12 @@ class ForkServer:
         self._launch()
 
     def start(
-        self, stage: str, task: Any, gpus: list[str], log: Callable[[bytes], None]
+        self,
+        stage: str,
+        task: Any,
+        gpus: list[str],
+        log: Callable[[bytes], None],
+        hub_user: HubUser | None = None,
     ) -> "Child":
         lifeline, keepers_end = socket.socketpair()
         # A socket and not a pipe, because the chat process also receives requests on it.
@@ -51,6 +57,9 @@ class ForkServer:
             os.close(messages_in)
             os.close(output_in)
         request = {"stage": stage, "task": task, "gpus": ",".join(gpus)}
+        if hub_user:
+            child.hide(hub_user.token)
+            request["hub_user"] = hub_user.model_dump(mode="json")
         encoded = json.dumps(request | {"patience_seconds": self._patience_seconds}).encode()
         child.say(len(encoded).to_bytes(8) + encoded)
         return child
@@ -106,6 +115,11 @@ class Child:
     @property
     def is_running(self) -> bool:
         return self.ending is None
+
+    def hide(self, token: str | None) -> None:
+        """Removes a user's hub token from what the process writes from now on."""
+        for redactor in self._lines.values():
+            redactor.hide(token)
 
     def receive(self, seconds: float) -> list[Update | Outcome]:
         """Returns the messages that have arrived, waiting up to `seconds` if there are none."""

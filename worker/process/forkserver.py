@@ -22,6 +22,8 @@ from typing import Any, NoReturn
 
 import psutil
 
+from core.models.hub_records import act_for
+from core.protocol.hub import HubUser
 from worker.process import stage
 from worker.process.children import LAPSED, READY, STOP
 
@@ -113,6 +115,8 @@ def _become_stage(request: dict[str, Any], messages: int, log: int, can_fork: bo
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.environ["CUDA_VISIBLE_DEVICES"] = request["gpus"]
+    if hub_user := request.pop("hub_user", None):  # so that it is not written to a file below
+        act_for(HubUser.model_validate(hub_user))
     if can_fork:
         stage.run(request, messages)
     else:

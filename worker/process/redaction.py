@@ -1,4 +1,4 @@
-"""Removes the worker's hub token from its children's logs and messages."""
+"""Removes the worker's and the user's hub tokens from its children's logs and messages."""
 
 import os
 import re
@@ -11,12 +11,15 @@ class Redactor:
     halves."""
 
     def __init__(self) -> None:
-        tokens = [
-            os.environ.get(name, "").strip() for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
-        ]
-        known = [re.escape(token.encode()) for token in tokens if token]
-        self._secret = re.compile(b"|".join([*known, _HUB_TOKEN]))
         self._held = bytearray()
+        self.hide(None)
+
+    def hide(self, users_token: str | None) -> None:
+        """Hides this token from now on, as well as the worker's own."""
+        own = [os.environ.get(name, "").strip() for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")]
+        tokens = sorted(filter(None, [users_token, *own]), key=len, reverse=True)
+        known = [re.escape(token.encode()) for token in tokens]
+        self._secret = re.compile(b"|".join([*known, _HUB_TOKEN]))
 
     def feed(self, chunk: bytes, *, flush: bool = False) -> bytes:
         self._held += chunk

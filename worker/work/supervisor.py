@@ -117,7 +117,9 @@ class Supervisor(Generic[Leased]):
             raise Interrupted
         if self.job_id:
             self._log(f"--- {time.strftime('%F %T')} {stage} ---\n".encode())
-        with closing(self.context.forks.start(stage, task, gpus, self._log)) as child:
+        service = self.context.service
+        hub_user = self.write(lambda tx, row: service.hub_user(tx, row.owner_id))
+        with closing(self.context.forks.start(stage, task, gpus, self._log, hub_user)) as child:
             outcome = self._follow(child)
         if isinstance(outcome, Failed):
             if self.job_id:

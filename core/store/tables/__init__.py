@@ -13,6 +13,7 @@ from core.store.tables.base import (
     new_id,
 )
 from core.store.tables.chat import OpenChat, StoredChatReservation
+from core.store.tables.hub_tokens import HubToken
 from core.store.tables.jobs import (
     Artifact,
     Attempt,
@@ -41,6 +42,7 @@ __all__ = [
     "Event",
     "Feed",
     "File",
+    "HubToken",
     "Job",
     "JobLabel",
     "JobStatus",

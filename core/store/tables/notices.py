@@ -21,7 +21,7 @@ class Webhook(Base):
     url: Mapped[str]
     events: Mapped[list[str]]
     format: Mapped[str]
-    secret: Mapped[str]  # stored as it is, because it signs each message
+    secret: Mapped[str]  # encrypted and not hashed, because it signs each message
     created_at: Mapped[float]
 
     owner: Mapped[User] = relationship(lazy="joined", innerjoin=True)

@@ -13,6 +13,7 @@ from api.background.webhook_sender import send
 from core.errors import TuneryError
 from core.settings import Settings
 from core.store.database import Database
+from core.store.encryption import Cipher
 from core.store.tables import Delivery, Webhook
 from tests.support.api_requests import SAMPLE, error_in
 from tests.support.receiver import Receiver
@@ -134,8 +135,9 @@ def test_two_apis_send_each_message_once_and_one_goes_on_where_the_other_was_kil
 
 
 def send_to(url, hosts, **options):
-    webhook = Webhook(url=url, secret="whsec_c2VjcmV0")
-    return send(webhook, Delivery(id="msg-1", payload={}), hosts, **options)
+    cipher = Cipher(Settings(home="/nonexistent", encryption_key="k" * 32))
+    webhook = Webhook(url=url, secret=cipher.encrypt("whsec_c2VjcmV0"))
+    return send(webhook, Delivery(id="msg-1", payload={}), cipher, hosts, **options)
 
 
 def test_no_answer_holds_the_sender_past_its_deadline_or_is_shown(receiver):

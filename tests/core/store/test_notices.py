@@ -8,7 +8,9 @@ from api.views.jobs import job_views, tracker_view
 from core.errors import TuneryError
 from core.protocol.tasks import HeldOutMeasured, TrainingStarted
 from core.protocol.trackers import Position
+from core.settings import Settings
 from core.store import feeds, jobs, people, progress, recovery, states, webhooks
+from core.store.encryption import Cipher
 from core.store.leases import LeaseLost
 from core.store.migrate import alembic_config, migrate
 from core.store.storage import Storage
@@ -22,7 +24,8 @@ HOUR = 3600
 
 
 def hook(tx, owner="admin", events=ALL):
-    return webhooks.add(tx, user(tx, owner), "https://a.invalid", events, "tunery")
+    cipher = Cipher(Settings(home="/nonexistent", encryption_key="k" * 32))
+    return webhooks.add(tx, cipher, user(tx, owner), "https://a.invalid", events, "tunery")
 
 
 def told(tx, webhook):
