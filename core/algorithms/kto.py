@@ -73,18 +73,25 @@ def _labels(examples: Any) -> torch.Tensor:
 
 def _mismatched(examples: Examples, max_length: int) -> Examples:
     """Returns each example's prompt with the completion of the example before it."""
-    parts = []
-    for example in examples:
-        [ids], [trained] = example["input_ids"], example["trained"]
-        start = trained.index(True)
-        parts.append((ids[:start], ids[start:], trained[start:]))
-    return [
-        {
-            "input_ids": [(prompt + completion)[:max_length]],
-            "trained": [([False] * len(prompt) + trained)[:max_length]],
-        }
-        for (prompt, _, _), (_, completion, trained) in zip(parts, parts[-1:] + parts, strict=False)
+    before = examples[-1:] + examples[:-1]
+    return [_crossed(*pair, max_length) for pair in zip(examples, before, strict=True)]
+
+
+def _crossed(asking: dict[str, Any], answering: dict[str, Any], max_length: int) -> dict[str, Any]:
+    """Joins one example's prompt to another's completion, each with the images in it."""
+    end, start = (example["trained"][0].index(True) for example in (asking, answering))
+    [own], [others] = (example.get("images") or [[]] for example in (asking, answering))
+    images = [span for span in own if span["end"] <= end] + [
+        span | {"start": span["start"] + end - start, "end": span["end"] + end - start}
+        for span in others
+        if span["start"] >= start
     ]
+    length = min([max_length, *(span["start"] for span in images if span["end"] > max_length)])
+    return {
+        "input_ids": [(asking["input_ids"][0][:end] + answering["input_ids"][0][start:])[:length]],
+        "trained": [([False] * end + answering["trained"][0][start:])[:length]],
+        "images": [[span for span in images if span["end"] <= length]],
+    }
 
 
 ALGORITHM = KtoAlgorithm

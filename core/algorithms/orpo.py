@@ -22,7 +22,7 @@ from core.algorithms.preferences import (
     wins,
     with_mean_chosen_tokens,
 )
-from core.engine.batches import Batch, Examples, trained_mask
+from core.engine.batches import Batch, Examples, is_in_image, trained_mask
 from core.learner import Loss, Outputs
 from core.spec.preferences import Orpo
 
@@ -52,7 +52,8 @@ class OrpoAlgorithm(Algorithm[Orpo]):
         batch["completion"] = trained_mask(batch)
         if self.settings.train_on_prompt:  # every chosen token but the first, which none predicts
             ids, labels = batch["input_ids"][0::2, 1:], batch["labels"][0::2, 1:]
-            labels.copy_(ids.where(batch["attention_mask"][0::2, 1:].bool(), labels))
+            is_text = batch["attention_mask"].bool() & ~is_in_image(batch)
+            labels.copy_(ids.where(is_text[0::2, 1:], labels))
         yield with_mean_chosen_tokens(batch)
 
     def measure(self, held_out: HeldOut) -> Measures:

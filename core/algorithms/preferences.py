@@ -109,5 +109,6 @@ class ReferenceAlgorithm(Algorithm[Settings]):
 
 
 def _key(example: dict[str, Any]) -> int:
-    text = repr([example["input_ids"], example["trained"]]).encode()
+    images = [span["key"] for spans in example.get("images") or [] for span in spans]
+    text = repr([example["input_ids"], example["trained"], *images]).encode()
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), signed=True)

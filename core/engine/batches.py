@@ -40,6 +40,15 @@ def images_in(batch: Batch) -> list[Images] | None:
     return rows if any(rows) else None
 
 
+def is_in_image(batch: Batch) -> torch.Tensor:
+    """Returns whether each token belongs to an image. No loss may predict such a token."""
+    inside = torch.zeros_like(batch["input_ids"], dtype=torch.bool)
+    for at, row in enumerate(images_in(batch) or []):
+        for image in row:
+            inside[at, image.start : image.end] = True
+    return inside
+
+
 def distinct_ids(batch: Batch) -> torch.Tensor:
     """Returns the ids by which rows are compared. Different images are different tokens there."""
     rows = images_in(batch)

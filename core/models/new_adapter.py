@@ -23,6 +23,7 @@ from core.models.parts import (
     is_separate_expert,
 )
 from core.models.targets import Targets, choose_targets
+from core.models.vision import vision_linear_layers
 from core.spec.weights import LoraSpec
 
 
@@ -54,7 +55,9 @@ def _check_ends_spared(model: PreTrainedModel, lora: LoraSpec) -> None:
             )
 
 
-def add_adapter(model: PreTrainedModel, lora: LoraSpec, token_ids: list[int]) -> PeftModel:
+def add_adapter(
+    model: PreTrainedModel, lora: LoraSpec, token_ids: list[int], *, on_vision_tower: bool = False
+) -> PeftModel:
     """Returns the model with a new adapter. The embedding's rows for `token_ids` train too."""
     ends = _embedding_and_head(model)
     saved = list(dict.fromkeys([*lora.modules_to_save, *score_modules(model)]))
@@ -73,13 +76,14 @@ def add_adapter(model: PreTrainedModel, lora: LoraSpec, token_ids: list[int]) ->
             param="lora.targets",
         )
     targets = choose_targets(model, lora)
+    in_tower = vision_linear_layers(model) if on_vision_tower else []
     config = LoraConfig(
         task_type=PEFT_TASKS[head_of(model)],
         r=lora.r,
         lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
         lora_dropout=lora.dropout,
         bias=lora.bias,
-        target_modules=_for_peft(model, targets.modules),
+        target_modules=_for_peft(model, targets.modules + in_tower),
         target_parameters=targets.fused_experts or None,
         **_expert_patterns(targets, lora),
         modules_to_save=outside_towers(model, saved) or None,

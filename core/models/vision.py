@@ -38,6 +38,15 @@ def vision_parameters(model: Any) -> list[torch.nn.Parameter]:
     return [p for name in vision_modules(model) for p in model.get_submodule(name).parameters()]
 
 
+def vision_linear_layers(model: Any) -> list[str]:
+    """Returns the names of the plain linear layers in the vision tower and its projector."""
+    inside = vision_modules(model)
+    named = (
+        pair for name in inside for pair in model.get_submodule(name).named_modules(prefix=name)
+    )
+    return [name for name, layer in named if type(layer) is torch.nn.Linear]
+
+
 def token_types(backbone: Any, is_image: torch.Tensor) -> Tensors:
     """Returns the input that tells a model which tokens are an image's, if it takes one.
 

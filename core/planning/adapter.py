@@ -96,11 +96,12 @@ def outline(
     if spec.lora is None:
         return None, None
     layers, active = _Layers(model), parts.active_experts(model)
+    trains_tower, towers = spec.training.train_vision_tower, parts.towers(model)
     if start.adapter and start.adapter_use == "train":
         wrapped = outline_adapter(model, sources.with_weights(start.adapter))
     else:
         with model.device:
-            wrapped = add_adapter(model, spec.lora, token_ids)
+            wrapped = add_adapter(model, spec.lora, token_ids, on_vision_tower=trains_tower)
     head = wrapped.get_output_embeddings()
     if isinstance(head, BaseTunerLayer):
         raise unsupported(
@@ -110,6 +111,7 @@ def outline(
         )
     parameters = sum(p.numel() for p in wrapped.parameters() if p.requires_grad)
     adapted = {n: m for n, m in wrapped.named_modules() if getattr(m, "lora_A", None)}
+    adapted = {n: m for n, m in adapted.items() if not any(f".{t}." in n for t in towers)}
     stacked = [m for m in adapted.values() if getattr(m, "num_experts", 1) > 1]
     separate = [m for name, m in adapted.items() if parts.is_separate_expert(name)]
     dense = [m for m in adapted.values() if m not in {*stacked, *separate}]
@@ -120,7 +122,7 @@ def outline(
         outputs=sum(layer.out_features for layer in dense),
         dropout=spec.lora.dropout > 0,
         dora=spec.lora.dora,
-        remade_width=sum(mlp.layer.in_features for mlp in mlps if mlp.layer not in separate),
+        remade_width=sum(mlp.layer.in_features for mlp in mlps if mlp.layer in dense),
         trains_head=head is not None and any(p.requires_grad for p in head.parameters()),
         expert_parameters=sum(p.numel() for p in _own_parameters(stacked)),
         expert_inputs=active * sum(layer.in_features for layer in stacked),
@@ -174,6 +176,7 @@ class _Layers:
         elif lora.experts == 0:
             reasons |= dict.fromkeys(experts, "lora.experts is 0")
         reasons |= dict.fromkeys(self._heads, "it is the output head") | self._never
+        adapted = adapted | {n for n in self._never for m in adapted if parts.is_inside(m, [n])}
         return {
             re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name): reason
             for name, reason in reasons.items()

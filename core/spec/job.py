@@ -98,6 +98,9 @@ class TrainingSpec(SpecSection):
     fast_path: bool = True
     """Skip padding, and compute a prefix that rows share only once. If false, the model runs on
     padded batches, as in TRL. The plan turns it off for a model that it does not support."""
+    train_vision_tower: bool = False
+    """In a job with images, also train the vision tower and its projector. With LoRA, each of their
+    linear layers gets the adapter, whatever `lora.targets` names."""
     eval_every: int | None = Field(None, ge=1, le=10**9)
     """The steps between measurements on the held-out (validation) rows. If null, there are up to
     10, which cost at most a tenth of the training. The held-out loss is always measured before and

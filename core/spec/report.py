@@ -36,6 +36,25 @@ class HeldOutMeasure(Change):
     grader whose weight is negative."""
 
 
+class SwappedImages(Record):
+    """The result's figure with the rows' own images, and with each replaced by another row's."""
+
+    metric: str
+    """The figure: `loss`, or else `reward` or `grade`."""
+    rows: int
+    """How many held-out examples have images."""
+    own: float
+    """The figure with their own images."""
+    swapped: float
+    """The figure with the images swapped."""
+    change_low: float
+    """The lower end of a 95% paired bootstrap interval for swapped - own."""
+    change_high: float
+    """The upper end of that interval."""
+    uses_images: bool
+    """Whether the swap makes the figure clearly worse. If it does not, the report warns."""
+
+
 class ShownAnswer(Record):
     """What one model wrote."""
 
@@ -103,6 +122,9 @@ class ExportCheck(Record):
     """The highest `kl_export` that passes."""
     conclusive: bool
     """False if training moved the model so little that the starting model would pass too."""
+    kl_with_image: float | None = None
+    """`kl_export` on tokens that follow an image, which has passed a threshold of its own. Null if
+    the export was checked on text alone."""
 
 
 class NextStep(Record):
@@ -155,6 +177,8 @@ class Report(Record):
     themselves."""
     general_text: HeldOutLoss | None = None
     """The loss per token on a short general text. A large rise is a sign of forgetting."""
+    swapped_images: SwappedImages | None = None
+    """Whether the result uses its images. Null unless the held-out rows have two different ones."""
     answers: list[SideBySide] = []
     """Some of the generated completions."""
     notes: list[str] = []

@@ -19,6 +19,7 @@ from core.models.merging import MergedWeights
 from core.models.parameter_map import ParameterMap
 from core.models.parts import is_inside, renamed, text_only_renames, towers
 from core.models.quantization import forget_stored_settings, stored_quantization
+from core.models.vision import vision_modules
 from core.models.weight_files import WeightFiles
 from core.models.writing.configs import write_config, write_generation_config
 from core.models.writing.tokenizer_files import published_tokenizer, write_tokenizer
@@ -37,6 +38,7 @@ class WholeModel:
     tokenizer: PreTrainedTokenizerBase
     embedding_rows: int
     stop_ids: list[int]
+    trains_vision_tower: bool = False
 
     def merged_with(
         self, adapter: Path, quantization: FourBit | EightBit | None, dtype: Dtype, device: str
@@ -125,6 +127,8 @@ class WholeModel:
     def _trained_names(self, names: list[str]) -> dict[str, str]:
         """Returns, for each name in the base's class, the one of `names` that stands for it."""
         renames, frozen = text_only_renames(self._skeleton, names), towers(self._skeleton)
+        if self.trains_vision_tower:
+            frozen = [name for name in frozen if name not in vision_modules(self._skeleton)]
         return {renamed(name, renames): name for name in names if not is_inside(name, frozen)}
 
     def _set_for_generation(self, config: PreTrainedConfig) -> None:
