@@ -77,9 +77,24 @@ class Lengths(Result):
     max: int
 
 
+class ImageSummary(Result):
+    rows: int
+    count: int
+    tokens: int
+    most_tokens: int
+
+
+class PreviewImage(Result):
+    thumbnail: str
+    width: int
+    height: int
+    tokens: int
+
+
 class Span(Result):
     text: str
     trained: bool
+    image: PreviewImage | None = None
 
 
 class PreviewRow(Result):
@@ -119,6 +134,7 @@ class Plan(Result):
     rejections: list[Rejection]
     unused: list[UnusedPiece] = []
     tokens: TokenCounts
+    images: ImageSummary | None = None
     lengths: Lengths
     preview: list[PreviewRow]
     steps: int

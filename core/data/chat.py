@@ -26,6 +26,7 @@ from core.data.dialect import (
     parts_used,
 )
 from core.data.example import Message
+from core.data.images.marks import texts_between
 from core.data.replies.markers import between
 from core.data.replies.probing_thinking import read_thinking
 from core.data.replies.thinking import THINK_TAGS, Thinking, Thought
@@ -244,7 +245,7 @@ class ChatFormat:
 def check_prompt(rendered: str, messages: list[Message]) -> None:
     """Raises if the rendered text lacks the content of a system or user message."""
     asked = [message["content"] for message in messages if message["role"] in ("system", "user")]
-    _check_holds(rendered, asked, "prompt")
+    _check_holds(rendered, [text for each in asked for text in texts_between(each)], "prompt")
 
 
 def _check_holds(rendered: str, texts: list[str], what: str) -> None:

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from transformers import PreTrainedTokenizerBase
 
 from core.data.example import Message, ToolCall
+from core.data.images import marks
 from core.data.template import RowError, render
 
 Tools = list[dict[str, Any]]
@@ -134,8 +135,12 @@ class Dialect:
             return ""
 
     def _run(self, messages: list[dict[str, Any]], tools: Tools, prompt: bool) -> str:
-        if self._reads_only_parts:
-            messages = list(map(_with_parts, messages))
+        messages = [
+            _with_parts(message)
+            if self._reads_only_parts or marks.OPEN in (message["content"] or "")
+            else message
+            for message in messages
+        ]
         return render(self._tokenizer, messages, tools, self._arguments, prompt=prompt)
 
 
@@ -157,7 +162,8 @@ def _shows_mark(text: str) -> bool:
 
 
 def _with_parts(message: dict[str, Any]) -> dict[str, Any]:
-    return {**message, "content": [{"type": "text", "text": message["content"] or ""}]}
+    parts = marks.as_parts(message["content"] or "")
+    return {**message, "content": parts or [{"type": "text", "text": ""}]}
 
 
 def _as_call(message: dict[str, Any], is_text: bool, is_null: bool) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """The canonical example: what every shape of row becomes, and what every algorithm consumes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 Path = tuple[str, ...]  # the keys that lead from a row to a piece of it, the column first
 ITEM = "[]"  # in a path, any item of a list
 CALL_ID = "call id"  # the key in `Origin.keys` for the ids of a message's tool calls
+ReadFile = Callable[[str], bytes]  # returns the file that a row names, or raises ParseError
 
 
 class FunctionCall(TypedDict):
@@ -23,7 +25,7 @@ class Message(TypedDict):
     """One turn, as chat templates expect it. Optional keys are absent, never null or empty."""
 
     role: Literal["system", "user", "assistant", "tool"]
-    content: str
+    content: str  # An image stands in it as a mark: see `core.data.images.marks`.
     reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[ToolCall]]
     tool_call_id: NotRequired[str]
@@ -38,6 +40,13 @@ class Row:
 
     line: int
     fields: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RowWithFiles(Row):
+    """A row of a table that came with files, which its cells may name."""
+
+    read_file: ReadFile = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,22 @@ class PredictedRow(Row):
 
     completion: Message
     completion_column: str  # the completion's column in the predictions
+
+
+class ImageFile(NamedTuple):
+    title: str  # how an error about it begins
+    content: bytes
+
+
+class ImageSpan(TypedDict):
+    """Where an image stands in a sequence: from its first token that takes a feature, to its last.
+
+    `end` is exclusive.
+    """
+
+    key: str
+    start: int
+    end: int
 
 
 class Origin(NamedTuple):
@@ -96,6 +121,7 @@ class Example:
     tools: list[dict[str, Any]] = field(default_factory=list)
     replies: list[list[Message]] = field(default_factory=list)
     label: bool | None = None
+    images: dict[str, ImageFile] = field(default_factory=dict, compare=False)  # by key
     columns: dict[str, Any] = field(default_factory=dict, compare=False)  # the raw row, for graders
     # Where each of `turns` and each tool was read, and what else the row held.
     origins: list[Origin] = field(default_factory=list, compare=False)

@@ -13,6 +13,16 @@ MAX_WORKBOOK_BYTES = 512 * MIB  # lower, because a workbook's strings are held i
 MAX_PACKING_RATIO = 200
 RATIO_APPLIES_FROM_BYTES = 64 * MIB
 
+MAX_IMAGE_BYTES = 32 * MIB
+MAX_IMAGE_PIXELS = 64_000_000
+MAX_ROW_IMAGES = 100
+MAX_ROW_IMAGE_BYTES = 256 * MIB
+
+IMAGE_TOO_LARGE = f"is larger than the limit of {MAX_IMAGE_BYTES // MIB} MiB. Scale it down."
+IMAGES_TOO_LARGE = (
+    f"Its images are together larger than the limit of {MAX_ROW_IMAGE_BYTES // MIB} MiB. "
+    "Scale them down."
+)
 TOO_LONG = f"The row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it."
 TOO_DEEP = f"The row is nested deeper than the limit of {MAX_NESTING} levels. Flatten it."
 

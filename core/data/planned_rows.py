@@ -7,6 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from core.data.example import ImageSpan
+
 PLANNED_ROWS = "rows.jsonl"
 
 
@@ -19,6 +21,7 @@ class PlannedRow:
     prompt_ids: list[int] = field(default_factory=list)
     about: dict[str, Any] = field(default_factory=dict)  # what graders read, besides the columns
     is_graded: bool = False
+    images: list[ImageSpan] = field(default_factory=list)
 
 
 def read_planned_rows(folder: Path, first: int = 0) -> Iterator[PlannedRow]:

@@ -76,8 +76,8 @@ class _SidesEncoder:
             cut_tokens=sum(side.cut_tokens for side in sides),
             cut_trained_tokens=sum(side.cut_trained_tokens for side in sides),
         )
-        if not all(side.examples for side in sides):
-            return row
+        if empty := [side for side in sides if not side.examples]:
+            return replace(row, why_empty=empty[0].why_empty)
         if any(len(side.examples[0]) > 1 for side in sides):
             return LeftOut(
                 example.line,
@@ -107,7 +107,7 @@ class PairEncoder(_SidesEncoder):
         return [
             [_as(better, "chosen"), _as(worse, "rejected")]
             for better, worse in combinations(sides, 2)
-            if better.ids != worse.ids
+            if not _are_equal(better, worse)
         ]
 
 
@@ -126,7 +126,7 @@ class LabelEncoder(_SidesEncoder):
         if example.label is not None:
             return [[_as(sides[0], "good" if example.label else "bad")]]
         best, worst = sides
-        return [] if best.ids == worst.ids else [[_as(best, "good")], [_as(worst, "bad")]]
+        return [] if _are_equal(best, worst) else [[_as(best, "good")], [_as(worst, "bad")]]
 
 
 class ConversationEncoder:
@@ -161,6 +161,10 @@ class ConversationEncoder:
             return chat.text(messages, tools, prompt=True), whole
         except RowError as error:
             return BadRow(example.line, str(error))
+
+
+def _are_equal(one: Sequence, other: Sequence) -> bool:
+    return one.ids == other.ids and one.images == other.images
 
 
 def _as(sequence: Sequence, side: Side) -> Sequence:

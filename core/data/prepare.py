@@ -9,6 +9,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from core.data.example import BadRow, Example, SkippedRow
+from core.data.images.encoding import ImageEncoder
 from core.data.measured import Origins
 from core.data.shapes import to_examples
 from core.data.sources import OpenSource
@@ -31,6 +32,7 @@ TO_SKIP_BAD_ROWS = (
 )
 _BATCH_ROWS = 512
 _BATCH_CHARACTERS = 2**20
+_BATCH_IMAGE_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -58,10 +60,11 @@ class DataPass:
         usage: UsageTracker,
         task: PlanTask,
         note: Callable[[str], None],
+        images: ImageEncoder | None = None,
     ) -> None:
         self._data, self._training, self._task, self._note = data, training, task, note
-        self._encoder, self._usage = encoder, usage
-        self._tally = Tally(tokenizer)
+        self._encoder, self._usage, self._images = encoder, usage, images
+        self._tally = Tally(tokenizer, images)
         self._writer = TokenWriter(task.output) if task.output else None
         self._row_of, self._is_cut, self._rows_read = array("q"), array("b"), 0
 
@@ -101,10 +104,15 @@ class DataPass:
             rows = islice(opened.rows, self._data.max_rows)
             takes_pairs = self._usage.kind in JUDGED_KINDS
             examples = to_examples(
-                rows, self._data, self._note, takes_pairs=takes_pairs, suggest=self._suggest
+                rows,
+                self._data,
+                self._note,
+                takes_pairs=takes_pairs,
+                takes_images=self._images is not None and self._images.takes_images,
+                suggest=self._suggest,
             )
             for batch in in_batches(examples):
-                self._take(name, batch)
+                self._take(name, self._images.admit(batch) if self._images else batch)
         except TuneryError as error:
             error.param = error.param or f"data.{name}"
             if name == "eval":
@@ -161,15 +169,17 @@ class DataPass:
 
 
 def in_batches(examples: Iterable[Example | BadRow]) -> Iterator[list[Example | BadRow]]:
-    """Yields batches that are bounded by characters too, so memory stays flat on long rows."""
+    """Yields batches that are bounded by size too, so memory stays flat on long rows and images."""
     batch: list[Example | BadRow] = []
-    characters = 0
+    characters = image_bytes = 0
     for example in examples:
         batch.append(example)
         if isinstance(example, Example):
             characters += len(example.text or "") + sum(len(t["content"]) for t in example.turns)
-        if len(batch) == _BATCH_ROWS or characters >= _BATCH_CHARACTERS:
+            image_bytes += sum(len(file.content) for file in example.images.values())
+        is_large = characters >= _BATCH_CHARACTERS or image_bytes >= _BATCH_IMAGE_BYTES
+        if len(batch) == _BATCH_ROWS or is_large:
             yield batch
-            batch, characters = [], 0
+            batch, characters, image_bytes = [], 0, 0
     if batch:
         yield batch

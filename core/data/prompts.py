@@ -6,6 +6,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from core.data.example import BadRow, Example, Message
+from core.data.images.marks import keys_in, shown
 from core.data.preferences import wrong_shape
 from core.data.template import RowError
 from core.data.tokens import Encoded, Encoder, LeftOut, Sequence, tokenize
@@ -39,11 +40,12 @@ class PromptEncoder:
         texts = [draft[0] for draft in drafts if isinstance(draft, tuple)]
         prompts = iter(tokenize(self._tokenizer, texts))
         for example, draft in zip(examples, drafts, strict=True):
-            yield (
-                draft
-                if isinstance(draft, BadRow)
-                else self._row(example.line, next(prompts), draft[1])
-            )
+            if isinstance(draft, BadRow):
+                yield draft
+                continue
+            assert isinstance(example, Example)
+            row = self._row(example.line, next(prompts), draft[1])
+            yield row if isinstance(row, BadRow) else self._encoder.with_images(row, example)
 
     def _row(self, line: int, ids: list[int], about: dict[str, Any]) -> Encoded | BadRow:
         if not ids:
@@ -63,6 +65,10 @@ class PromptEncoder:
             if not messages or messages[-1]["role"] not in ("user", "tool"):
                 raise RowError("Its prompt must end with the user's turn, or a tool's. Change it.")
             text = self._encoder.chat.text(messages, example.tools, prompt=True)
+            if example.images:
+                assert self._encoder.images
+                text = self._encoder.images.expanded_prompt(text, keys_in(messages))
+                messages = [{**turn, "content": shown(turn["content"])} for turn in messages]
             about = {
                 "line": example.line,
                 "messages": messages,

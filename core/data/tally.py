@@ -10,10 +10,13 @@ from itertools import compress, groupby
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from core.data.example import ImageSpan
+from core.data.images.encoding import ImageEncoder
 from core.data.tokens import Encoded, Sequence
 from core.engine.tree import common_length, count_distinct
 from core.spec.data_summary import (
     DataSummary,
+    ImageSummary,
     Lengths,
     PreviewRow,
     Rejection,
@@ -37,7 +40,10 @@ class Sharing:
 
 
 class Tally:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, images: ImageEncoder | None = None
+    ) -> None:
+        self._images = images
         self.summary = DataSummary()
         self.longest_sequence = 0
         self.has_conversations = False
@@ -86,14 +92,17 @@ class Tally:
             is_all_prompt = row.is_document or True not in first.trained
             prompt = first.ids if is_all_prompt else first.ids[: first.trained.index(True)]
             self._is_bad.append(first.about.get("side") == "bad")
-            self.prompt_hashes.append(_hash(prompt))
-            self._example_hashes.append(_hash([i for sequence in example for i in sequence.ids]))
+            asked = [image for image in first.images if image["end"] <= len(prompt)]
+            self.prompt_hashes.append(_hash(prompt, asked))
+            images = [image for sequence in example for image in sequence.images]
+            self._example_hashes.append(_hash([i for s in example for i in s.ids], images))
             self._tokens.append(sum(len(sequence.ids) for sequence in example))
             self._count_sharing(example)
             for sequence in example:
                 self.ids_in_loss.update(compress(sequence.ids, sequence.trained))
             self._trained.append(sum(sum(sequence.trained) for sequence in example))
             self.longest_sequence = max(self.longest_sequence, *(len(s.ids) for s in example))
+        self.count_images(row)
         if self.summary.rows.used <= PREVIEW_ROWS:
             is_labelled = row.examples[0][0].about.get("side") in ("good", "bad")
             self.summary.preview += [
@@ -101,6 +110,29 @@ class Tally:
                 for example in row.examples[: 2 if is_labelled else 1]
                 for s in example
             ]
+        if self._images and self.summary.rows.used == PREVIEW_ROWS:
+            self._images.end_preview()
+
+    def count_images(self, row: Encoded) -> None:
+        """Counts the images of a row that will be used. Its sequences may repeat them."""
+        spans = (span for example in row.examples for s in example for span in s.images)
+        longest = max((s.images for example in row.examples for s in example), key=len)
+        keys = [span["key"] for span in longest]
+        keys += sorted({span["key"] for span in spans} - set(keys))
+        if not (keys and self._images):
+            return
+        found = self.summary.images = self.summary.images or ImageSummary(
+            processor_settings=self._images.store.processor.settings
+        )
+        found.rows += 1
+        found.count += len(keys)
+        found.most_in_example = max(found.most_in_example, len(keys))
+        found.distinct, found.bytes = len(self._images.sizes), self._images.stored_bytes
+        for key in keys:
+            tokens = self._images.expansion(key).slots
+            found.tokens += tokens
+            if tokens > found.most_tokens:
+                found.most_tokens, found.largest = tokens, self._images.sizes[key]
 
     def finish(self, held_out: np.ndarray) -> DataSummary:
         summary, training = self.summary, ~held_out
@@ -134,12 +166,11 @@ class Tally:
         return Sharing(common, int(largest[-1]), common + int((largest - common).sum()))
 
     def _count_sharing(self, example: list[Sequence]) -> None:
+        told_apart = [_with_ids_of_images(sequence) for sequence in example]
         alone = len(example) == 1
-        distinct = (
-            len(example[0].ids) if alone else count_distinct([np.array(s.ids) for s in example])
-        )
+        distinct = len(told_apart[0]) if alone else count_distinct(list(map(np.array, told_apart)))
         self._distinct.append(distinct)
-        for ids in (sequence.ids for sequence in example):
+        for ids in told_apart:
             common = self._common = ids if self._common is None else self._common
             if ids[: len(common)] != common:
                 self._common = common[: common_length(np.array(common), np.array(ids))]
@@ -149,14 +180,33 @@ class Tally:
         # together with the span before it.
         decode = partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
         spans, last_start, start = [], 0, 0
-        for trained, run in groupby(sequence.trained):
+        images = {at: span for span in sequence.images for at in range(span["start"], span["end"])}
+        kinds = ((trained, images.get(at)) for at, trained in enumerate(sequence.trained))
+        for (trained, image), run in groupby(kinds):
             end = start + len(list(run))
-            shown = len(decode(sequence.ids[last_start:start]))
-            spans.append(Span(text=decode(sequence.ids[last_start:end])[shown:], trained=trained))
+            if image and self._images:
+                seen = self._images.preview(image["key"])
+                text = f"[image, {seen.width} x {seen.height}, {seen.tokens} tokens]"
+                spans.append(Span(text=text, trained=False, image=seen))
+            else:
+                shown = len(decode(sequence.ids[last_start:start]))
+                text = decode(sequence.ids[last_start:end])[shown:]
+                spans.append(Span(text=text, trained=trained))
             last_start, start = start, end
         return spans
 
 
-def _hash(ids: list[int]) -> int:
-    digest = hashlib.blake2b(array("i", ids).tobytes(), digest_size=8).digest()
+def _with_ids_of_images(sequence: Sequence) -> list[int]:
+    """Returns the ids with a number of each image's own at its start, as images share no tokens."""
+    if not sequence.images:
+        return sequence.ids
+    ids = list(sequence.ids)
+    for image in sequence.images:
+        ids[image["start"]] = -1 - int(image["key"][:15], 16)
+    return ids
+
+
+def _hash(ids: list[int], images: list[ImageSpan]) -> int:
+    keys = "".join(image["key"] for image in images).encode()
+    digest = hashlib.blake2b(array("i", ids).tobytes() + keys, digest_size=8).digest()
     return int.from_bytes(digest, signed=True)

@@ -14,11 +14,13 @@ from core.spec.data_summary import Source
 if TYPE_CHECKING:
     from datasets import Dataset
 
+_IMAGE_SPAN = pa.struct({"key": pa.string(), "start": pa.int32(), "end": pa.int32()})
 _SCHEMA = pa.schema(
     {
         "input_ids": pa.list_(pa.list_(pa.int32())),
         "trained": pa.list_(pa.list_(pa.bool_())),
         "about": pa.string(),  # JSON, so that no row takes on another's keys or types
+        "images": pa.list_(pa.list_(_IMAGE_SPAN)),
     }
 )
 _TOKENS = "tokens.arrow"
@@ -33,7 +35,8 @@ class TokenWriter:
         ids = [[sequence.ids for sequence in example] for example in examples]
         trained = [[sequence.trained for sequence in example] for example in examples]
         about = [json.dumps(example[0].about, default=str) for example in examples]
-        self._writer.write_batch(pa.record_batch([ids, trained, about], schema=_SCHEMA))
+        images = [[sequence.images for sequence in example] for example in examples]
+        self._writer.write_batch(pa.record_batch([ids, trained, about, images], schema=_SCHEMA))
 
     def finish(self, held_out: np.ndarray) -> None:
         self._writer.close()
@@ -43,7 +46,8 @@ class TokenWriter:
 def read_tokens(folder: Path) -> dict[Source, "Dataset"]:
     """Returns the training and held-out examples, memory-mapped.
 
-    Each has `input_ids` and `trained`, with one list for each of its sequences.
+    Each has `input_ids`, `trained` and `images`, with one list for each of its sequences. The files
+    of earlier releases lack `images`.
     """
     from datasets import Dataset
 

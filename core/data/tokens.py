@@ -7,7 +7,9 @@ from typing import Any, Protocol
 from transformers import PreTrainedTokenizerBase
 
 from core.data.chat import ChatFormat
-from core.data.example import BadRow, Example
+from core.data.example import BadRow, Example, ImageSpan, Message
+from core.data.images.encoding import ImageEncoder, too_many_image_tokens
+from core.data.images.marks import keys_in
 from core.data.segments import Segment, Segments, cut_into_segments
 from core.data.template import RowError, leading_bos
 from core.spec.vocabulary import Vocabulary
@@ -20,6 +22,7 @@ class Sequence:
     ids: list[int] = field(default_factory=list)
     trained: list[bool] = field(default_factory=list)
     about: dict[str, Any] = field(default_factory=dict)  # its `side`; in RL, what graders read
+    images: list[ImageSpan] = field(default_factory=list)
 
     def extend(self, ids: list[int], *, trained: bool) -> None:
         first_of_all = not self.ids
@@ -63,9 +66,14 @@ class Encoder:
     """Encodes examples for a next-token loss on their completions."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, vocabulary: Vocabulary, max_length: int
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        vocabulary: Vocabulary,
+        max_length: int,
+        images: ImageEncoder | None = None,
     ) -> None:
-        self._tokenizer = tokenizer
+        """`images` must have admitted the images of the examples that are encoded."""
+        self._tokenizer, self.images = tokenizer, images
         self.chat = ChatFormat(tokenizer, vocabulary)
         self._vocabulary = vocabulary
         self._bos = leading_bos(tokenizer)
@@ -84,7 +92,9 @@ class Encoder:
             elif isinstance(draft, str):
                 yield self.within_embedding(self._document(example.line, draft))
             else:
-                yield self.within_embedding(self._conversation(example.line, draft))
+                assert isinstance(example, Example)
+                row = self._conversation(example.line, draft)
+                yield self.within_embedding(self.with_images(row, example))
 
     def _draft(self, example: Example | BadRow) -> str | Segments | LeftOut | BadRow:
         if isinstance(example, BadRow):
@@ -106,9 +116,36 @@ class Encoder:
         if not trained:
             return LeftOut(example.line, "Every reply has weight 0.")
         try:
-            return cut_into_segments(self.chat, messages, example.tools, trained, self._fits)
+            segments = cut_into_segments(self.chat, messages, example.tools, trained, self._fits)
+            if example.images:
+                self._expand_images(segments, messages[: trained[-1]], example)
         except RowError as error:
             return BadRow(example.line, str(error))
+        return segments
+
+    def _expand_images(self, segments: Segments, prompt: list[Message], example: Example) -> None:
+        """Puts each image's tokens in place of its placeholder. `prompt` is the last turn's."""
+        assert self.images
+        keys = keys_in(prompt)
+        self.images.check_written(self.chat.text(prompt, example.tools, prompt=True), keys)
+        left = iter(keys)
+        for number, segment in enumerate(segments.kept):
+            left = left if segment.continues else iter(keys)
+            segments.kept[number] = replace(segment, lead=self.images.expanded(segment.lead, left))
+
+    def with_images(self, row: Encoded, example: Example) -> Encoded:
+        """Records where the example's images stand in the row's sequences.
+
+        None is ever cut through: a truncated sequence ends with a trained token, so an image that
+        `max_length` falls into is dropped together with the rest of its prompt.
+        """
+        if not example.images:
+            return row
+        assert self.images
+        keys = keys_in(example.messages + (example.replies[0] if example.replies else []))
+        for sequence in (sequence for each in row.examples for sequence in each):
+            sequence.images = self.images.spans(sequence.ids, keys)
+        return replace(row, why_empty=row.why_empty + too_many_image_tokens())
 
     def _fits(self, prompt: str) -> bool:
         is_short = len(prompt.encode()) < self._max_length // 2

@@ -3,11 +3,10 @@
 import json
 import re
 from collections.abc import Callable
-from itertools import islice
 from typing import Any
 
 from core.data.example import Row
-from core.data.shapes import REFERENCE_ROLES, SAMPLE_ROWS, names
+from core.data.shapes import REFERENCE_ROLES, names, sample_rows
 from core.data.shapes.faults import brief, listed
 from core.data.shapes.sample import ColumnSample
 from core.data.shapes.template import placeholders
@@ -28,7 +27,7 @@ def first_rows(data: DataSpec, task: PlanTask) -> list[Row]:
     source = data.train or data.eval
     assert source
     try:
-        rows = islice(OpenSource(source, data, task, lambda _: None).rows, SAMPLE_ROWS)
+        rows = sample_rows(OpenSource(source, data, task, lambda _: None).rows)
         return [row for row in rows if isinstance(row, Row)]
     except TuneryError as error:
         error.param = error.param or ("data.train" if data.train else "data.eval")
@@ -47,7 +46,7 @@ def with_inherited_data(spec: JobSpec, task: PlanTask, note: Callable[[str], Non
     job_id, earlier = found
     changes: dict[str, Any] = {
         name: getattr(earlier, name)
-        for name in ("prompt_template", "system_prompt")
+        for name in ("prompt_template", "system_prompt", "max_image_side")
         if name not in data.model_fields_set
     }
     given = mapping_of(data)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from core.data.images.encoding import ImageEncoder
 from core.export.formats import choose_exports
 from core.models import sources
 from core.models.config import check_same_weights, load_config, skeleton
@@ -15,6 +16,7 @@ from core.planning import placement, schedule
 from core.planning.adapter import check_adapter, check_dropout, settle_quantization
 from core.planning.data_settings import with_inherited_data
 from core.planning.evaluate_job import with_objective
+from core.planning.images import image_encoder
 from core.planning.inheritance import StartingWeights
 from core.planning.lineage import resolve_lineage
 from core.protocol.tasks import PendingParent, PlanTask
@@ -35,6 +37,7 @@ class Draft:
     model: PreTrainedModel  # a skeleton, which has shapes but no weights
     tokenizer: PreTrainedTokenizerBase
     note: Callable[[str], None]  # adds a warning to the plan
+    images: ImageEncoder
 
 
 def start_draft(task: PlanTask, note: Callable[[str], None]) -> Draft:
@@ -48,7 +51,8 @@ def start_draft(task: PlanTask, note: Callable[[str], None]) -> Draft:
     tokenizer = starting_tokenizer(lineage.start)
     spec = _resolve_settings(spec, lineage, model, tokenizer, device, note)
     check_adapter(spec, lineage.start, model, device)
-    return Draft(task, spec, device, lineage.start, model, tokenizer, note)
+    images = image_encoder(spec, task, lineage.start, model, tokenizer)
+    return Draft(task, spec, device, lineage.start, model, tokenizer, note, images)
 
 
 def _starting_skeleton(start: Start, task: PlanTask) -> PreTrainedModel:

@@ -90,7 +90,7 @@ def _plan_prompts(plan: Plan, rows: np.ndarray, draft: Draft) -> list[int]:
         longest = spec.training.max_length - spec.max_new_tokens
         if not asked.graders:  # The held-out examples are prompts already.
             return [min(plan.lengths.max, longest)] * len(rows)
-        return HeldOutPrompts(plan, draft.tokenizer, draft.task, rows).write(longest, draft.note)
+        return HeldOutPrompts(plan, draft, rows).write(longest, draft.note)
     if not _can_answer(plan, draft.model):
         return []
     if plan.diffusion:
@@ -127,7 +127,7 @@ def _read_prompts(plan: Plan, rows: np.ndarray, draft: Draft) -> HeldOutPrompts:
 
     def read(among: np.ndarray) -> HeldOutPrompts:
         drawn = among[draw_lots(among, asked.answers or MOST_GRADED, seed)]
-        return HeldOutPrompts(plan, draft.tokenizer, draft.task, drawn)
+        return HeldOutPrompts(plan, draft, drawn)
 
     if asked.graders:
         asked.answers = asked.answers or (_cheap_answers(plan) if plan.spec.trains else len(rows))

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from itertools import chain, islice
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
 
 from core.data.chat import ChatFormat
 from core.data.example import BadRow, Example
+from core.data.images.encoding import without_files
 from core.data.measured import PROMPTS, Origins, write_measured
 from core.data.prepare import TO_SKIP_BAD_ROWS
 from core.data.prompts import PromptEncoder
@@ -19,9 +19,9 @@ from core.data.usage import JUDGED_KINDS
 from core.errors import TuneryError
 from core.graders import Answer
 from core.graders.automatic import compare
+from core.planning.draft import Draft
 from core.planning.grading import GraderTrials
 from core.planning.references import KIND_SAMPLE, as_written, kind_of, up_to_last_call
-from core.protocol.tasks import PlanTask
 from core.spec.data_summary import Source
 from core.spec.plan import Plan
 
@@ -29,10 +29,13 @@ from core.spec.plan import Plan
 class HeldOutPrompts:
     """Reads the held-out rows again, because the first pass kept tokens and graders need text."""
 
-    def __init__(
-        self, plan: Plan, tokenizer: PreTrainedTokenizerBase, task: PlanTask, rows: np.ndarray
-    ) -> None:
-        data = plan.spec.data
+    def __init__(self, plan: Plan, draft: Draft, rows: np.ndarray) -> None:
+        data, tokenizer, task, self._images = (
+            plan.spec.data,
+            draft.tokenizer,
+            draft.task,
+            draft.images,
+        )
         assert data
         self._plan, self._data, self._tokenizer, self._task = plan, data, tokenizer, task
         self._source: Source = "train" if data.eval is None else "eval"
@@ -41,7 +44,14 @@ class HeldOutPrompts:
         objective = plan.spec.objective
         takes_pairs = objective is not None and objective.data_kind in JUDGED_KINDS
         read = islice(opened.rows, data.max_rows)
-        examples = to_examples(read, data, _said_before, takes_pairs=takes_pairs)
+        whole = to_examples(
+            read,
+            data,
+            _said_before,
+            takes_pairs=takes_pairs,
+            takes_images=self._images.takes_images,
+        )
+        examples = (without_files(each) if isinstance(each, Example) else each for each in whole)
         head = [] if plan.spec.evaluation.graders else list(islice(examples, KIND_SAMPLE))
         needed = islice(chain(head, examples), max(wanted, default=-1) + 1)
         self._examples = {
@@ -104,7 +114,9 @@ class HeldOutPrompts:
         with trials.grader_set:
             encoder = PromptEncoder(
                 self._tokenizer,
-                Encoder(self._tokenizer, self._plan.vocabulary, spec.training.max_length),
+                Encoder(
+                    self._tokenizer, self._plan.vocabulary, spec.training.max_length, self._images
+                ),
                 "evaluation.graders",
                 longest_prompt,
                 trials.check,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import wraps
 
 from core.data.template import ThinkingIsOff
+from core.folders import remove
 from core.protocol.tasks import PlanTask
 from core.spec.plan import Plan
 
@@ -22,7 +23,7 @@ def with_thinking_if_needed(make_plan: Callable[[PlanTask], Plan]) -> Callable[[
         except ThinkingIsOff as error:
             needed = error.arguments
         for path in task.output.iterdir() if task.output else []:
-            path.unlink()  # the tokens of the rows before that one
+            remove(path)  # the tokens and images of the rows before that one
         arguments = (task.spec.get("chat_template_args") or {}) | needed
         spec = task.spec | {"chat_template_args": arguments}
         plan = make_plan(task.model_copy(update={"spec": spec}))

@@ -98,6 +98,8 @@ class Columns(SpecSection):
     """A list of completions, best first."""
     label: str | None = None
     """Whether the completion is good (true) or bad (false)."""
+    images: str | None = None
+    """One image or a list of them: data URLs, paths inside a zip, or Parquet's image values."""
 
 
 class DataSpec(SpecSection):
@@ -122,12 +124,15 @@ class DataSpec(SpecSection):
     system_prompt: str | None = Field(None, max_length=100_000)
     """A system message for every row that has none of its own."""
     inherit: bool | None = None
-    """Take what is left out of `columns`, `prompt_template` and `system_prompt` from the job in
-    `model`, or from the job whose predictions are the data. If null, a `predict` job and a job on
-    predictions do so, and others do not."""
+    """Take what is left out of `columns`, `prompt_template`, `system_prompt` and `max_image_side`
+    from the job in `model`, or from the job whose predictions are the data. If null, a `predict`
+    job and a job on predictions do so, and others do not."""
     train_on: Literal["all_turns", "last_turn"] = "all_turns"
     """Which of the assistant's turns get a loss. With `last_turn`, earlier turns are only context,
     and the loss is on the completion column or on a conversation's last assistant message."""
+    max_image_side: int | None = Field(None, ge=32, le=16_384)
+    """Scale each image down until no side has more pixels than this, and keep the model's processor
+    from enlarging it again. That bounds its tiles and tokens. If null, the processor decides."""
     on_bad_row: Literal["fail", "skip"] = "fail"
     """Whether a malformed row fails the plan, or is counted and left out."""
     format: Literal["json", "csv", "text", "lines"] | None = None

@@ -1,6 +1,6 @@
 """The part of a plan that says what reading the data found."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from core.spec.base import Record
 
@@ -22,7 +22,8 @@ class RowCounts(Record):
     eval: int = 0
     """Examples held out."""
     duplicates: int = 0
-    """Training examples that repeat an earlier one token for token. They are trained on."""
+    """Training examples that repeat an earlier one in every token and image. They are trained
+    on."""
     eval_overlap: int = 0
     """Held-out examples whose prompt is also trained on."""
     labelled_bad: int = 0
@@ -95,13 +96,51 @@ class Truncation(Record):
     """Tokens cut off that would have been trained."""
 
 
+class ImageSummary(Record):
+    """The images in the rows that are used."""
+
+    rows: int = 0
+    """Rows that have an image."""
+    count: int = 0
+    """Images in those rows."""
+    distinct: int = 0
+    """Different image files that were read."""
+    tokens: int = 0
+    """The tokens that all the rows' images take, without those that mark their edges."""
+    most_tokens: int = 0
+    """The most tokens of one image."""
+    largest: tuple[int, int] = (0, 0)
+    """That image's width and height, as the model's processor gets it."""
+    most_in_example: int = 0
+    """The most images in one row."""
+    bytes: int = 0
+    """The size of the files that the job stores until it ends."""
+    processor_settings: dict[str, Any] = {}
+    """The arguments that `data.max_image_side` gives the model's processor."""
+
+
+class PreviewImage(Record):
+    """An image, as the model's processor gets it."""
+
+    thumbnail: str
+    """A small JPEG, as a data URL."""
+    width: int
+    """The image's width in pixels, after rotation and `data.max_image_side`."""
+    height: int
+    """Its height."""
+    tokens: int
+    """The tokens that it takes."""
+
+
 class Span(Record):
     """A run of tokens, decoded."""
 
     text: str
-    """The text, special tokens included."""
+    """The text, special tokens included. For an image's tokens, it is a short description."""
     trained: bool
     """Whether these tokens get a loss."""
+    image: PreviewImage | None = None
+    """The image that these tokens stand for, if any."""
 
 
 class PreviewRow(Record):
@@ -144,6 +183,8 @@ class DataSummary(Record):
     listed, and the rest are counted under the path `*`."""
     tokens: TokenCounts = TokenCounts()
     """Tokens in one pass over the training examples."""
+    images: ImageSummary | None = None
+    """The rows' images. Null if they have none."""
     lengths: Lengths = Lengths()
     """The lengths of rows in tokens, before truncation."""
     truncation: Truncation = Truncation()

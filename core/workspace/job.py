@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
+from core.data.images.store import IMAGES, ImageStore
 from core.engine.ranks import Ranks
 from core.errors import TuneryError
 from core.folders import publish, seal
@@ -18,6 +19,7 @@ from core.models.heads import PEFT_TASKS
 from core.models.integrity import check_adapter_files
 from core.models.loading import SPREAD, load_base
 from core.models.lora import adapter_head, outline_adapter
+from core.models.processor import load_processor
 from core.models.provenance import Provenance
 from core.models.writing.configs import write_generation_config
 from core.models.writing.diffusion import write_denoiser
@@ -44,6 +46,18 @@ class Job:
             _check_gpu()
         self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
             task.prepared / "tokenizer", trust_remote_code=self.plan.start.tokenizer.remote_code
+        )
+
+    @cached_property
+    def images(self) -> ImageStore | None:
+        """The images that the plan stored, or None if the rows have none."""
+        if self.plan.images is None or self.spec.data is None:
+            return None
+        start, max_side = self.plan.start, self.spec.data.max_image_side
+        config = load_config(start.base, start.config_overrides)
+        return ImageStore(
+            self.task.prepared / IMAGES,
+            lambda: load_processor(start.base, self.tokenizer, config, max_side),
         )
 
     @property

@@ -5,8 +5,10 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
+from core.data import limits
 from core.data.example import BadRow, Example, Message, Origin, PredictedRow, Row
-from core.data.shapes import prompts, replies
+from core.data.images.data_urls import data_url_characters, without_data_urls
+from core.data.shapes import images, prompts, replies
 from core.data.shapes.cells import Binder, Cells
 from core.data.shapes.detect import RowLayout, detect
 from core.data.shapes.faults import ParseError
@@ -24,6 +26,7 @@ from core.spec.data import DataSpec
 # The shape is detected once for a source. If it were detected row by row, a row whose completion is
 # missing would pass as a prompt.
 SAMPLE_ROWS = 100
+_SAMPLE_IMAGE_CHARACTERS = 32 * limits.MIB  # Fewer rows are sampled if their images are large.
 # The roles of the columns that hold a row's own completions, and not its prompt.
 REFERENCE_ROLES = ("completion", "reasoning", "chosen", "rejected", "ranked", "label")
 
@@ -35,6 +38,7 @@ def to_examples(
     *,
     takes_pairs: bool = True,
     needs_completions: bool = True,
+    takes_images: bool = True,
     suggest: Callable[[dict[str, str]], None] = lambda _: None,
 ) -> Iterator[Example | BadRow]:
     """Yields one example or bad row for each row, in order.
@@ -42,6 +46,7 @@ def to_examples(
     Without `takes_pairs`, a rejected completion beside a row's own does not make the row a pair.
     Without `needs_completions`, a row whose completion is missing is read as a prompt. `suggest`
     gets a column mapping if the rows are read as documents but look like prompts and completions.
+    Without `takes_images`, an image column is left unused if `data.columns` does not name it.
     """
     remaining = iter(rows)
     for first in remaining:
@@ -50,11 +55,11 @@ def to_examples(
         yield first if isinstance(first, BadRow) else BadRow(first.line, "The row is empty.")
     else:
         return
-    head = [first, *islice(remaining, SAMPLE_ROWS - 1)]
+    head = sample_rows(chain([first], remaining))
     sample = ColumnSample([row for row in head if isinstance(row, Row)])
     if isinstance(first, PredictedRow):
         data = _without_absent_references(data, sample)
-    layout = detect(sample, data, takes_pairs)
+    layout = detect(sample, data, takes_pairs, takes_images)
     for sentence in _readings(layout, sample, data):
         note(sentence)
     if mapping := suggest_columns(layout, sample, data):
@@ -76,6 +81,17 @@ def to_examples(
                 yield _example_or_prompt(row.line, cells, data, leftovers, note)
         except ParseError as error:
             yield BadRow(row.line, str(error))
+
+
+def sample_rows(rows: Iterator[Row | BadRow]) -> list[Row | BadRow]:
+    """Takes the first rows of a source, from which its shape is detected."""
+    head, characters = [], 0
+    for row in islice(rows, SAMPLE_ROWS):
+        head.append(row)
+        characters += data_url_characters(row.fields) if isinstance(row, Row) else 0
+        if characters > _SAMPLE_IMAGE_CHARACTERS:
+            break
+    return head
 
 
 def _without_absent_references(data: DataSpec, sample: ColumnSample) -> DataSpec:
@@ -100,7 +116,8 @@ def _example_or_prompt(
         fault, layout = error, cells.layout
     columns = {role: name for role, name in layout.columns.items() if role not in REFERENCE_ROLES}
     keys = {role: key for role, key in cells.keys.items() if role not in REFERENCE_ROLES}
-    if columns == layout.columns or not (layout.template or {"prompt", "messages"} & set(columns)):
+    has_prompt = layout.template or {"prompt", "messages", "images"} & set(columns)
+    if columns == layout.columns or not has_prompt:
         raise fault
     layout = replace(
         layout, shape="messages" if "messages" in columns else "prompt", columns=columns
@@ -145,6 +162,9 @@ def _example(line: int, cells: Cells, data: DataSpec, leftovers: Leftovers) -> E
         drop_padded_arguments(turns, tools)
     if data.train_on == "last_turn" and not sides:
         _keep_earlier_replies_as_context(messages, origins)
+    column = _image_column(cells)
+    unused = list(leftovers.of_row(cells, turns))
+    files = images.attach(turns, cells.ledger, column, cells.read_file)
     return Example(
         line,
         shape,
@@ -152,11 +172,22 @@ def _example(line: int, cells: Cells, data: DataSpec, leftovers: Leftovers) -> E
         tools=tools,
         replies=sides,
         label=replies.label(cells) if shape == "labelled" else None,
-        columns=cells.fields,
+        images=files,
+        columns=without_data_urls(cells.fields) if files else cells.fields,
         origins=origins,
         tool_paths=cells.ledger.tool_paths,
-        unused=list(leftovers.of_row(cells, turns)),
+        unused=unused,
     )
+
+
+def _image_column(cells: Cells) -> str | None:
+    """Returns the placeholders of the image column, or None if the rows have no such column."""
+    if "images" not in cells.keys and "images" not in cells.layout.columns:
+        return None
+    try:
+        return images.placeholders(cells.get("images"), cells.place("images"))
+    except ParseError as error:
+        raise ParseError(f"{cells.title('images')}: {error}") from None
 
 
 def _messages_and_replies(

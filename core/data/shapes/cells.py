@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from core.data.example import Row
-from core.data.shapes import names
+from core.data.example import ReadFile, Row, RowWithFiles
+from core.data.shapes import images, names
 from core.data.shapes.detect import RowLayout
 from core.data.shapes.faults import ParseError, listed
 from core.data.shapes.json_values import decoded
@@ -19,6 +19,7 @@ class Cells:
     fields: dict[str, Any]
     keys: dict[str, str]  # the row's column for each role
     free: list[str]  # the columns that have no role
+    read_file: ReadFile | None = None
     ledger: Ledger = field(default_factory=Ledger)
 
     def get(self, role: str) -> Any:
@@ -57,13 +58,21 @@ class Binder:
 
     def bind(self, row: Row) -> Cells:
         keys, free = self._match(tuple(row.fields))
-        media = [] if self._is_mapped else [key for key in free if names.fold(key) in names.MEDIA]
-        if held := [key for key in media if row.fields[key] not in (None, "", [])]:
-            raise ParseError(
-                f"The row has {listed(held)}, and only text can be trained. To train without it, "
-                "name the text columns in data.columns."
-            )
-        return Cells(self._layout, row.fields, keys, free)
+        for key in () if self._is_mapped else free:
+            is_image = names.fold(key) in names.SYNONYMS["images"]
+            medium = "an image" if is_image else images.unsupported_medium(key)
+            if not medium or is_blank(row.fields[key]):
+                continue
+            if not is_image or "images" not in keys:
+                reason = "A document can have none" if is_image else "That is not supported"
+                raise ParseError(
+                    f"The row has {medium} in {listed([key])}. {reason}. To train without it, "
+                    "name the other columns in data.columns."
+                )
+            if is_blank(row.fields[keys["images"]]):  # Some rows fill `image`, and others `images`.
+                keys, free = keys | {"images": key}, [other for other in free if other != key]
+        read_file = row.read_file if isinstance(row, RowWithFiles) else None
+        return Cells(self._layout, row.fields, keys, free, read_file)
 
     def _match_keys(self, given: tuple[str, ...]) -> tuple[dict[str, str], list[str]]:
         layout, free, keys = self._layout, list(given), {}

@@ -6,6 +6,7 @@ from typing import Any
 
 from core.data.shapes import names
 from core.data.shapes.faults import brief, listed
+from core.data.shapes.image_columns import CAPTIONS, image_column
 from core.data.shapes.json_values import decoded
 from core.data.shapes.sample import ColumnSample
 from core.data.shapes.template import PromptTemplate
@@ -35,19 +36,22 @@ class RowLayout:
     has_plain_prompt: bool  # the prompt column holds text, and not messages
 
 
-def detect(sample: ColumnSample, data: DataSpec, takes_pairs: bool) -> RowLayout:
+def detect(
+    sample: ColumnSample, data: DataSpec, takes_pairs: bool, takes_images: bool = True
+) -> RowLayout:
     """Works out from the first rows which column has which role, and the rows' shape."""
-    roles = _Roles(sample, data)
+    roles = _Roles(sample, data, takes_images)
     if "text" not in roles.columns:
         _find_replies(roles)
         _find_responses_request(roles)
         _find_request(roles)
         if takes_pairs or roles.has("rejected"):
             _find_implied_pair(roles)
+        _find_caption(roles)
     if not roles.columns and not roles.template:
         roles.claim("text")
     _check_complete(roles, data)
-    optional = _optional_roles(roles)
+    optional = _optional_roles(roles, data)
     for role, synonyms in optional.items():
         roles.claim(role, synonyms)
     return RowLayout(
@@ -58,16 +62,23 @@ def detect(sample: ColumnSample, data: DataSpec, takes_pairs: bool) -> RowLayout
 class _Roles:
     """The roles assigned to columns so far, starting from `data.columns`."""
 
-    def __init__(self, sample: ColumnSample, data: DataSpec) -> None:
+    def __init__(self, sample: ColumnSample, data: DataSpec, takes_images: bool) -> None:
         mapping = data.columns.model_dump(exclude_none=True) if data.columns else {}
         self.sample = sample
         self.mapped = frozenset(mapping)  # an empty name switches a role off
         self.columns = {r: _mapped_column(r, name, sample) for r, name in mapping.items() if name}
         _check_compatible(self.columns, data)
+        # A mapping that leaves the images out gives text-only jobs the text, with a warning.
+        if (takes_images or not data.columns) and "images" not in mapping and not self.has("text"):
+            taken = list(self.columns.values())
+            if column := image_column(sample, taken, by_name=data.columns is None):
+                self.columns["images"] = column
         self.template = None
         if data.prompt_template is not None:
             prompt = self.columns.pop("prompt", None)
-            self.template = PromptTemplate(data.prompt_template, sample.columns, prompt)
+            self.template = PromptTemplate(
+                data.prompt_template, sample.columns, prompt, self.has("images")
+            )
 
     def has(self, *roles: str) -> bool:
         return any(role in self.columns for role in roles)
@@ -198,6 +209,21 @@ def _find_request(roles: _Roles) -> None:
         roles.claim_if("label", lambda value: as_label(value) is not None)
 
 
+def _find_caption(roles: _Roles) -> None:
+    """Takes a column such as `caption` as the completion, in a table of images without prompts."""
+    if roles.has("images") and not roles.has("messages", "prompt", *_REPLY_ROLES):
+        candidates = roles.candidates("completion", CAPTIONS)
+        if len(candidates) == 1:
+            roles.claim("completion", CAPTIONS)
+
+
+def _is_only_images(roles: _Roles) -> bool:
+    """Whether each prompt is the row's images alone. Any other text column might be its request."""
+    free = [c for c in roles.sample.columns if c not in roles.columns.values()]
+    is_clear = roles.has(*_REPLY_ROLES) or all(map(names.is_bookkeeping, free))
+    return roles.has("images") and is_clear
+
+
 def _is_structured(value: Any) -> bool:
     if isinstance(value, str):
         return is_transcript(value) or value.lstrip().startswith(("[{", "[\n", "[ ", '["'))
@@ -222,6 +248,7 @@ def _holds_its_prompt(value: Any) -> bool:
 
 def _check_complete(roles: _Roles, data: DataSpec) -> None:
     has_request = roles.template is not None or roles.has("messages", "prompt", "text")
+    has_request = has_request or _is_only_images(roles)
     if roles.has("chosen") and not has_request:
         has_request = roles.sample.mostly(roles.columns["chosen"], _holds_its_prompt)
     lacks_reply = roles.has("label") and not roles.has("completion", "messages")
@@ -281,17 +308,20 @@ def _missing_roles(roles: _Roles, free: list[str]) -> list[str]:
     free.sort(key=lambda column: column not in chats)
     if not roles.columns and (chats or len(free) == 1):
         return ["messages" if chats else "text"]
-    request = [] if roles.template or roles.has("messages", "prompt") else ["prompt"]
+    is_caption = roles.has("images") and len(free) == 1
+    request = [] if roles.template or roles.has("messages", "prompt") or is_caption else ["prompt"]
     replies = ["chosen", "rejected"] if roles.has("chosen", "rejected") else ["completion"]
     return request + [role for role in replies if not roles.has(role, "ranked")]
 
 
-def _optional_roles(roles: _Roles) -> dict[str, tuple[str, ...]]:
+def _optional_roles(roles: _Roles, data: DataSpec) -> dict[str, tuple[str, ...]]:
     if roles.has("text"):
         return {}
     wanted = ["system", "tools", "history"]
     if _is_plain(roles):
         wanted.append("input")
+    if data.columns is None:
+        wanted.append("images")
     return {role: names.SYNONYMS[role] for role in wanted if role not in roles.mapped}
 
 

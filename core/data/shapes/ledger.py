@@ -30,6 +30,7 @@ class Ledger:
     def __init__(self) -> None:
         self.opened: list[Fields] = []
         self.tool_paths: list[Path] = []
+        self.images: dict[str, int] = {}  # a number for each image's data URL or path
         self._messages: dict[int, tuple[Message, Origin]] = {}  # by identity: turns may be equal
 
     def record(self, message: Message, origin: Origin) -> None:

@@ -52,6 +52,9 @@ class Leftovers:
 
     def _explain_column(self, column: str, is_text: bool, lacks_system: bool) -> Unused:
         layout, name = self._layout, brief(column)
+        if layout.shape != "text" and names.fold(column) in names.SYNONYMS["images"]:
+            fix = "To show its images to the model, set " + self._with(images=column) + "."
+            return Unused((column,), _NO_ROLE, fix)
         if layout.shape == "text":
             return self._beside_a_document(column)
         if flags.is_known_flag(column) and not is_text:

@@ -48,6 +48,7 @@ SYNONYMS = {
     ),
     "ranked": folded("ranked ranked_responses ranked_replies ranked_completions ranked_outputs"),
     "label": folded("label kto_tag"),
+    "images": folded("images image"),
 }
 
 # These are the prompt only when the row also has a completion column.
@@ -75,8 +76,6 @@ ABOUT_A_DOCUMENT = frozenset(
 
 # A column with one of these words in its name probably holds the completion's reasoning.
 REASONING_WORDS = frozenset(folded("reasoning thinking thought thoughts cot rationale"))
-
-MEDIA = frozenset(folded("image images audio audios video videos"))
 
 KNOWN = frozenset(name for names in SYNONYMS.values() for name in names if len(name) > 1)
 

@@ -1,4 +1,4 @@
-"""The content of a turn: its text, reasoning, tool calls and tool results, in each vendor's form.
+"""The content of a turn: text, images, reasoning, tool calls and results, in each vendor's form.
 
 A part names its kind in `type`, or, in Gemini's and Bedrock's formats, by the key that it has.
 """
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from core.data.example import CALL_ID, Message, Path, ToolCall
-from core.data.shapes import flags
+from core.data.shapes import flags, images
 from core.data.shapes.faults import ParseError, brief
 from core.data.shapes.ledger import CellPath, Fields
 from core.data.shapes.names import fold, folded
@@ -24,7 +24,7 @@ _TEXT = folded("text input_text output_text refusal")
 _REASONING = folded("thinking reasoning reasoning_content reasoning_text summary_text")
 _CALL = folded("tool_use tool_call function_call")
 _RESULT = folded("tool_result tool_response function_response function_call_output")
-_MEDIA = folded("image image_url input_image audio input_audio")
+_MEDIA = (*images.IMAGE_PARTS, *folded("audio input_audio"))
 
 
 @dataclass
@@ -60,8 +60,12 @@ class Content:
         part.take("type")
         if part.peek("thought") is not None and part.take("thought") is True:
             kind = "reasoning"
+        if medium := images.unsupported_medium(kind):
+            raise images.refusal_of(medium, f"A part of type {brief(kind)}")
         if fold(kind) not in _READERS:
-            raise ParseError(f"It has a part of type {brief(kind)}, and only text can be trained.")
+            raise ParseError(
+                f"It has a part of type {brief(kind)}, and only text and images are supported."
+            )
         _READERS[fold(kind)](self, part, kind)
 
     def add_reasoning(self, value: Any, place: CellPath) -> None:
@@ -126,6 +130,10 @@ def _read_text(content: Content, part: Fields, _kind: str) -> None:
     content.text += as_text(part.take(*CONTENT_KEYS), "A text part")
 
 
+def _read_image(content: Content, part: Fields, _kind: str) -> None:
+    content.text += images.placeholder(part)
+
+
 def _read_data(content: Content, part: Fields, kind: str) -> None:
     content.text += written(part.take(kind, "value"))
 
@@ -172,4 +180,5 @@ _READERS: dict[str, Callable[[Content, Fields, str], None]] = {
     **dict.fromkeys(_TEXT, _read_text),
     **dict.fromkeys(_REASONING, _read_reasoning),
     "json": _read_data,
+    **dict.fromkeys(images.IMAGE_PARTS, _read_image),
 }

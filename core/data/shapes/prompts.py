@@ -3,6 +3,8 @@
 from typing import Any
 
 from core.data.example import Message
+from core.data.images import marks
+from core.data.shapes import images
 from core.data.shapes.cells import Cells
 from core.data.shapes.faults import ParseError, brief
 from core.data.shapes.json_values import decoded
@@ -11,6 +13,7 @@ from core.data.shapes.tools import parse_tools
 from core.data.shapes.turns import (
     Role,
     content_text,
+    is_conversation,
     is_transcript,
     is_turn,
     parse_transcript,
@@ -24,11 +27,12 @@ def request(cells: Cells) -> tuple[list[Message], list[dict[str, Any]]]:
     layout = cells.layout
     tools = parse_tools(cells.get("tools"), cells.place("tools"))
     if layout.template:
-        text = layout.template.render(cells.fields)
+        text = layout.template.render(_with_markers(cells))
         return [cells.place("prompt").made({"role": "user", "content": text})], tools
     role = "messages" if "messages" in layout.columns else "prompt"
     if role not in layout.columns:
-        return [], tools
+        is_whole = is_conversation(cells.get("chosen")) and cells.get("chosen")[1:]
+        return _about_images(cells) if "images" in layout.columns and not is_whole else [], tools
     addition = cells.get("input")
     if addition is not None and cells.get(role) is None:
         return [_text_turn("user", addition, cells.title("input"), cells.place("input"))], tools
@@ -41,6 +45,22 @@ def request(cells: Cells) -> tuple[list[Message], list[dict[str, Any]]]:
     if addition is not None and messages:
         messages[-1]["content"] += "\n\n" + as_text(addition, cells.title("input"))
     return messages, tools
+
+
+def _with_markers(cells: Cells) -> dict[str, Any]:
+    """Returns the row's fields for a prompt template, in which `{image}` places the images."""
+    if "images" not in cells.keys:
+        return cells.fields
+    count = images.placeholders(cells.get("images"), CellPath()).count(marks.OPEN)
+    if not count and cells.layout.template and not cells.layout.template.columns:
+        cells.require("images")
+    return cells.fields | {cells.keys["images"]: marks.MARKER * count}
+
+
+def _about_images(cells: Cells) -> list[Message]:
+    """Returns the prompt of a row that has images and no request: the images alone."""
+    cells.require("images")
+    return [cells.place("images").made({"role": "user", "content": ""})]
 
 
 def is_open_transcript(prompt: Any) -> bool:

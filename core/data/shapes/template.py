@@ -20,7 +20,10 @@ def placeholders(template: str) -> list[str]:
 class PromptTemplate:
     """A template whose placeholders have been checked against a file's columns."""
 
-    def __init__(self, template: str, found: list[str], prompt_column: str | None) -> None:
+    def __init__(
+        self, template: str, found: list[str], prompt_column: str | None, has_images: bool = False
+    ) -> None:
+        """With `has_images`, the template may be one fixed request about each row's images."""
         self._template = template
         if any(token[0] in ("{", "}", "{}") for token in _TOKEN.finditer(template)):
             raise _refusal(f"The template has a brace that encloses no column. {_BRACE_FIX}")
@@ -28,7 +31,7 @@ class PromptTemplate:
             name: _column(name, found, prompt_column) for name in placeholders(template)
         }
         self.columns = list(self._columns.values())
-        if not self.columns:
+        if not self.columns and not has_images:
             raise _refusal(
                 "The template names no column, so every prompt would be the same. Put one in "
                 f"single braces, such as {{{found[0]}}}. Columns found: {listed(found)}."
@@ -48,7 +51,7 @@ class PromptTemplate:
                     f"The row has no {brief(column)}, which the prompt template needs."
                 )
             values[name] = written(fields[key])
-        if all(is_blank(value) for value in values.values()):
+        if values and all(is_blank(value) for value in values.values()):
             raise ParseError(f"The prompt template's columns ({listed(self.columns)}) are empty.")
         return _TOKEN.sub(lambda t: values[t[1]] if t[1] else t[0][0], self._template)
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from core.data.example import Message
-from core.data.shapes import flags
+from core.data.shapes import flags, images
 from core.data.shapes.faults import ParseError, brief
 from core.data.shapes.json_values import decoded
 from core.data.shapes.ledger import CellPath, Fields
-from core.data.shapes.names import MEDIA, fold, folded
+from core.data.shapes.names import SYNONYMS, fold, folded
 from core.data.shapes.parts import (
     CONTENT_KEYS,
     REASONING_KEYS,
@@ -119,7 +119,12 @@ def content_text(value: Any, place: CellPath) -> str:
         value, place = turn.enter(*CONTENT_KEYS)
     content = Content()
     content.add(value, place)
-    if content.calls or content.results or content.reasoning:
+    if (
+        content.calls
+        or content.results
+        or content.reasoning
+        or images.has_placeholder(content.text)
+    ):
         raise ParseError("It can hold only text.")
     return content.text
 
@@ -178,8 +183,9 @@ def _turns_of(given: Any, place: CellPath, number: int) -> Iterator[_Turn]:
     if not isinstance(given, dict):
         example = '{"role": "user", "content": "…"}'
         raise ParseError(f"It must be like {example}, but is {brief(given)}.")
-    if media := next((k for k in given if fold(k) in MEDIA and not is_blank(given[k])), None):
-        raise ParseError(f"It holds {media}, and only text can be trained. Remove it.")
+    for key in given.keys() - ("role", "content"):
+        if (medium := images.unsupported_medium(key)) and not is_blank(given[key]):
+            raise images.refusal_of(medium, "It")
     fields = place.open(given)
     if not is_blank(speaker := fields.take(*_ROLE_KEYS)):
         yield _spoken_turn(fields, speaker, number)
@@ -228,6 +234,7 @@ def _read_other_keys(fields: Fields, turn: _Turn) -> None:
     content.add_reasoning(*fields.enter(*REASONING_KEYS))
     if (len(content.calls), len(content.reasoning)) != in_parts:
         content.flags.add(None)  # the flags of the parts do not cover these
+    content.text = images.placeholders(*fields.enter(*SYNONYMS["images"])) + content.text  # Ollama
     content.paths |= take_labels(fields, message, ("tool_call_id",))
     if message["role"] == "tool" and len(content.results) == 1:  # the turn only wraps its result
         take_labels(fields, content.results[0], ("tool_call_id",))

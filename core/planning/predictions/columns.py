@@ -6,6 +6,7 @@ from core.data.example import Row
 from core.data.shapes import REFERENCE_ROLES, names
 from core.data.shapes.detect import RowLayout
 from core.data.shapes.faults import brief
+from core.data.shapes.image_columns import image_column
 from core.data.shapes.sample import ColumnSample
 from core.data.shapes.suggest import suggest_columns
 from core.errors import TuneryError
@@ -23,6 +24,8 @@ def with_prompt_column(data: DataSpec, task: PlanTask, note: Callable[[str], Non
     _refuse_one_document(data, rows, task)
     sample = ColumnSample(rows)
     is_detected = any(sample.named(names.SYNONYMS[role], []) for role in _DETECTED_ROLES)
+    if "text" not in mapping and image_column(sample, [], by_name=False):
+        return data  # Beside an image, `text` is its caption, as it is in training.
     if data.prompt_template or any(map(mapping.get, _DETECTED_ROLES)):
         return data
     if text := mapping.pop("text", None):

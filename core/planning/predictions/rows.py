@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from core.data.example import BadRow, Example, Row, SkippedRow
+from core.data.images.encoding import too_many_image_tokens
 from core.data.planned_rows import PLANNED_ROWS, PlannedRow
 from core.data.prepare import TO_SKIP_BAD_ROWS, in_batches
 from core.data.prompts import PromptEncoder, WithoutPrefills, reference_message
@@ -40,11 +41,11 @@ class RowPass:
         self._draft, self._data, self._trials = draft, draft.spec.data, trials
         max_length = draft.spec.training.max_length
         self._most_tokens = max_length - room
-        encoder = Encoder(draft.tokenizer, vocabulary, max_length)
+        encoder = Encoder(draft.tokenizer, vocabulary, max_length, draft.images)
         self._encoder = WithoutPrefills(
             PromptEncoder(draft.tokenizer, encoder, "predict", self._most_tokens, lambda _: None)
         )
-        self._tally = Tally(draft.tokenizer)
+        self._tally = Tally(draft.tokenizer, draft.images)
         self._lengths: Counter[int] = Counter()
         self._columns: set[str] = set()
         self._unseen: dict[str, None] = {}  # the columns that reach no prompt, in their order
@@ -93,7 +94,11 @@ class RowPass:
     def _planned(self, rows: Iterator[Row | BadRow]) -> Iterator[PlannedRow]:
         rows, originals = tee(rows)  # A row that cannot be answered keeps its columns too.
         note, summary = self._draft.note, self._tally.summary
-        for batch in in_batches(to_examples(rows, self._data, note, needs_completions=False)):
+        images = self._draft.images
+        examples = to_examples(
+            rows, self._data, note, needs_completions=False, takes_images=images.takes_images
+        )
+        for batch in map(images.admit, in_batches(examples)):
             summary.shapes = sorted({*summary.shapes, *(e.shape for e in _usable(batch))})
             self._count_references(batch)
             for example, encoded in zip(batch, self._encoder.encode(batch), strict=True):
@@ -101,27 +106,33 @@ class RowPass:
                 columns = original.fields if isinstance(original, Row) else {}
                 self._note_columns(columns)
                 if isinstance(example, Example) and isinstance(encoded, Encoded):
-                    yield self._with_prompt(example, encoded)
+                    yield self._with_prompt(example, encoded, columns)
                 else:
                     assert not isinstance(encoded, Encoded)
                     yield self._refused(encoded, columns)
 
-    def _with_prompt(self, example: Example, encoded: Encoded) -> PlannedRow:
+    def _with_prompt(
+        self, example: Example, encoded: Encoded, columns: dict[str, Any]
+    ) -> PlannedRow:
         if not encoded.examples:
             reason = (
                 f"Its prompt is longer than {self._most_tokens} tokens, which leaves no room for a "
                 "completion within training.max_length or the model's context. Shorten it."
             )
-            return self._refused(LeftOut(example.line, reason), example.columns)
+            if example.images:
+                reason += too_many_image_tokens()
+            return self._refused(LeftOut(example.line, reason), columns)
         [[prompt]] = encoded.examples
         self._answered += 1
         self._lengths[len(prompt.ids)] += 1
         self._unseen |= {piece.path[0]: None for piece in example.unused if len(piece.path) == 1}
         if self._answered <= PREVIEW_ROWS:
             self._tally.use(encoded)
+        else:
+            self._tally.count_images(encoded)
         about = {name: value for name, value in prompt.about.items() if name != "columns"}
         is_graded = self._can_grade(prompt.about)
-        return PlannedRow(example.columns, None, prompt.ids, about, is_graded)
+        return PlannedRow(columns, None, prompt.ids, about, is_graded, prompt.images)
 
     def _refused(self, row: BadRow | LeftOut, columns: dict[str, Any]) -> PlannedRow:
         if self._data.on_bad_row == "fail" and not isinstance(row, LeftOut | SkippedRow):

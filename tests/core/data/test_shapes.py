@@ -129,8 +129,8 @@ def test_each_form_of_tool_use_becomes_openai_form(call, tools, result):
 @pytest.mark.parametrize(
     ("row", "reason"),
     [
-        ({"messages": [user([{"type": "image_url", "image_url": {}}]), CHAT[1]]}, "only text"),
-        ({"messages": CHAT, "images": ["a.png"]}, "only text"),
+        ({"messages": [user([{"type": "image_url", "image_url": {}}]), CHAT[1]]}, "gives 0"),
+        ({"messages": CHAT, "images": ["a.png"]}, "no files came"),
         ({"messages": [CHAT[0], assistant(None)]}, "message 2: The assistant's content is empty"),
         ({"messages": [{"role": "narrator", "content": "x"}]}, "'narrator' is unknown"),
         ({"messages": [CHAT[0], assistant("x", weight=0.5)]}, "weight must be 0 or 1"),

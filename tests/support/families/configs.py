@@ -172,7 +172,7 @@ GEMMA3_PROCESSOR = {
 GEMMA4_PROCESSOR = {
     "processor_config.json": {
         "processor_class": "Gemma4Processor",
-        "image_processor": {"image_processor_type": "Gemma4ImageProcessor"},
+        "image_processor": {"image_processor_type": "Gemma4ImageProcessor", "max_soft_tokens": 70},
         "feature_extractor": {"feature_extractor_type": "Gemma4AudioFeatureExtractor"},
         "video_processor": {"video_processor_type": "Gemma4VideoProcessor"},
     }
@@ -180,6 +180,12 @@ GEMMA4_PROCESSOR = {
 PIXTRAL_PROCESSOR = {
     "processor_config.json": {
         "processor_class": "PixtralProcessor",
-        "image_processor": {"image_processor_type": "PixtralImageProcessorFast"},
+        "image_processor": {
+            "image_processor_type": "PixtralImageProcessorFast",
+            "patch_size": 14,
+            "size": {"longest_edge": 56},
+        },
+        "patch_size": 14,
+        "spatial_merge_size": 2,
     }
 }

@@ -1,7 +1,7 @@
 """Small byte-level tokenizers with the special tokens and chat templates of real families."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import trl
@@ -26,6 +26,7 @@ class Tokens:
     adds_bos: bool = False
     pad: str | None = None
     tokenizer_class: str = "PreTrainedTokenizerFast"
+    named: dict = field(default_factory=dict)  # further roles, which the family's processor reads
 
     def write(self, folder, template):
         """Writes the tokenizer's files, and returns the id of each token."""
@@ -46,6 +47,7 @@ class Tokens:
         backend.save(str(folder / "tokenizer.json"))
         roles = {"bos_token": self.bos, "eos_token": self.eos, "pad_token": self.pad}
         config = {"tokenizer_class": self.tokenizer_class, "unk_token": None} | roles
+        config |= {"extra_special_tokens": self.named} if self.named else {}
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=1))
         (folder / "chat_template.jinja").write_bytes((TEMPLATES / f"{template}.jinja").read_bytes())
         return ids
@@ -76,6 +78,11 @@ GEMMA3 = Tokens(
     bos="<bos>",
     adds_bos=True,
     pad="<pad>",
+    named={
+        "boi_token": "<start_of_image>",
+        "eoi_token": "<end_of_image>",
+        "image_token": "<image_soft_token>",
+    },
 )
 GEMMA4 = Tokens(
     "<pad> <eos> <bos> <unk> <mask> <|turn> <turn|> <|channel> <channel|> <|think|> <|tool> "
@@ -85,6 +92,14 @@ GEMMA4 = Tokens(
     eos="<eos>",
     bos="<bos>",
     pad="<pad>",
+    named={
+        "boi_token": "<|image>",
+        "eoi_token": "<image|>",
+        "image_token": "<|image|>",
+        "boa_token": "<|audio>",
+        "eoa_token": "<audio|>",
+        "audio_token": "<|audio|>",
+    },
 )
 MISTRAL = Tokens(
     "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] "

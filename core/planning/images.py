@@ -1,0 +1,56 @@
+"""Decides whether a job can take images, and sets up the reading of them."""
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from core.data.images.encoding import ImageEncoder
+from core.data.images.store import IMAGES, ImageStore
+from core.errors import TuneryError
+from core.models.processor import load_processor
+from core.models.vision import why_no_images
+from core.protocol.tasks import PlanTask
+from core.spec.job import JobSpec
+from core.spec.plan import Start
+
+_WITHOUT_IMAGES = 'To leave an image column out, set "images": "" in data.columns.'
+
+
+def image_encoder(
+    spec: JobSpec,
+    task: PlanTask,
+    start: Start,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+) -> ImageEncoder:
+    """Returns what takes in the job's images, or refuses the first one if the job can take none."""
+    max_side = spec.data.max_image_side if spec.data else None
+    store = ImageStore(
+        task.output / IMAGES if task.output else None,
+        lambda: load_processor(start.base, tokenizer, model.config, max_side),
+    )
+    return ImageEncoder(
+        store,
+        tokenizer,
+        max_side,
+        slot_id=getattr(model.config, "image_token_id", None),
+        refusal=_refusal(spec, start, model),
+        keeps_all=task.output is not None,
+    )
+
+
+def _refusal(spec: JobSpec, start: Start, model: PreTrainedModel) -> TuneryError | None:
+    if start.head != "tokens":
+        name = (spec.objective or spec.algorithm).name
+        return TuneryError(
+            f"Only a model that writes text token by token can take images, and `{name}` works on "
+            f"another kind. Choose another algorithm. {_WITHOUT_IMAGES}",
+            code="unsupported_setting",
+            param="algorithm",
+        )
+    if reason := why_no_images(model):
+        return TuneryError(
+            f"'{start.base.name}' cannot read images: {reason}. Choose a model that does, such as "
+            f"Qwen3.5, Gemma 4 or Ministral 3. {_WITHOUT_IMAGES}",
+            code="text_only_model",
+            param="model",
+        )
+    return None
