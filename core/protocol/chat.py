@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
+from core.protocol.hub import HubUser
 from core.protocol.tasks import Access, Failed, Parent
 from core.spec.base import Record
 from core.spec.chat import ChatRequest, ScoreRequest
@@ -46,6 +47,7 @@ class Prepare(BaseModel):
 
     kind: Literal["prepare"] = "prepare"
     question: Path
+    hub_user: HubUser | None = None  # the caller, as one process serves every user
 
 
 class Proceed(BaseModel):

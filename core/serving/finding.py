@@ -11,7 +11,7 @@ from core.data.vocabulary import TokenSettings, fit_vocabulary
 from core.engine.sampler import check_can_sample
 from core.errors import TuneryError, unsupported
 from core.folders import MANIFEST, inside_roots, read_manifest, sha256_of
-from core.models import sources
+from core.models import hub_access, sources
 from core.models.config import (
     context_length,
     load_config,
@@ -72,6 +72,9 @@ class Finder:
         self._known[key] = model, _stamp(_folders(model.start.base, model.start.adapter))
         if len(self._known) > REMEMBERED:
             self._known.popitem(last=False)
+        hub_access.check_start(model.start)  # it may have been found for another user
+        if trained and trained.parent.plan:
+            hub_access.check_start(trained.parent.plan.start)
         return model
 
     def _read(self, name: str, trained: Trained | None, head: Head) -> Model:

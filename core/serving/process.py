@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from core.errors import TuneryError, explain
+from core.models.hub_records import act_for
 from core.protocol.chat import HOST, ORDER, Prepare, Proceed, Question, Reply, ServingTask
 from core.protocol.tasks import Failed
 from core.serving.answering import Answerer
@@ -30,6 +31,8 @@ def serve(task: ServingTask, worker: socket.socket) -> None:
     for order in map(ORDER.validate_json, worker.makefile("rb", buffering=0)):
         try:
             if isinstance(order, Prepare):
+                if order.hub_user:
+                    act_for(order.hub_user)
                 send(answerer.prepare(_read(order.question)))
             elif isinstance(order, Proceed):
                 if order.device != HOST:

@@ -168,7 +168,10 @@ class Chat:
         """Prepares a request, or returns None if it was refused. The loaded model stays loaded."""
         self._process = self._process or ChatProcess(self._context, self._task, device)
         question = self._storage.chat(chat.id) / chats.QUESTION
-        [reply] = self._carry_out(chat, Prepare(question=question))
+        with self._database.read() as tx:
+            hub_user = self._context.service.hub_user(tx, chat.owner_id)
+        self._process.hide(hub_user.token)
+        [reply] = self._carry_out(chat, Prepare(question=question, hub_user=hub_user))
         if isinstance(reply, Prepared):
             return reply
         if isinstance(reply, Failed) and reply.code == "does_not_fit":

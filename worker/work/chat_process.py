@@ -25,6 +25,10 @@ class ChatProcess:
         self._watch_anew()
         self._child.send_line(order.model_dump_json().encode())
 
+    def hide(self, token: str | None) -> None:
+        """Removes the next caller's hub token from what the process writes."""
+        self._child.hide(token)
+
     def receive(self, seconds: float) -> list[Reply]:
         """Returns the messages that have arrived. Raises once the process has ended."""
         replies = [REPLY.validate_json(line) for line in self._child.receive_lines(seconds)]
