@@ -1,10 +1,7 @@
 """The `tunery` command. Nothing here may import httpx, rich or YAML before a command runs."""
 
-import io
-import os
 import sys
 from itertools import chain
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -24,10 +21,12 @@ from tunery.commands import (
     plans,
     predicting,
     service,
+    streams,
     submitting,
     team,
 )
 from tunery.errors import TuneryError
+from tunery.installation import installed_versions
 
 _SECTIONS: dict[str, list[base.Command | typer.Typer]] = {
     "Train": [
@@ -89,30 +88,19 @@ def _before_any(
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
     if version:
-        from importlib import metadata
-
-        output.emit({"object": "version", "version": metadata.version("tunery")})
-        output.say(f"tunery {metadata.version('tunery')}")
+        for name, number in installed_versions().items():
+            output.emit({"object": "version", "distribution": name, "version": number})
+            output.say(f"{name} {number}")
         raise typer.Exit
     if context.invoked_subcommand is None:
         raise base.UsageError("Give a command. `tunery --help` lists them.")
 
 
-def _prepare_streams() -> None:
-    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-        if getattr(sys, name) is None:  # closed, as by `2>&-`
-            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
-    # The locale may not fit a user's text. Undecodable input is passed on for the service to
-    # refuse.
-    for stream, errors in ((sys.stdin, "surrogateescape"), (sys.stdout, "backslashreplace")):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors=errors)
-
-
 def main() -> None:
-    _prepare_streams()
+    streams.prepare()
     try:
-        sys.exit(app(prog_name="tunery", standalone_mode=False))
+        # On Windows, Typer would otherwise expand *, ? and %NAME% even in a quoted prompt.
+        sys.exit(app(prog_name="tunery", standalone_mode=False, windows_expand_args=False))
     except typer.Abort:
         base.fail(TuneryError("Aborted.", code="aborted"))
     except typer.TyperException as error:  # parsing failed, so look for --json by hand

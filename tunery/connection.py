@@ -3,12 +3,14 @@
 import json
 import os
 import socket
+import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from tunery.errors import AuthenticationError, TuneryError, Unreachable
+from tunery.installation import has_service
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 GIVEN = "the caller"  # the source of a key that was passed in
@@ -81,10 +83,12 @@ def is_loopback(url: str) -> bool:
 
 def live_urls(folder: Path) -> list[str]:
     """Returns the URLs of a home's live APIs on this host. Each locks its address file."""
+    if sys.platform == "win32":  # no service runs there
+        return []
+    import fcntl
+
     found = []
     for path in _records(folder):
-        import fcntl  # here, since a client may run on Windows
-
         try:
             with path.open() as file:
                 record = json.load(file)
@@ -116,9 +120,10 @@ def _as_admin(url: str, hint: str, *, may_move: bool) -> Connection:
         if _records(folder) and not is_paired:
             raise _not_running(folder)
         return Connection(url, _checked_key(key, source), source, hint)
+    to_serve = " To start a service here, run `tunery serve`." if has_service() else ""
     raise AuthenticationError(
         f"There is no key for {url}. Run `tunery login {url}`, or set TUNERY_API_KEY; an admin "
-        "makes one with `tunery keys create`. To start a service here, run `tunery serve`.",
+        f"makes one with `tunery keys create`.{to_serve}",
         code="no_api_key",
     )
 

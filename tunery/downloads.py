@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -125,12 +126,18 @@ def _staging(folder: Path) -> Iterator[Path]:
 
     staging = _inside(folder, PARTIAL)
     staging.mkdir(parents=True, exist_ok=True)
+
+    def tidy() -> None:
+        with suppress(OSError):  # another download's partial files may be there
+            (staging / "lock").unlink(missing_ok=True)
+            staging.rmdir()
+
     try:
         with FileLock(staging / "lock", timeout=0):
             yield staging
-            with suppress(OSError):  # another download's partial files may be there
-                (staging / "lock").unlink()
-                staging.rmdir()
+            tidy()
+        if sys.platform == "win32":  # it deletes no file that is open, whether ours or another's
+            tidy()
     except Timeout:
         message = f"Another download is writing to {folder}. Wait for it to end."
         raise TuneryError(message, code="download_running") from None

@@ -11,6 +11,8 @@ from tunery.errors import TuneryError
 
 DATA_FIELDS = ("data.train", "data.eval")
 MODEL_FIELDS = ("model", "base_model", "algorithm.baseline")
+STDIN = "/dev/stdin"
+"""Stands for standard input, also on Windows, which has no such file."""
 
 
 def anchored(spec: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -30,6 +32,8 @@ def with_uploads(spec: Mapping[str, Any], upload: Callable[[Path], str]) -> dict
     def uploaded(field: str, name: str) -> str:
         if is_file_id(name):
             return name
+        if name == STDIN:
+            return upload(Path(name))
         if (is_folder := Path(name).is_dir()) or not Path(name).exists():
             fault = f"{name} is a folder" if is_folder else f"there is no file {name}"
             raise TuneryError(
@@ -51,7 +55,8 @@ def model_name(name: str, folder: Path) -> str:
     """
     path = folder / os.path.expanduser(name)  # noqa: PTH111 (Path's raises for an unknown user)
     is_model = any(os.access(path / f, os.F_OK) for f in ("config.json", "adapter_config.json"))
-    is_relative = name.startswith(("./", "../", "~")) or (is_model and not name.startswith("/"))
+    is_spelt_as_path = name.startswith(("./", "../", ".\\", "..\\", "~"))
+    is_relative = is_spelt_as_path or (is_model and not name.startswith("/"))
     return os.path.normpath(path.absolute()) if is_relative and not is_trained(name) else name
 
 
@@ -71,7 +76,9 @@ def named_source(name: str) -> dict[str, str] | None:
 def _data(name: str, folder: Path) -> str | dict[str, str]:
     if source := named_source(name):
         return source
-    return name if is_file_id(name) else str((folder / os.path.expanduser(name)).absolute())  # noqa: PTH111
+    if is_file_id(name) or name == STDIN:
+        return name
+    return str((folder / os.path.expanduser(name)).absolute())  # noqa: PTH111
 
 
 def _plain(value: object) -> object:

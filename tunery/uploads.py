@@ -4,12 +4,15 @@ import hashlib
 import io
 import os
 import shutil
+import stat
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from tunery.errors import TuneryError
+from tunery.local_paths import STDIN
 from tunery.transport import Transport
 from tunery.types import File
 
@@ -49,13 +52,19 @@ def _stored(transport: Transport, sha256: str) -> File | None:
 
 @contextmanager
 def _opened(source: Source) -> Iterator[io.BufferedIOBase]:
+    if isinstance(source, bytes):
+        yield io.BytesIO(source)
+        return
+    path = Path(source)
+    is_stdin = path == Path(STDIN)
     try:
-        file = io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb")  # noqa: SIM115
+        file = open(sys.stdin.fileno() if is_stdin else path, "rb", closefd=not is_stdin)  # noqa: SIM115
     except OSError as error:
-        message = f"{error.filename} cannot be read: {error.strerror}."
+        message = f"{path} cannot be read: {error.strerror}."
         raise TuneryError(message, code="unreadable_file") from error
     with file:
-        if file.seekable():
+        if stat.S_ISREG(os.fstat(file.fileno()).st_mode):  # on Windows, even a pipe is `seekable`
+            file.seek(0)
             yield file
             return
         with tempfile.TemporaryFile() as copy:  # a pipe can be read only once

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TextIO
 
 import typer
 
-from tunery.commands import output
+from tunery.commands import output, streams
 from tunery.commands.wording import as_commands, with_flags
 from tunery.errors import JobCancelled, JobFailed, TuneryError, WaitTimeout
 
@@ -62,9 +62,9 @@ def command(function: Command) -> Command:
             fail(error)
         except KeyboardInterrupt:
             fail(Interrupted())
-        except BrokenPipeError:
-            _leave_quietly()
         except OSError as error:
+            if streams.is_closed_pipe(error):
+                _leave_quietly()
             place = f"{error.filename}: " if error.filename else ""
             fail(TuneryError(f"{place}{error.strerror or error}.", code="os_error"))
 
@@ -103,9 +103,9 @@ def _tolerating_write_errors(stream: TextIO) -> Iterator[None]:
     try:
         yield
         stream.flush()
-    except BrokenPipeError:
-        _leave_quietly()
-    except OSError:
+    except OSError as error:
+        if streams.is_closed_pipe(error):
+            _leave_quietly()
         _discard(stream)
 
 

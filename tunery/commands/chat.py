@@ -49,7 +49,8 @@ def chat(
 def _converse(client: "Client", opening: Messages, settings: dict[str, Any]) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401 (gives `input` editing and a history)
-    output.remark("/reset starts anew, Ctrl-C stops an answer, and Ctrl-D leaves.")
+    end_of_input = "Ctrl-Z, Enter" if sys.platform == "win32" else "Ctrl-D"
+    output.remark(f"/reset starts anew, Ctrl-C stops an answer, and {end_of_input} leaves.")
     messages = opening
     while (line := _ask()) is not None:
         if line.strip() == "/reset":

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tunery import installation
 from tunery.commands import base, output, tables
 from tunery.commands.service import module
 from tunery.connection import find_url, home, is_loopback, named_url
@@ -48,6 +49,8 @@ def doctor(
         raise typer.BadParameter("It needs --self-test.", param_hint="--devices")
     with output.busy("Checking"):
         checks = _check_box() if (_is_box() if box is None else box) else []
+        if installation.has_both():
+            checks.append(_check("install", "warn", installation.OVERLAP, installation.OVERLAP_FIX))
         checks += _check_service()
     tables.table([], (row for check in checks for row in _rows(check)))
     is_ok = all(check["status"] != "fail" for check in checks)
@@ -63,6 +66,8 @@ def _rows(check: Check) -> Iterator[list[str]]:
 
 
 def _is_box() -> bool:
+    if not installation.has_service():
+        return False
     try:
         is_here = is_loopback(find_url())
     except TuneryError:

@@ -10,6 +10,7 @@ import typer
 from tunery.commands import base, output, tables
 from tunery.commands.base import command
 from tunery.errors import NotFoundError
+from tunery.local_paths import STDIN
 
 if TYPE_CHECKING:
     from tunery.client import Client
@@ -56,7 +57,7 @@ def upload(
 
     The same bytes are not sent twice.
     """
-    file = upload_shown(base.connect(), Path("/dev/stdin" if path == "-" else path))
+    file = upload_shown(base.connect(), Path(STDIN if path == "-" else path))
     output.emit(file)
     output.say(file.id)
 

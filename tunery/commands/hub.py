@@ -6,10 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
-from huggingface_hub.errors import HfHubHTTPError
-
 from tunery.errors import TuneryError
+
+try:
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+    from huggingface_hub.errors import HfHubHTTPError
+except ModuleNotFoundError as missing:
+    raise TuneryError(
+        "Pushing needs the hub's library, which tunery-client leaves out for its size. Run "
+        "`pip install huggingface-hub` in its environment, or push from the service's machine.",
+        code="missing_package",
+    ) from missing
 
 
 @dataclass(frozen=True)

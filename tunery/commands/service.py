@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from tunery import installation
 from tunery.commands import output
 from tunery.together import run_together
 
@@ -32,6 +33,7 @@ def serve(
     """Run the API and a worker together.
 
     Ctrl-C checkpoints running jobs and stops both."""
+    _warn_of_overlap()
     commands = {
         "API": _api_command(host, port, show_key),
         "worker": [*_worker_command(devices, slots), "--exclusive"],
@@ -41,12 +43,19 @@ def serve(
 
 def api(host: Host = "127.0.0.1", port: Port = 8000, show_key: ShowKey = False) -> None:
     """Run the API alone."""
+    _warn_of_overlap()
     os.execv(sys.executable, _api_command(host, port, show_key))
 
 
 def worker(devices: Devices = None, slots: Slots = None) -> None:
     """Run a worker alone."""
+    _warn_of_overlap()
     os.execv(sys.executable, _worker_command(devices, slots))
+
+
+def _warn_of_overlap() -> None:
+    if installation.has_both():
+        output.remark(f"Warning: {installation.OVERLAP} {installation.OVERLAP_FIX}")
 
 
 def _api_command(host: str, port: int, show_key: bool) -> list[str]:
@@ -60,5 +69,7 @@ def _worker_command(devices: str | None, slots: int | None) -> list[str]:
 
 
 def module(name: str, *arguments: str) -> list[str]:
+    """Returns the command that runs a module of the service. Raises if that is not installed."""
+    installation.require_service()
     # -P: the current folder may be a repository with an `api` or `core` of its own.
     return [sys.executable, "-P", "-m", name, *arguments]

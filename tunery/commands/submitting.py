@@ -14,7 +14,7 @@ from tunery.commands.base import Command, Interrupted, UsageError
 from tunery.commands.flags import FLAGS
 from tunery.commands.following import Timeout
 from tunery.errors import TuneryError
-from tunery.local_paths import DATA_FIELDS, anchored, is_trained, named_source, with_uploads
+from tunery.local_paths import DATA_FIELDS, STDIN, anchored, is_trained, named_source, with_uploads
 
 if TYPE_CHECKING:
     from tunery.client import Client
@@ -240,7 +240,7 @@ def _pair(model: str, data: str) -> dict[str, Any]:
 
 def source_of(data: Any) -> Any:
     if data == "-":
-        return "/dev/stdin"
+        return STDIN
     return (named_source(data) if isinstance(data, str) else None) or data
 
 
