@@ -10,6 +10,7 @@ from core.data.example import BadRow, Row
 from core.data.readers.predictions import read_predictions
 from core.errors import TuneryError
 from core.folders import inside_roots, sha256_of
+from core.models import hub_access
 from core.protocol.tasks import PlanTask
 from core.spec.data import DataSource, DataSpec, HubData, PathData, PredictionsData, SampleData
 
@@ -27,7 +28,9 @@ class OpenSource:
         self.rows: Iterator[Row | BadRow]
         if isinstance(source, HubData):
             location = _hub_location(source, task)
-            self.rows = self._hashed(readers.read_hub(source, location, note, data))
+            self.rows = self._hashed(
+                hub_access.guarded_rows(location, readers.read_hub(source, location, note, data))
+            )
         elif isinstance(source, PredictionsData):
             folder, field = (
                 task.files[source.predictions],
@@ -54,6 +57,7 @@ def _file(source: str | PathData | SampleData, task: PlanTask) -> Path:
     if isinstance(source, str):
         return task.files[source]
     path = inside_roots(source.path, task.access.data_roots, "TUNERY_DATA_ROOTS")
+    hub_access.check_path(path)
     if not path.is_file():
         raise TuneryError(
             f"'{source.path}' is not a file. For a folder of data files, give {{\"hub\": folder}}.",

@@ -29,12 +29,13 @@ def read_data(draft: Draft, vocabulary: Vocabulary, reply_length: int | None) ->
         return PreparedData(DataSummary(), PROBE_TOKENS, PROBE_TOKENS, has_conversations=False)
     if not spec.trains:  # It has no steps, so a pass takes as many rows as memory allows.
         training = training.model_copy(update={"batch_size": EXAMPLES_AT_ONCE})
-    replies = Encoder(tokenizer, vocabulary, training.max_length)
+    replies = Encoder(tokenizer, vocabulary, training.max_length, draft.images)
     graders = [*spec.evaluation.graders, *(spec.sampling.graders if spec.sampling else [])]
     usage = UsageTracker(objective.data_kind if objective else "prompts", replies.chat, graders)
 
     def read_with(encoder: RowEncoder) -> PreparedData:
-        return DataPass(data, training, tokenizer, encoder, usage, draft.task, draft.note).run()
+        task, note = draft.task, draft.note
+        return DataPass(data, training, tokenizer, encoder, usage, task, note, draft.images).run()
 
     if objective is None:
         name, longest = spec.algorithm.name, training.max_length
