@@ -36,9 +36,18 @@ IN_32_BITS, IN_16_BITS, IN_8_BITS = Gap(1e-3, 1e-2), Gap(0.08, 0.2), Gap(0.15, 0
 
 
 def choose_path(
-    plan: Plan, model: Any, ids: list[int], run: Run, report: Reporter, any_rank: Callable
+    plan: Plan,
+    model: Any,
+    ids: list[int],
+    run: Run,
+    report: Reporter,
+    any_rank: Callable,
+    with_image: Examples | None = None,
 ) -> StockPath:
-    """Returns the path to train on. `ids` are some of the job's own tokens, for the probe."""
+    """Returns the path to train on. `ids` are some of the job's own tokens, for the probe.
+
+    In a job with images, both paths also run the examples `with_image`.
+    """
     if plan.device.kind == "cuda" and (problem := settle_delta_kernels(model, plan.dtype)):
         message = f"The gated delta layers run in plain torch, which is much slower: {problem}."
         report(Note(type="linear_attention_unavailable", level="warn", message=message))
@@ -51,10 +60,12 @@ def choose_path(
     most = IN_32_BITS if plan.dtype == "float32" else IN_16_BITS
     most = IN_8_BITS if isinstance(plan.spec.quantization, EightBit) else most
     examples = _probe(ids, min(plan.spec.training.max_length, 12))
-    stock = _observe(model, StockPath(), run, examples)
+    probes = [examples, with_image] if with_image else [examples]
+    stock = [(_observe(model, StockPath(), run, each), each) for each in probes]
     candidates = _candidates(plan)
     for path in candidates:
-        fault = _fault(stock, model, path, run, examples, most)
+        faults = [_fault(observed, model, path, run, each, most) for observed, each in stock]
+        fault = next(filter(None, faults), None)
         if not any_rank(fault is not None):
             return path
         fault = fault or "it failed the probe on another device"

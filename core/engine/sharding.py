@@ -11,14 +11,23 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from core.engine.ranks import Ranks
 from core.errors import unsupported
+from core.models.vision import vision_parameters
 
 
 def load_sharded(
-    load: Callable[[], Any], ranks: Ranks, device: str, gathered_dtype: torch.dtype | None
+    load: Callable[[], Any],
+    ranks: Ranks,
+    device: str,
+    gathered_dtype: torch.dtype | None,
+    *,
+    reads_images: bool = False,
 ) -> Any:
     """Loads a model and shards it. The ranks take turns, since each first holds all of it in RAM.
 
     With `gathered_dtype`, weights are gathered in that precision, and gradients summed in float32.
+
+    With `reads_images`, the vision tower is gathered whole at the start of each pass. Gathering it
+    layer by layer would need every rank to have equally many images.
     """
     precision = MixedPrecisionPolicy()
     if gathered_dtype:
@@ -28,13 +37,14 @@ def load_sharded(
     mesh = init_device_mesh(device, (ranks.count,))
     with ranks.in_turn():
         model = load()
-        _shard(model, mesh, precision)
+        _shard(model, mesh, precision, set(vision_parameters(model) if reads_images else []))
     return model
 
 
-def _shard(model: Any, mesh: DeviceMesh, precision: MixedPrecisionPolicy) -> None:
+def _shard(model: Any, mesh: DeviceMesh, precision: MixedPrecisionPolicy, with_root: set) -> None:
     """Moves each layer's shard from the CPU to the device. An adapter stays whole on all ranks."""
     layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+    layers = [layer for layer in layers if with_root.isdisjoint(layer.parameters())]
     if not layers:
         raise unsupported("resources.strategy", 'This model has no layers to shard. Use "auto".')
     whole = {p for p in model.parameters() if p.requires_grad and hasattr(model, "peft_config")}

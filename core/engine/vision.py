@@ -19,7 +19,14 @@ from core.engine.images import Images, PlacedImage
 from core.engine.layers import faster_forward
 from core.engine.patching import applied
 from core.models.heads import unwrapped
-from core.models.vision import Tensors, named_by, token_types, vision_modules, vision_parameters
+from core.models.vision import (
+    Tensors,
+    for_tower,
+    named_by,
+    token_types,
+    vision_modules,
+    vision_parameters,
+)
 
 # A frozen tower's latest features are kept in the host's memory, up to this size.
 MOST_KEPT_BYTES = 512 * 2**20
@@ -46,6 +53,7 @@ class _KeptFeatures:
         faster = ((m, faster_forward(m)) for m in modules if not hasattr(m, "_hf_hook"))
         self._patches = [(vars(m), "forward", forward) for m, forward in faster if forward]
         self._bytes = 0
+        self.weights = _weights_of_tower(model)
         self.by_key: OrderedDict[str, _Encoded] = OrderedDict()
 
     def get(self, key: str, encode: partial[_Encoded]) -> _Encoded:
@@ -66,6 +74,23 @@ class _KeptFeatures:
 _kept: WeakKeyDictionary[Any, _KeptFeatures] = WeakKeyDictionary()  # by backbone
 
 
+def keep_features(model: Any) -> None:
+    """Makes later passes of the model reuse an image's features. Its tower must stay as it is.
+
+    Call it again after putting an adapter on the model. The features are dropped if that has
+    changed the tower.
+    """
+    inner = unwrapped(model)
+    kept = _kept.get(inner.base_model)
+    if kept is None or kept.weights != _weights_of_tower(inner):
+        _kept[inner.base_model] = _KeptFeatures(inner)
+
+
+def _weights_of_tower(model: Any) -> list[tuple[int, int]]:
+    """Returns what changes if a weight of the tower is added, replaced or written to."""
+    return [(id(weight), weight._version) for weight in vision_parameters(model)]
+
+
 def prepare_to_train(model: Any) -> None:
     """Keeps the features of a frozen vision tower, or gives a trained one a gradient in each pass.
 
@@ -74,7 +99,7 @@ def prepare_to_train(model: Any) -> None:
     """
     inner = unwrapped(model)
     if not any(parameter.requires_grad for parameter in vision_parameters(inner)):
-        _kept[inner.base_model] = _KeptFeatures(inner)
+        keep_features(inner)
         return
     towers = [inner.get_submodule(name) for name in vision_modules(inner)]
 
@@ -155,10 +180,7 @@ class ImageFeed:
     def _encode(self, image: PlacedImage) -> _Encoded:
         read = self._read.pop(image.key, None) or image.read(image.key)
         backbone = self.backbone
-        inputs = {
-            name: tensor.to(backbone.device, backbone.dtype if tensor.is_floating_point() else None)
-            for name, tensor in named_by(backbone.get_image_features, read).items()
-        }
+        inputs = for_tower(backbone, named_by(backbone.get_image_features, read))
         outputs = backbone.get_image_features(**inputs, return_dict=True)
         features = {name: value for name, value in outputs.items() if name not in _UNPROJECTED}
         return _Encoded(features, type(outputs), self._grid_in(read))

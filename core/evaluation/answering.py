@@ -12,6 +12,7 @@ from core.workspace.completions import (
     as_answer,
     conversations_of,
     held_out_seeds,
+    prompt_images,
     sampler_notices,
     sampling_of,
 )
@@ -27,8 +28,10 @@ def generate(
     if job.plan.diffusion:
         written = _unmask(model, ids, seeds, sampling, job.plan.diffusion, at_once)
     else:
-        notify = sampler_notices(say)
-        written = sample(model, ids, seeds, sampling, token_budget, at_once=at_once, notify=notify)
+        notify, images = sampler_notices(say), prompt_images(job, prompts)
+        written = sample(
+            model, ids, seeds, sampling, token_budget, at_once=at_once, notify=notify, images=images
+        )
     pairs = zip(prompts, written, strict=True)
     return [as_answer(prompt, completion, sampling, conversations) for prompt, completion in pairs]
 

@@ -14,6 +14,7 @@ from core.evaluation import figures
 from core.evaluation.automatic import add_automatic
 from core.evaluation.held_out import MIN_ROWS_FOR_VERDICT
 from core.evaluation.measuring import Side, as_report_error, measure, measure_both
+from core.evaluation.swapped_images import add_swapped_grades, add_swapped_loss
 from core.graders import Answer, Grades
 from core.models.loading import SPREAD
 from core.models.provenance import Provenance
@@ -37,6 +38,7 @@ def evaluate(job: Job, weights: Path | None, say: Reporter) -> Report:
     torch.backends.cuda.enable_cudnn_sdp(False)
     report, device = Report.empty(), placement(job)
     before, after = _sides(job, weights, report)
+    before = replace(before, is_result=False)
     if not (len(after.scored) or len(after.prompts) or after.reads_general_text):
         return report
     where = "the job's cards" if device == SPREAD else device
@@ -52,12 +54,17 @@ def evaluate(job: Job, weights: Path | None, say: Reporter) -> Report:
     if old.scored and new.scored:
         reference = _reference(before, device, say) or old.scored
         _add_scores(report, after, old.scored, new.scored, reference)
+        if new.swapped_scored:
+            sides = (new.scored, new.swapped_scored)
+            held_out = (HeldOut(after.scored.examples, scores, reference) for scores in sides)
+            own, swapped = map(algorithm_of(job).measure, held_out)
+            add_swapped_loss(report, after.scored, own, swapped, say)
     if old.general and new.general:
         report.general_text = figures.token_loss(old.general, new.general)
     report.error = new.error or old.error
     if old.answers and new.answers:
         figures.add_answers(report, old.answers, new.answers, job.spec.evaluation.shown)
-        _grade(after, report, old.answers, new.answers, say)
+        _grade(after, report, old.answers, new.answers, new.swapped_answers, say)
         if kind := job.plan.evaluation and job.plan.evaluation.completion_kind:
             imitates = bool(job.spec.objective and job.spec.objective.data_kind == "replies")
             add_automatic(report, kind, old.answers, new.answers, imitates=imitates)
@@ -131,7 +138,14 @@ def _reference(before: Side, device: str, say: Reporter) -> SequenceScores | Non
     return measure(before.only_scored(bare), device, say).scored
 
 
-def _grade(side: Side, report: Report, old: list[Answer], new: list[Answer], say: Reporter) -> None:
+def _grade(
+    side: Side,
+    report: Report,
+    old: list[Answer],
+    new: list[Answer],
+    swapped: list[Answer] | None,
+    say: Reporter,
+) -> None:
     """Grades the completions. Both models are unloaded by now, which leaves room for a reward
     model."""
     job, own, planned = side.job, side.job.spec.sampling, side.job.plan.evaluation
@@ -139,6 +153,9 @@ def _grade(side: Side, report: Report, old: list[Answer], new: list[Answer], say
     def grades(graders: list[Grader], models: dict[str, Start], param: str) -> list[Grades]:
         with grader_set(job, graders, models, say, param) as running:
             after = running.grade(new)
+            if swapped and report.swapped_images is None:
+                metric = "reward" if own else "grade"
+                add_swapped_grades(report, metric, side.prompts, after, running.grade(swapped), say)
             return [after if old is new else running.grade(old), after]
 
     try:

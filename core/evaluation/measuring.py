@@ -13,10 +13,12 @@ from core.algorithms.base import score_once
 from core.algorithms.measures import ScoreBatch, SequenceScores
 from core.data.general_text import general_examples
 from core.data.measured import PROMPTS, Measured, read_measured
-from core.engine.batches import collate
+from core.engine.batches import Examples, collate
+from core.engine.vision import keep_features
 from core.errors import TuneryError, explain
 from core.evaluation.answering import generate
 from core.evaluation.scoring import scorer
+from core.evaluation.swapped_images import with_images_swapped
 from core.graders import Answer
 from core.models.config import context_length
 from core.protocol.tasks import Failed, Note, Reporter
@@ -38,6 +40,7 @@ class Side:
     job: Job  # whose tokenizer and settings it runs with
     scored: Measured
     prompts: Measured
+    is_result: bool = True  # false for the model that the result is compared with
 
     @classmethod
     def of(cls, model_ref: ModelRef, job: Job) -> "Side":
@@ -63,6 +66,9 @@ class Measurement:
     general: SequenceScores | None = None
     answers: list[Answer] | None = None
     error: EvaluationError | None = None  # set if generating failed; the scores still hold
+    # The same with the images swapped between rows. Completions are written only if none is scored.
+    swapped_scored: SequenceScores | None = None
+    swapped_answers: list[Answer] | None = None
 
 
 def measure(side: Side, device: str, say: Reporter) -> Measurement:
@@ -101,6 +107,9 @@ def _announce(side: Side, say: Reporter) -> None:
 def _measure(model: Any, side: Side, say: Reporter) -> Measurement:
     job, found = side.job, Measurement()
     budget = max(job.spec.training.micro_batch_tokens or 0, FEWEST_PASS_TOKENS)
+    swaps, seed = side.is_result and job.images is not None, job.spec.training.seed
+    if job.images:
+        keep_features(model)
 
     def scored(score: Callable[[ScoreBatch], SequenceScores]) -> SequenceScores:
         scores = _in_less_memory(lambda part: score(scorer(model, job, budget // part)))
@@ -115,21 +124,30 @@ def _measure(model: Any, side: Side, say: Reporter) -> Measurement:
 
     if len(side.scored):
         found.scored = scored(partial(algorithm_of(job).score, side.scored.examples))
+        if swaps and (swapped := with_images_swapped(side.scored.examples, seed)):
+            found.swapped_scored = scored(partial(algorithm_of(job).score, swapped))
     if side.reads_general_text:
         texts = general_examples(job.tokenizer, context_length(model.config) or 512)
         found.general = scored(partial(score_once, collate(texts, job.tokenizer.pad_token_id)))
     if len(side.prompts):
-        prompts, planned = list(side.prompts.examples), job.plan.evaluation
-        at_once = (planned.answered_at_once if planned else job.plan.sampled_at_once) or 1
+        prompts = list(side.prompts.examples)
         try:
-            found.answers = _in_less_memory(
-                lambda part: generate(model, prompts, job, -(-at_once // part), budget // part, say)
-            )
+            found.answers = _answers(model, prompts, job, budget, say)
+            if swaps and not found.scored and (swapped := with_images_swapped(prompts, seed)):
+                found.swapped_answers = _answers(model, swapped, job, budget, say)
         except Exception as error:
             if not job.spec.trains:
                 raise
             found.error = as_report_error(error)
     return found
+
+
+def _answers(model: Any, prompts: Examples, job: Job, budget: int, say: Reporter) -> list[Answer]:
+    planned = job.plan.evaluation
+    at_once = (planned.answered_at_once if planned else job.plan.sampled_at_once) or 1
+    return _in_less_memory(
+        lambda part: generate(model, prompts, job, -(-at_once // part), budget // part, say)
+    )
 
 
 def as_report_error(error: Exception) -> EvaluationError:

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from core.algorithms.measures import ScoreBatch
-from core.engine.batches import Batch, split, trained_mask
+from core.engine.batches import Batch, images_in, split, trained_mask
+from core.engine.vision import showing_rows
 from core.learner.passes import fill_masks
 from core.models.heads import unwrapped
 from core.models.probe import PROBE_TOKENS
@@ -53,7 +54,10 @@ def _log_probs_and_hits(model: Any, batch: Batch) -> torch.Tensor:
     """
     inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
     sums = torch.zeros(2, len(batch["input_ids"]), dtype=torch.float64)
-    with _computed_once(_backbone(unwrapped(model))):
+    with (
+        _computed_once(_backbone(unwrapped(model))),
+        showing_rows(model, batch["input_ids"], images_in(batch)),
+    ):
         for places in trained_mask(batch)[:, 1:].nonzero().split(PROBE_TOKENS):
             rows, positions = places.T
             logits = _logits_at(model, inputs, rows, positions).float()

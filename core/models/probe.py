@@ -2,17 +2,20 @@
 
 import inspect
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from transformers.pytorch_utils import Conv1D
 
 from core.models.heads import head_of, unwrapped
+from core.models.vision import Tensors, for_tower, named_by, token_types
 from core.spec.diffusion import Denoiser
 
 PROBE_TOKENS = 128
+_BEFORE_IMAGE = 8  # the tokens of a row that a probe keeps before its image
 _OFFSETS = 2**16
 _GENERAL_TEXT = (
     "A ferry leaves the harbour at six each morning. It carries bread, letters and 14 passengers "
@@ -21,18 +24,29 @@ _GENERAL_TEXT = (
 )
 
 
+@dataclass
 class Probe:
-    """Sequences of ids, and the positions in each whose predictions are compared."""
+    """Sequences of ids, and the positions in each whose predictions are compared.
 
-    def __init__(self, sequences: list[tuple[list[int], list[int]]]) -> None:
-        self.sequences = sequences
+    A job's probe is text alone, which any program can run. If the job has images, `on_image` is a
+    second probe of one sequence, whose `image_inputs` are the processor's tensors for its image.
+    """
+
+    sequences: list[tuple[list[int], list[int]]]
+    image_inputs: Tensors = field(default_factory=dict)
+    on_image: "Probe | None" = None
 
     @classmethod
-    def from_examples(cls, examples: Any) -> "Probe":
+    def from_examples(
+        cls, examples: Any, read_image: Callable[[str], Tensors] | None = None
+    ) -> "Probe":
         """Builds a probe from the first examples' trained positions, which change the most."""
         sequences, room = [], PROBE_TOKENS
         for example in examples.select(range(min(len(examples), 8))):
-            ids, trained = example["input_ids"][0], example["trained"][0]
+            ids, trained = (
+                _without_images(example, "input_ids"),
+                _without_images(example, "trained"),
+            )
             if not any(trained):  # a prompt alone: probe its last positions
                 ids, trained = (
                     [*ids, ids[-1]],
@@ -42,7 +56,40 @@ class Probe:
             if positions := positions[: min(room, PROBE_TOKENS // 4)]:
                 sequences.append((ids[: positions[-1] + 2], positions))
                 room -= len(positions)
-        return cls(sequences)
+        rows = enumerate(examples["images"] if read_image else [])
+        first = next((at for at, spans in rows if spans[0]), None)
+        if first is None or read_image is None:
+            return cls(sequences)
+        return cls(sequences, on_image=cls._around_image(examples[first], read_image))
+
+    @classmethod
+    def _around_image(cls, example: Any, read_image: Callable[[str], Tensors]) -> "Probe":
+        """Builds a probe of an example's first image, and the end of the text that follows it."""
+        ids, image = example["input_ids"][0], example["images"][0][0]
+        text = _without_images(example, "input_ids")[image["start"] :]
+        before = ids[max(image["start"] - _BEFORE_IMAGE, 0) : image["end"]]
+        return cls.of_image(before, text, read_image(image["key"]))
+
+    @classmethod
+    def of_image(cls, image_ids: list[int], text_ids: list[int], inputs: Tensors) -> "Probe":
+        """Builds a probe that predicts the end of a text after an image."""
+        ids = image_ids + text_ids[-(PROBE_TOKENS // 4) :]
+        return cls([(ids, list(range(len(image_ids) - 1, len(ids) - 1)))], inputs)
+
+    def as_example(self, model: Any) -> dict[str, Any]:
+        """Returns the first sequence as a planned example, whose image `read_image` gives."""
+        ids, positions = self.sequences[0]
+        example: dict[str, Any] = {
+            "input_ids": [ids],
+            "trained": [[at - 1 in positions for at in range(len(ids))]],
+        }
+        if self.image_inputs:
+            slots = [at for at, token in enumerate(ids) if token == model.config.image_token_id]
+            example["images"] = [[{"key": "probe", "start": slots[0], "end": slots[-1] + 1}]]
+        return example
+
+    def read_image(self, _key: str) -> Tensors:
+        return self.image_inputs
 
     @classmethod
     def from_general_text(cls, tokenizer: Any, max_length: int) -> "Probe":
@@ -76,12 +123,26 @@ class Probe:
             ]
             scores = (model(input_ids=torch.tensor([ids], device=model.device)) for ids in texts)
             return torch.cat([output.logits.float().cpu() for output in scores])
-        rows = (_logits_at(model, ids, positions) for ids, positions in self.sequences)
+        rows = (_logits_at(model, ids, at, self.image_inputs) for ids, at in self.sequences)
         return torch.cat([logits.float().log_softmax(-1).cpu() for logits in rows])
 
 
-def _logits_at(model: Any, ids: list[int], positions: list[int]) -> torch.Tensor:
-    inputs = {"input_ids": torch.tensor([ids], device=model.device), "use_cache": False}
+def _without_images(example: Any, column: str) -> list[Any]:
+    """Returns a value for each token of an example's first sequence that is not an image's."""
+    values = list(example[column][0])
+    for image in reversed((example.get("images") or [[]])[0]):
+        del values[image["start"] : image["end"]]
+    return values
+
+
+def _logits_at(model: Any, ids: list[int], positions: list[int], image: Tensors) -> torch.Tensor:
+    """Runs the model's own forward pass, which is given an image as pixels."""
+    row = torch.tensor([ids], device=model.device)
+    inputs = {"input_ids": row, "use_cache": False}
+    if image:
+        backbone = unwrapped(model).base_model
+        inputs |= for_tower(backbone, named_by(type(backbone).forward, image))
+        inputs |= token_types(backbone, row == model.config.image_token_id)
     # The logits of a whole long prompt can take more memory than training does.
     if "logits_to_keep" in inspect.signature(type(unwrapped(model)).forward).parameters:
         # Pass a list: accelerate would move a tensor to the first GPU, and the head may be on

@@ -55,6 +55,14 @@ def token_types(backbone: Any, is_image: torch.Tensor) -> Tensors:
     return named_by(type(backbone).forward, dict.fromkeys(_TOKEN_TYPES, is_image.long()))
 
 
+def for_tower(backbone: Any, inputs: Tensors) -> Tensors:
+    """Returns a processor's tensors on the model's device, with the pixels in its precision."""
+    return {
+        name: tensor.to(backbone.device, backbone.dtype if tensor.is_floating_point() else None)
+        for name, tensor in inputs.items()
+    }
+
+
 def named_by(function: Callable, inputs: Tensors) -> Tensors:
     """Returns those of the inputs that the function has a parameter for."""
     names = inspect.signature(function).parameters

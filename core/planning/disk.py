@@ -9,7 +9,7 @@ from core.fixes import propose
 from core.models import sources
 from core.models.probe import PROBE_TOKENS
 from core.protocol.tasks import PlanTask
-from core.sizing.memory import OPTIMIZER_BYTES, Load
+from core.sizing.memory import OPTIMIZER_BYTES, Load, trained_parameters
 from core.sizing.shape import Shape
 from core.spec.job import JobSpec, TrainingSpec
 from core.spec.plan import ModelSource, Start
@@ -68,9 +68,11 @@ def _model_sizes(start: Start, shape: Shape, load: Load, side: int, task: PlanTa
 def _training_bytes(spec: JobSpec, start: Start, load: Load, steps: int, sizes: ModelSizes) -> int:
     """Returns the most that checkpoints and a job's other working files take."""
     shape = sizes.shape
-    trained = load.adapter.parameters if load.adapter else shape.text_parameters
+    trained = trained_parameters(shape, load)
     weights = sizes.adapter if load.adapter else sizes.whole_model(4)
     evidence = 4 * PROBE_TOKENS * shape.outputs  # what the export check compares with
+    if load.tower:
+        evidence += evidence // 4 + load.tower.pixel_bytes
     checkpoint = weights + trained * OPTIMIZER_BYTES[load.optimizer]
     checkpoint += evidence if spec.training.keep_best else 0
     total = _checkpoints_at_once(spec.training, steps) * checkpoint + 2 * evidence

@@ -3,6 +3,7 @@
 from core.data.prepare import PreparedData
 from core.planning.draft import Draft
 from core.planning.frozen_models import find_frozen_models, weight_bytes
+from core.planning.vision import plan_tower
 from core.sizing import precision
 from core.sizing.fitting import check_host_fits, fit, on_fast_path, warn_of_estimate
 from core.sizing.memory import Adapter, Load
@@ -41,6 +42,7 @@ def describe_load(
         ),
         reward_model_bytes=weight_bytes(frozen, spec.dtype),
         sampled_at_once=sampled,
+        tower=plan_tower(draft, data.summary.images),
         devices=spec.resources.devices,
     )
     return on_fast_path(load, data.sharing) if spec.trains and spec.training.fast_path else load

@@ -21,7 +21,7 @@ from core.planning.thinking import with_thinking_if_needed
 from core.planning.timing import estimate_time
 from core.planning.tokens import plan_vocabulary
 from core.protocol.tasks import PlanTask
-from core.sizing.memory import peak_memory
+from core.sizing.memory import peak_memory, trained_parameters
 from core.sizing.precision import device_needs
 from core.sizing.shape import Shape
 from core.spec.plan import Plan
@@ -64,7 +64,7 @@ def make_plan(task: PlanTask) -> Plan:
         steps=steps,
         sampled_at_once=load.sampled_at_once or None,
         parameters=shape.parameters,
-        trainable_parameters=lora.trainable_parameters if lora else shape.text_parameters,
+        trainable_parameters=trained_parameters(shape, load),
         lora=lora,
         dtype=spec.dtype,
         export_dtype=spec.export_dtype,

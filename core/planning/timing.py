@@ -95,18 +95,20 @@ class _Clock:
         if prediction := self.plan.prediction:  # Each row is a step, and many are written at once.
             at_once = self.plan.sampled_at_once or 1
             share = prediction.expected_tokens / self.plan.spec.max_new_tokens
-            return (self._read(at_once) + share * self._write(at_once, at_once)) / at_once
+            reading = self._read(at_once) + self._encode(at_once)
+            return (reading + share * self._write(at_once, at_once)) / at_once
         algorithm, rows = self.plan.spec.objective, self.plan.spec.training.batch_size
         assert algorithm
         # The backward pass costs one forward pass for the activations, and one for the weights.
         passes = (2 if self.load.adapter else 3) + self.load.checkpointing
         reference = algorithm.reference_policy is not None
         if (sampling := algorithm.sampling) is None:
-            return (passes + reference) * self._read(rows)
+            return (passes + reference) * self._read(rows) + self._encode(rows, passes + reference)
         completions = rows * sampling.group_size
         written = completions * sampling.max_new_tokens
         learning = (passes * sampling.update_epochs + reference) * self._read(rows, written)
         at_once = self.plan.sampled_at_once or completions
+        learning += self._encode(rows, 1 + passes * sampling.update_epochs + reference)
         return self._read(rows) + self._write(completions, at_once) + learning
 
     def rest(self) -> float:
@@ -118,6 +120,7 @@ class _Clock:
         if report is None or not (report.rows or report.prompts):
             return seconds
         algorithm = plan.spec.objective
+        seconds += 3 * self._encode(max(report.rows, report.prompts))  # training, report and swap
         curve = plan.steps // (plan.spec.training.eval_every or 1) * plan.measures_in_training
         completions = self._read(report.prompts)
         completions += self._write(report.prompts, report.answered_at_once)
@@ -139,6 +142,14 @@ class _Clock:
         shared = self.load.shared_prefix * max(examples * self.load.rows_together - 1, 0)
         distinct = max(examples * tokens - shared, examples * trained)
         return self._forward(distinct + written_tokens, examples * trained + written_tokens)
+
+    def _encode(self, examples: int, passes: int = 1) -> float:
+        """Returns the vision tower's time for average examples. A frozen one makes one pass."""
+        tower, images = self.load.tower, self.plan.images
+        if tower is None or images is None:
+            return 0
+        slots = examples * images.tokens / max(self.plan.rows.used, 1)
+        return 2 * tower.products(slots) * (passes if tower.trains else 1) / self.speed.flops
 
     def _write(self, completions: int, at_once: int) -> float:
         """Returns the time to sample completions that all reach the length limit."""

@@ -15,6 +15,7 @@ from core.engine.sampling.stand_ins import FEWEST_ROWS_TO_PACK, MOST_PACKED_BYTE
 from core.models.probe import PROBE_TOKENS
 from core.models.quantization import quantizes_experts
 from core.sizing.shape import Shape
+from core.sizing.vision import Tower
 from core.spec.job import Optimizer
 from core.spec.resources import Strategy
 from core.spec.weights import DTYPE_BYTES, Attention, Dtype, EightBit, FourBit
@@ -90,6 +91,7 @@ class Load:
     reward_model_bytes: int = 0
     sampled_at_once: int = 0
     block: int = 0  # for diffusion, the positions of each completion that one pass predicts
+    tower: Tower | None = None  # set if the rows have images
     devices: int = 1
     strategy: Strategy = "data_parallel"
 
@@ -144,17 +146,22 @@ def _residual_bytes(shape: Shape, load: Load) -> int:
     return load.tokens * shape.hidden * (DTYPE_BYTES[load.dtype] if load.adapter else 4)
 
 
-def _trainable(shape: Shape, load: Load) -> int:
-    return load.adapter.parameters if load.adapter else shape.text_parameters
+def trained_parameters(shape: Shape, load: Load) -> int:
+    if load.adapter:
+        return load.adapter.parameters
+    return shape.text_parameters + (
+        load.tower.parameters if load.tower and load.tower.trains else 0
+    )
 
 
 def _training_bytes(shape: Shape, load: Load) -> float:
     """Returns the peak of training, which comes at the start or the end of a backward pass."""
-    size, trainable = DTYPE_BYTES[load.dtype], _trainable(shape, load) * _trained_share(shape, load)
+    size = DTYPE_BYTES[load.dtype]
+    trainable = trained_parameters(shape, load) * _trained_share(shape, load)
     gradients = 4 * trainable
     # Weights and gradients are gathered for a while. The optimizer's state never is.
     is_sharded = load.strategy == "sharded" and load.adapter is None
-    optimized = _trainable(shape, load) / load.devices if is_sharded else trainable
+    optimized = trained_parameters(shape, load) / load.devices if is_sharded else trainable
     held = _weight_bytes(shape, load) + optimized * OPTIMIZER_BYTES[load.optimizer]
     held += load.reward_model_bytes + 4 * trainable * (load.reference == "adapter")
     if load.reference == "model":
@@ -184,12 +191,24 @@ def _training_bytes(shape: Shape, load: Load) -> float:
     in_layer += copies + size * shape.largest_experts * adapts_experts
     if load.quantization:
         in_layer += shape.largest_linear * size
+    if tower := load.tower:
+        held += _kept_features_bytes(shape, load)
+        kept += tower.kept_bytes(size, load.tokens, checkpointing=load.checkpointing)
+        # A frozen tower has finished before the language model keeps anything.
+        in_layer = max(in_layer, tower.working_bytes(size) - (0 if tower.trains else kept))
 
     earlier_gradients = gradients if load.tokens < load.batch_tokens else 0
     at_start = earlier_gradients + kept + max(_head_bytes(shape, load), in_layer)
     at_end = gradients + max(in_layer, 2 * _head_gradient_bytes(shape, load))
     probing = 4 * PROBE_TOKENS * shape.outputs * 4 * (load.kind == "cpu")  # four copies
     return held + max(at_start, at_end, probing, _sampling_bytes(shape, load))
+
+
+def _kept_features_bytes(shape: Shape, load: Load) -> int:
+    """Returns the bytes of the image features kept for reuse. A GPU job keeps them on the host."""
+    if load.tower is None or load.kind != "cpu":
+        return 0
+    return load.tower.host_bytes(DTYPE_BYTES[load.dtype], shape.hidden)
 
 
 def _weight_bytes(shape: Shape, load: Load) -> float:
@@ -230,6 +249,8 @@ def _sampling_bytes(shape: Shape, load: Load) -> float:
     if not load.sampled_at_once:
         return 0
     working = load.tokens * _working_bytes(shape, load)
+    if load.tower:
+        working = max(working, load.tower.working_bytes(DTYPE_BYTES[load.dtype]))
     working += expert_copies(
         shape,
         load.dtype,

@@ -42,7 +42,7 @@ class Activations:
 @dataclass(frozen=True)
 class Shape:
     parameters: int
-    tower_parameters: int  # loaded, but never run or trained
+    tower_parameters: int  # of vision and audio, which text does not pass through
     linear_parameters: int  # the language model's, with its experts
     expert_parameters: int  # those of them that are stacked
     largest_experts: int  # in one layer

@@ -19,6 +19,7 @@ from core.workspace.completions import (
     conversations_of,
     grader_set,
     held_out_seeds,
+    prompt_images,
     sampler_notices,
     sampling_of,
 )
@@ -47,6 +48,7 @@ def _own_answers(job: Job, learner: Learner, prompts: Examples, report: Reporter
         held_out_seeds(job, sampled),
         sampling,
         at_once=job.plan.sampled_at_once,
+        images=prompt_images(job, sampled),
         notify=sampler_notices(report),
     )
     pairs = list(zip(sampled, completions, strict=True))

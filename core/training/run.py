@@ -25,6 +25,7 @@ from core.training import setup
 from core.training.best import EVIDENCE, BestCheckpoint
 from core.training.checkpoints import load_checkpoint, resume_point
 from core.training.checks import check_head, check_model_changed, diverged
+from core.training.image_probe import image_probe
 from core.training.loop import TrainingLoop
 from core.workspace.evidence import Evidence, observe, observe_trained
 from core.workspace.job import Job
@@ -53,8 +54,8 @@ def train(job: Job, report: Reporter, stop: Callable[[], bool]) -> Path | None:
     learner = setup.make_learner(job, model, algorithm)
     algorithm.begin(learner, setup.make_reference(job, learner, reference_weights), report)
     examples = read_tokens(job.task.prepared)["train"]
-    probe = Probe.from_examples(examples).masked(job.plan.diffusion)
-    setup.choose_kernels(job, learner, probe.sequences[0][0], report)
+    probe = Probe.from_examples(examples, job.read_image).masked(job.plan.diffusion)
+    setup.choose_kernels(job, learner, probe, report)
     held_out, best = read_measured(job.task.prepared), BestCheckpoint.read(checkpoint)
     loop = TrainingLoop(algorithm, examples, held_out, probe, best, report, step)
 
@@ -108,6 +109,7 @@ def observe_adapter(job: Job) -> Path:
     probe = probe.masked(job.plan.diffusion)
     if job.plan.start.adapter is None:
         return _observe_whole_checkpoint(job, probe)
+    probe.on_image = image_probe(job, probe.sequences[0][0])
     base = job.load_under_start_adapter()
     grow_embedding(base, job.plan.vocabulary.embedding_rows)
     observe(base, probe, job.plan, with_rounding=False).save(job.start_evidence)

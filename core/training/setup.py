@@ -21,6 +21,8 @@ from core.models.loading import grow_embedding
 from core.models.lora import load_adapter
 from core.models.new_adapter import add_adapter
 from core.models.parts import towers
+from core.models.probe import Probe
+from core.models.vision import vision_parameters
 from core.protocol.tasks import Note, Reporter
 from core.sizing.memory import CALIBRATIONS
 from core.spec.plan import loads_second_model
@@ -56,6 +58,7 @@ def make_learner(job: Job, model: Any, algorithm: Algorithm[Any]) -> Learner:
         rows_together=objective.rows_together,
         activation_checkpointing=training.activation_checkpointing is True,
         activation_offloading=training.activation_offloading is True,
+        reads_images=job.images is not None,
         ranks=job.ranks,
         is_sharded=job.is_sharded,
     )
@@ -82,16 +85,16 @@ def make_reference(job: Job, learner: Learner, adapter_weights: Weights) -> Refe
     return ReferencePolicy(learner, adapter_weights=adapter_weights)
 
 
-def choose_kernels(job: Job, learner: Learner, ids: list[int], report: Reporter) -> None:
-    """Sets up the output head, and puts the learner on the fast path if that passes a probe.
-
-    `ids` are some of the job's own tokens.
-    """
+def choose_kernels(job: Job, learner: Learner, probe: Probe, report: Reporter) -> None:
+    """Sets up the output head, and puts the learner on the fast path if that passes a probe."""
     pad_id, passes = job.tokenizer.pad_token_id, learner.passes
+
+    ids, on_image = probe.sequences[0][0], probe.on_image
 
     def run(path: StockPath, examples: Examples) -> torch.Tensor:
         passes.path = path
-        outputs = learner.forward(passes.to_device(collate(examples, pad_id)))
+        batch = collate(examples, pad_id, on_image and on_image.read_image)
+        outputs = learner.forward(passes.to_device(batch))
         return outputs.scores if learner.settings.head == "score" else outputs.log_probs
 
     tune_output_head(CALIBRATIONS[job.device].tile_vocabulary)
@@ -100,7 +103,8 @@ def choose_kernels(job: Job, learner: Learner, ids: list[int], report: Reporter)
         fall_back_if_triton_fails(learner.settings.device, plain_tile, report)
     # A reward model would take a last pad token for padding.
     ids = [token for token in ids if token != pad_id] or ids
-    passes.path = choose_path(job.plan, learner.model, ids, run, report, job.ranks.any)
+    with_image = [on_image.as_example(learner.model)] if on_image else []
+    passes.path = choose_path(job.plan, learner.model, ids, run, report, job.ranks.any, with_image)
 
 
 def gathered_dtype(job: Job) -> torch.dtype | None:
@@ -117,7 +121,8 @@ def gathered_dtype(job: Job) -> torch.dtype | None:
 def _on_ranks(job: Job, load: Callable[[], Any]) -> Any:
     if not job.is_sharded:
         return load()
-    return load_sharded(load, job.ranks, job.device, gathered_dtype(job))
+    dtype, reads_images = gathered_dtype(job), job.images is not None
+    return load_sharded(load, job.ranks, job.device, dtype, reads_images=reads_images)
 
 
 def _with_full_weights(job: Job, checkpoint: Path | None) -> Any:
@@ -129,18 +134,24 @@ def _with_full_weights(job: Job, checkpoint: Path | None) -> Any:
     if job.plan.trainable_parameters < job.plan.parameters:
         for name in towers(model):
             model.get_submodule(name).requires_grad_(False)
+    for weight in vision_parameters(model) if job.spec.training.train_vision_tower else []:
+        weight.requires_grad_(True)
     return model
 
 
 def _with_adapter(job: Job, checkpoint: Path | None) -> Any:
     assert job.spec.lora
-    vocabulary = job.plan.vocabulary
+    vocabulary, trains_tower = job.plan.vocabulary, job.spec.training.train_vision_tower
     model = job.load(device=job.placement)
     grow_embedding(model, vocabulary.embedding_rows)
     if checkpoint or job.plan.start.adapter_use == "train":
         model = load_adapter(model, checkpoint or job.start_adapter(), trainable=True)
     else:
-        model = add_adapter(model, job.spec.lora, vocabulary.trained_token_ids)
+        token_ids = vocabulary.trained_token_ids
+        model = add_adapter(model, job.spec.lora, token_ids, on_vision_tower=trains_tower)
+    if job.images and not trains_tower:  # A parent's adapter, or `lora.bias`, may reach into it.
+        for weight in vision_parameters(model):
+            weight.requires_grad_(False)
     trained = trained_weights(model)
     if not trained:
         raise TuneryError("No parameter would train. Check lora.targets.", code="nothing_trained")

@@ -7,6 +7,7 @@ from typing import Any
 
 from core.data.inference import Conversations
 from core.engine.batches import Examples
+from core.engine.images import Images, placed
 from core.engine.sampler import HELD_OUT_DRAWS, Completion, Sampling, Seed
 from core.graders import Answer, GraderSet
 from core.graders.reward_model import RewardModels
@@ -23,12 +24,19 @@ def sampling_of(job: Job) -> Sampling:
         stop_ids=job.plan.vocabulary.stop_ids,
         decode=lambda ids: job.tokenizer.decode(ids, clean_up_tokenization_spaces=False),
         temperature=job.spec.evaluation.temperature,
+        # Beside an image, the model would take this token for one of that image's.
+        banned_ids=[job.images.processor.slot_id] if job.images else [],
     )
     if (own := job.spec.sampling) is None:
         return plain
     return replace(
         plain, temperature=own.temperature, top_p=own.top_p, top_k=own.top_k, stop_texts=own.stop
     )
+
+
+def prompt_images(job: Job, prompts: Examples) -> list[Images]:
+    """Returns each prompt's images, for the sampler."""
+    return [placed((prompt.get("images") or [[]])[0], job.read_image) for prompt in prompts]
 
 
 def held_out_seeds(job: Job, prompts: Examples) -> list[Seed]:

@@ -28,18 +28,30 @@ class Evidence:
     kl_rounding: float = 0.0
     adapter_sha256: str | None = None
     weights: dict[str, torch.Tensor] = field(default_factory=dict)  # for the reference policy
+    image_inputs: dict[str, torch.Tensor] = field(default_factory=dict)  # of the probe, if any
+    on_image: "Evidence | None" = None  # the same, for the probe with an image
 
     def save(self, path: Path) -> None:
         staged = path.with_suffix(f".{os.getpid()}.partial")
         with staged.open("wb") as file:
-            torch.save({each.name: getattr(self, each.name) for each in fields(self)}, file)
+            torch.save(self._as_stored(), file)
         flush(staged)
         publish(staged, path)
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        stored = torch.load(path, weights_only=True)  # earlier versions stored more
-        return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
+        return cls._from_stored(torch.load(path, weights_only=True))
+
+    def _as_stored(self) -> dict[str, Any]:
+        stored = {each.name: getattr(self, each.name) for each in fields(self)}
+        return stored | {"on_image": self.on_image and self.on_image._as_stored()}
+
+    @classmethod
+    def _from_stored(cls, stored: dict[str, Any]) -> Self:
+        """Skips the fields that only earlier versions stored."""
+        known = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
+        on_image = known.pop("on_image", None)
+        return cls(**known, on_image=on_image and cls._from_stored(on_image))
 
 
 def observe(model: Any, probe: Probe, plan: Plan, *, with_rounding: bool) -> Evidence:
@@ -53,6 +65,9 @@ def observe(model: Any, probe: Probe, plan: Plan, *, with_rounding: bool) -> Evi
         if with_rounding:
             with rounding_noise(model, _coarsest_epsilon(plan)):
                 evidence.kl_rounding = mean_kl(evidence.log_probs, probe.log_probs(model))
+    evidence.image_inputs = probe.image_inputs
+    if probe.on_image:
+        evidence.on_image = observe(model, probe.on_image, plan, with_rounding=with_rounding)
     return evidence
 
 

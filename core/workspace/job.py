@@ -1,6 +1,7 @@
 """A job as its stages see it: its folders, loading its starting model, and saving its weights."""
 
 import json
+import shutil
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from core.data.images.store import IMAGES, ImageStore
+from core.engine.images import ReadImage
 from core.engine.ranks import Ranks
 from core.errors import TuneryError
 from core.folders import publish, seal
@@ -59,6 +61,10 @@ class Job:
             self.task.prepared / IMAGES,
             lambda: load_processor(start.base, self.tokenizer, config, max_side),
         )
+
+    @property
+    def read_image(self) -> ReadImage | None:
+        return self.images.inputs if self.images else None
 
     @property
     def starts_from_merge(self) -> bool:
@@ -164,7 +170,13 @@ class Job:
     def _whole_model(self, base: ModelSource, head: Head) -> WholeModel:
         vocabulary, overrides = self.plan.vocabulary, self.plan.start.config_overrides
         return WholeModel(
-            base, head, overrides, self.tokenizer, vocabulary.embedding_rows, vocabulary.stop_ids
+            base,
+            head,
+            overrides,
+            self.tokenizer,
+            vocabulary.embedding_rows,
+            vocabulary.stop_ids,
+            trains_vision_tower=self.spec.trains and self.spec.training.train_vision_tower,
         )
 
     def _save(
@@ -189,6 +201,9 @@ class Job:
         if self.plan.diffusion:
             write_denoiser(self.plan.diffusion, folder)
         self.tokenizer.save_pretrained(folder)
+        for path in sources.cached_side_files(self.base):  # so that `AutoProcessor` loads from here
+            if path.name.endswith("processor_config.json"):
+                shutil.copyfile(path, folder / path.name)
         (folder / "README.md").unlink(missing_ok=True)  # peft's empty model card
         base = self.base
         # peft would name the folder in this worker's cache.
