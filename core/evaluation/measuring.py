@@ -55,6 +55,12 @@ class Side:
     def only_scored(self, model_ref: ModelRef) -> "Side":
         return replace(self, model_ref=model_ref, prompts=self.prompts.only(np.arange(0)))
 
+    def swapped(self, rows: Measured) -> Examples | None:
+        """Returns the rows with their images swapped, if the report measures this side on those."""
+        if not self.is_result or self.job.images is None:
+            return None
+        return with_images_swapped(rows.examples, self.job.images, self.job.spec.training.seed)
+
     @property
     def reads_general_text(self) -> bool:
         return self.job.spec.evaluation.general_text and self.job.plan.start.head == "tokens"
@@ -107,7 +113,6 @@ def _announce(side: Side, say: Reporter) -> None:
 def _measure(model: Any, side: Side, say: Reporter) -> Measurement:
     job, found = side.job, Measurement()
     budget = max(job.spec.training.micro_batch_tokens or 0, FEWEST_PASS_TOKENS)
-    swaps, seed = side.is_result and job.images is not None, job.spec.training.seed
     if job.images:
         keep_features(model)
 
@@ -124,7 +129,7 @@ def _measure(model: Any, side: Side, say: Reporter) -> Measurement:
 
     if len(side.scored):
         found.scored = scored(partial(algorithm_of(job).score, side.scored.examples))
-        if swaps and (swapped := with_images_swapped(side.scored.examples, seed)):
+        if swapped := side.swapped(side.scored):
             found.swapped_scored = scored(partial(algorithm_of(job).score, swapped))
     if side.reads_general_text:
         texts = general_examples(job.tokenizer, context_length(model.config) or 512)
@@ -133,7 +138,7 @@ def _measure(model: Any, side: Side, say: Reporter) -> Measurement:
         prompts = list(side.prompts.examples)
         try:
             found.answers = _answers(model, prompts, job, budget, say)
-            if swaps and not found.scored and (swapped := with_images_swapped(prompts, seed)):
+            if not found.scored and (swapped := side.swapped(side.prompts)):
                 found.swapped_answers = _answers(model, swapped, job, budget, say)
         except Exception as error:
             if not job.spec.trains:

@@ -17,7 +17,7 @@ from core.spec.report import Change, Report, SwappedImages
 LEAST_CHANGE = 0.01
 
 
-def with_images_swapped(examples: Any, seed: int) -> Examples | None:
+def with_images_swapped(examples: Any, store: ImageStore, seed: int) -> Examples | None:
     """Returns the examples with each image replaced by another, or None if there is no other.
 
     The other is resized to fill the same tokens. It is drawn at random, since in a sorted file the
@@ -29,7 +29,11 @@ def with_images_swapped(examples: Any, seed: int) -> Examples | None:
     if len(keys) < 2:
         return None
     ring = [keys[at] for at in np.random.default_rng(seed).permutation(len(keys))]
-    others = {key: ImageStore.in_size_of(ring[at - 1], key) for at, key in enumerate(ring)}
+    sizes = {key: store.picture(key).size for key in keys}
+    others = {
+        key: other if sizes[other] == sizes[key] else store.in_size_of(other, key)
+        for key, other in zip(ring, ring[1:] + ring[:1], strict=True)
+    }
 
     def swapped(spans: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return [span | {"key": others[span["key"]]} for span in spans]
