@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from tunery import downloads, uploads
+from tunery import downloads, packing, uploads
 from tunery.connection import find_connection
 from tunery.errors import (
     NotFoundError,
@@ -57,9 +57,16 @@ class BaseClient:
         *,
         name: str | None = None,
         on_progress: OnProgress | None = None,
+        with_images: bool = False,
     ) -> File:
-        """Uploads a file or bytes. If you have already uploaded the same bytes, returns that
-        file."""
+        """Uploads a file or bytes. If you have already uploaded the same bytes, returns that file.
+
+        A folder with a table and images is packed as a zip. With `with_images`, so is a table that
+        names image files.
+        """
+        if not isinstance(source, bytes) and (with_images or Path(source).is_dir()):
+            with packing.packed(Path(source)) as path:
+                return uploads.upload(self._transport, path, name, on_progress)
         return uploads.upload(self._transport, source, name, on_progress)
 
     def files(self) -> Iterator[File]:
@@ -103,7 +110,7 @@ class BaseClient:
         yield from page["data"]
 
     def _uploaded(self, spec: Spec) -> dict[str, Any]:
-        return with_uploads(spec, lambda path: self.upload(path).id)
+        return with_uploads(spec, lambda path: self.upload(path, with_images=True).id)
 
     def _delete(self, path: str) -> None:
         def is_gone() -> bool | None:

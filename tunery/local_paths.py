@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tunery.errors import TuneryError
+from tunery.packing import table_with_images
 
 DATA_FIELDS = ("data.train", "data.eval")
 MODEL_FIELDS = ("model", "base_model", "algorithm.baseline")
@@ -32,7 +33,7 @@ def with_uploads(spec: Mapping[str, Any], upload: Callable[[Path], str]) -> dict
     def uploaded(field: str, name: str) -> str:
         if is_file_id(name):
             return name
-        if name == STDIN:
+        if name == STDIN or (Path(name).is_dir() and table_with_images(Path(name))):
             return upload(Path(name))
         if (is_folder := Path(name).is_dir()) or not Path(name).exists():
             fault = f"{name} is a folder" if is_folder else f"there is no file {name}"

@@ -9,6 +9,7 @@ from api.http.errors import error_response
 from api.http.links import user_of_link
 from core.errors import TuneryError
 from core.service import Service
+from core.spec.chat import MAX_REQUEST_BYTES
 from core.store.accounts import user_of, why_invalid
 from core.store.tables import User
 
@@ -59,6 +60,9 @@ class AuthMiddleware:
         raise TuneryError(message, code="invalid_api_key")
 
     def _size_limit(self, path: str) -> tuple[int, str]:
+        if path == "/v1/chat/completions":
+            most = MAX_REQUEST_BYTES
+            return most, f"A chat request may have up to {most:,} bytes. Send smaller images."
         if path != "/v1/files":
             fix = "Upload data with POST /v1/files, and name it by its id."
             return MAX_JSON_BYTES, f"A request may have up to {MAX_JSON_BYTES:,} bytes. {fix}"

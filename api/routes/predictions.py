@@ -106,7 +106,7 @@ def csv_chunks(folder: Path) -> Iterator[bytes]:
 def _cell(value: Any) -> str | float:
     if isinstance(value, int | float) and not isinstance(value, bool):
         return value
-    text = predictions.as_text(value)
+    text = predictions.as_cell(value)
     return f"'{text}" if _FORMULA.match(text) and not _NEGATIVE_NUMBER.fullmatch(text) else text
 
 

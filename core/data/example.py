@@ -46,7 +46,8 @@ class Row:
 class RowWithFiles(Row):
     """A row of a table that came with files, which its cells may name."""
 
-    read_file: ReadFile = field(compare=False)
+    __slots__ = ("read_file",)  # This keeps it out of `vars(row)`, from which rows are hashed.
+    read_file: ReadFile
 
 
 @dataclass(frozen=True)

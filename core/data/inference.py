@@ -9,10 +9,14 @@ from transformers import PreTrainedTokenizerBase
 
 from core.data.chat import ChatFormat
 from core.data.dialect import ASK, CALL, Dialect, Tools
-from core.data.example import Message
+from core.data.example import ImageFile, ImageSpan, Message
+from core.data.images.encoding import ImageEncoder
+from core.data.images.marks import keys_in
 from core.data.replies.format import ReplyFormat
 from core.data.replies.probing import read_reply_format
 from core.data.shapes import faults
+from core.data.shapes.images import attach
+from core.data.shapes.ledger import CellPath
 from core.data.shapes.tools import drop_padded_arguments, parse_tools
 from core.data.shapes.turns import parse_turns
 from core.data.template import RowError
@@ -32,14 +36,31 @@ class Conversations:
         self._chat, self._system_prompt = ChatFormat(tokenizer, vocabulary), system_prompt
 
     def prompt_ids(self, turns: list[dict[str, Any]], tools: Tools) -> list[int]:
-        messages = read_prompt(turns, self._system_prompt)
+        """Returns the tokens of a prompt that has only text."""
+        return self._ids(read_prompt(turns, self._system_prompt), tools, None)
+
+    def prompt_with_images(
+        self, turns: list[dict[str, Any]], tools: Tools, images: ImageEncoder
+    ) -> tuple[list[int], list[ImageSpan]]:
+        """Returns a prompt's tokens, and where its images stand. `images` then holds them."""
+        messages, files = _read_with_images(turns, self._system_prompt)
+        if not files:
+            return self._ids(messages, tools, None), []
+        with blaming("messages"):
+            images.admit_request(messages, files)
+        ids = self._ids(messages, tools, images)
+        return ids, images.spans(ids, keys_in(messages))
+
+    def _ids(self, messages: list[Message], tools: Tools, images: ImageEncoder | None) -> list[int]:
         if tools:
             with blaming("tools"):
                 tools = parse_tools(tools)
                 self._check_calls_can_be_read(tools)
             drop_padded_arguments(messages, tools)
         with blaming("messages"):
-            [ids] = tokenize(self._tokenizer, [self._chat.text(messages, tools, prompt=True)])
+            text = self._chat.text(messages, tools, prompt=True)
+            text = images.expanded_prompt(text, keys_in(messages)) if images else text
+            [ids] = tokenize(self._tokenizer, [text])
             if not ids:
                 raise RowError("The prompt has no tokens. Fill it in.")
             if max(ids) >= self._vocabulary.embedding_rows:
@@ -70,20 +91,36 @@ class Conversations:
 
 
 def read_prompt(turns: list[dict[str, Any]], system_prompt: str | None) -> list[Message]:
-    """Parses a request's messages as training parses a row's.
+    """Parses a request's messages where only text can be used."""
+    messages, files = _read_with_images(turns, system_prompt)
+    if files:
+        raise unsupported("messages", "Only text can be scored. Leave the images out.")
+    return messages
+
+
+def _read_with_images(
+    turns: list[dict[str, Any]], system_prompt: str | None
+) -> tuple[list[Message], dict[str, ImageFile]]:
+    """Parses a request's messages as training parses a row's, and returns their images too.
 
     They get the job's system prompt if they have none. An empty system message asks for no system
     prompt at all.
     """
     with blaming("messages"):
-        messages = parse_turns(turns, "messages")
+        place = CellPath()
+        messages = parse_turns(turns, "messages", place)
+        files = attach(messages, place.ledger, None, _no_files)
         if not messages or messages[-1]["role"] not in ("user", "tool"):
             raise RowError("The last message must be the user's, or a tool's.")
     if turns[0].get("role") == "system" and turns[0].get("content") == "":
-        return messages
+        return messages, files
     if system_prompt and all(message["role"] != "system" for message in messages):
-        return [{"role": "system", "content": system_prompt}, *messages]
-    return messages
+        return [{"role": "system", "content": system_prompt}, *messages], files
+    return messages, files
+
+
+def _no_files(name: str) -> bytes:
+    raise faults.ParseError(f"The image {faults.brief(name)} is a path. Send it as a data URL.")
 
 
 def scored_inputs(

@@ -110,8 +110,6 @@ class Tally:
                 for example in row.examples[: 2 if is_labelled else 1]
                 for s in example
             ]
-        if self._images and self.summary.rows.used == PREVIEW_ROWS:
-            self._images.end_preview()
 
     def count_images(self, row: Encoded) -> None:
         """Counts the images of a row that will be used. Its sequences may repeat them."""

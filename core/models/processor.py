@@ -42,7 +42,7 @@ class ImageProcessor:
 
     def inputs(self, picture: Image.Image) -> dict[str, torch.Tensor]:
         """Returns the model's inputs for one image, without those that have a value per token."""
-        made = self._run(picture, return_tensors="pt")
+        made = self._run(picture)
         return {
             name: value
             for name, value in made.items()
@@ -51,15 +51,17 @@ class ImageProcessor:
 
     def _expansion(self, size: tuple[int, int]) -> Expansion:
         """Returns the tokens of an image of this width and height, which alone decide them."""
-        [ids] = self._run(Image.new("RGB", size), do_rescale=False, do_normalize=False)["input_ids"]
+        made = self._run(Image.new("RGB", size), do_rescale=False, do_normalize=False)
+        [ids] = made["input_ids"].tolist()
         text = self.processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        return Expansion(text, list(ids).count(self.slot_id))
+        return Expansion(text, ids.count(self.slot_id))
 
     def _run(self, picture: Image.Image, **more: Any) -> Any:
         return self.processor(
             text=[self.placeholder],
             images=[[picture]],
             add_special_tokens=False,
+            return_tensors="pt",
             **self.settings,
             **more,
         )

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from core.data.images.data_urls import without_data_urls
+from core.data.images.pictures import thumbnail
 from core.data.planned_rows import PlannedRow, read_planned_rows
 from core.data.replies.format import ReplyFormat
 from core.folders import seal
@@ -25,12 +27,15 @@ from core.spec.predictions import AddedColumns, Prediction, PredictionSummary
 from core.workspace.completions import conversations_of
 from core.workspace.job import Job
 
-_PROMPT_SETTINGS = {"columns", "prompt_template", "system_prompt"}
+SHOWN_IMAGES = 4  # of a wrong row
+_PROMPT_SETTINGS = {"columns", "prompt_template", "system_prompt", "max_image_side"}
 
 
 def read_answer(row: PlannedRow, outcome: Outcome, reply_format: ReplyFormat) -> Answer:
     """Returns a row's completion in the form that graders read."""
-    answer = Answer(**row.about, columns=row.columns)
+    answer = Answer(
+        **row.about, columns=without_data_urls(row.columns) if row.images else row.columns
+    )
     return replace(
         answer,
         completion=outcome.completion,
@@ -62,7 +67,7 @@ def write_artifact(job: Job, outcomes: Iterable[Outcome], folder: Path) -> Predi
             all_rows.write(as_line(record))
             totals.add(row, added)
             if row.error or correct is False:
-                wrong_rows.write(as_line(_shown(row, record, names, number).model_dump()))
+                wrong_rows.write(as_line(_shown(row, record, names, number, job).model_dump()))
     summary = totals.summary()
     summary.added_columns = names
     summary.data = job.spec.data.model_dump(mode="json", include=_PROMPT_SETTINGS)
@@ -109,10 +114,14 @@ def _text_columns(answer: Answer | None) -> Json:
     }
 
 
-def _shown(row: PlannedRow, record: Json, names: AddedColumns, number: int) -> Prediction:
+def _shown(row: PlannedRow, record: Json, names: AddedColumns, number: int, job: Job) -> Prediction:
     prompt = row.about["messages"][-1]["content"] if row.about else None
     reference = with_calls(row.about.get("reference"), row.about.get("reference_calls"))
-    return for_people(record, names, number, prompt=prompt, reference=reference)
+    shown = for_people(record, names, number, prompt=prompt, reference=reference)
+    if job.images:
+        keys = [span["key"] for span in row.images[-SHOWN_IMAGES:]]
+        shown.thumbnails = [thumbnail(job.images.picture(key)) for key in keys]
+    return shown
 
 
 class _Totals:

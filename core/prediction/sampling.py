@@ -14,6 +14,7 @@ from typing import Any
 
 from core.data.planned_rows import PlannedRow, read_planned_rows
 from core.engine.diffusion import stream_unmasked
+from core.engine.images import placed
 from core.engine.sampler import (
     HELD_OUT_DRAWS,
     Completion,
@@ -66,6 +67,7 @@ def _sampled(model: Any, job: Job, rows: Numbered, report: Reporter) -> Iterator
     waiting: deque[tuple[int, PlannedRow]] = deque()
     indexes: list[int] = []  # of the rows, by the number of their request
     finished: dict[int, Completion] = {}
+    read_image = job.images.inputs if job.images else None
 
     def requests() -> Iterator[SampleRequest]:
         for index, row in rows:
@@ -73,7 +75,8 @@ def _sampled(model: Any, job: Job, rows: Numbered, report: Reporter) -> Iterator
             if row.prompt_ids:
                 indexes.append(index)
                 room = training.max_length - len(row.prompt_ids)
-                yield SampleRequest(row.prompt_ids, _seed(job, index), room)
+                images = placed([dict(span) for span in row.images], read_image)
+                yield SampleRequest(row.prompt_ids, _seed(job, index), room, images)
 
     def ready() -> Iterator[Answered]:
         while waiting and (waiting[0][1].error or waiting[0][0] in finished):

@@ -1,6 +1,7 @@
 """The files of a `predictions` artifact, which a worker writes and the API and later plans read."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ WRONG_ROWS = "wrong.jsonl"  # the wrong and the unanswered rows, each as a `Pred
 SUMMARY = "summary.json"
 SHOWN_CHARACTERS = 2000
 SHOWN_COLUMNS = 50
+_IMAGE_DATA_URL = re.compile(r"data:image/[\w.+-]+;base64,[\w+/=-]+")
 Json = dict[str, Any]
 
 
@@ -45,7 +47,7 @@ def for_people(row: Json, names: AddedColumns, number: int, **texts: str | None)
     return Prediction(
         id=str(number),
         number=number,
-        columns={_shortened(name): _shortened(as_text(value)) for name, value in columns},
+        columns={_shortened(name): _shortened(as_cell(value)) for name, value in columns},
         finish_reason=added["finish_reason"],
         scores=added["scores"],
         correct=added["correct"],
@@ -62,6 +64,11 @@ def as_text(value: Any) -> str:
     if value is None:
         return ""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def as_cell(value: Any) -> str:
+    """Returns a value as text for a table, with `<image>` in place of an image's data URL."""
+    return _IMAGE_DATA_URL.sub("<image>", as_text(value))
 
 
 def _shortened(text: str) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from core.data.inference import blaming, read_prompt, scored_inputs
+from core.engine.images import placed
 from core.engine.sampler import Completion
 from core.errors import TuneryError, unsupported
 from core.models import sources
@@ -81,11 +82,14 @@ def _chatting(model: Model, request: ChatRequest) -> _Work:
     conversations = model.conversations
     assert conversations
     _check_settings(model, request)
-    prompt = conversations.prompt_ids(_turns(request), request.tools)
+    encoder = model.images.for_request()
+    prompt, spans = conversations.prompt_with_images(_turns(request), request.tools, encoder)
+    images = placed([dict(span) for span in spans], encoder.store.inputs)
     left = (model.context or 2**31) - len(prompt)
     max_tokens = request.most_tokens or max(min(DEFAULT_MAX_TOKENS, left), 1)
     if max_tokens > left:
         fix = "Shorten the messages" + (", or ask for fewer tokens." if left > 0 else ".")
+        fix += " Smaller images may take fewer tokens." if images else ""
         what = f"The prompt has {len(prompt)} tokens, and the answer up to {max_tokens}"
         raise _too_long(what, model, fix, "messages")
     # Built here, where memory is bounded, because a CompletionStream runs the chat template.
@@ -102,7 +106,7 @@ def _chatting(model: Model, request: ChatRequest) -> _Work:
                 if piece := answer.piece(completion, is_last=is_last):
                     send(piece)
 
-        for completions in write(loaded, model, prompt, request, max_tokens):  # noqa: B007
+        for completions in write(loaded, model, prompt, images, request, max_tokens):  # noqa: B007
             if not is_wanted():
                 return Done()
             send_pieces(is_last=False)

@@ -28,6 +28,7 @@ from core.models.resolving import ModelQuery, resolve_model, resolve_reward_mode
 from core.models.tokenizer import starting_tokenizer
 from core.protocol.chat import ServingTask, Trained
 from core.serving.bounds import bounded_memory
+from core.serving.images import ModelImages
 from core.sizing.shape import Shape
 from core.spec.diffusion import Denoiser
 from core.spec.plan import Head, ModelSource, Start
@@ -53,6 +54,7 @@ class Model:
     stop_ids: list[int]
     conversations: Conversations | None  # None for a reward model
     denoiser: Denoiser | None  # for a diffusion model
+    images: ModelImages
     base_key: str  # equal for models that one loaded base serves
 
 
@@ -89,6 +91,7 @@ class Finder:
         attention: Attention = "sdpa" if sdpa_is_exact(outline) else "eager"
         if head == "tokens":
             check_can_sample(outline)
+        images = ModelImages(start, outline, tokenizer, trained)
         if start.adapter:
             wrapped = outline_adapter(outline, sources.with_weights(start.adapter))
             rows = wrapped.config.get_text_config().vocab_size
@@ -118,6 +121,7 @@ class Finder:
             stop_ids=stop_ids,
             conversations=conversations,
             denoiser=denoiser,
+            images=images,
             base_key=_base_key(start),
         )
 

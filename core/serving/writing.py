@@ -11,6 +11,7 @@ from core.data.inference import Conversations
 from core.data.replies.format import Reply, ReplyFormat
 from core.data.shapes.tools import parse_tools
 from core.engine.diffusion import stream_unmasked
+from core.engine.images import Images
 from core.engine.sampler import Completion, Sampling, stream
 from core.errors import TuneryError
 from core.protocol.chat import FinishReason, FunctionCall, Piece, TokenLogprob, ToolCall
@@ -23,7 +24,12 @@ _PART_OF_A_CHARACTER = "\ufffd"
 
 
 def write(
-    loaded: Any, model: Model, prompt: list[int], request: ChatRequest, max_tokens: int
+    loaded: Any,
+    model: Model,
+    prompt: list[int],
+    images: Images,
+    request: ChatRequest,
+    max_tokens: int,
 ) -> Iterator[list[Completion]]:
     """Yields the request's `n` completions, each time that they have grown."""
     assert model.conversations
@@ -35,13 +41,16 @@ def write(
         top_p=request.top_p or 1,
         top_k=request.top_k if request.top_p else 1,
         stop_texts=request.stop,
+        banned_ids=[prompt[image.start] for image in images[:1]],  # It would ask for an image.
     )
     seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
     seeds: list[tuple[int, ...]] = [(seed, index) for index in range(request.n)]
     if model.denoiser:
         denoiser = model.denoiser.changed(request.diffusion)
         return stream_unmasked(loaded, [prompt] * request.n, seeds, sampling, denoiser)
-    return stream(loaded, [prompt] * request.n, seeds, sampling, PREFILL_TOKENS)
+    return stream(
+        loaded, [prompt] * request.n, seeds, sampling, PREFILL_TOKENS, images=[images] * request.n
+    )
 
 
 class CompletionStream:

@@ -4,13 +4,15 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from core.errors import unsupported
+from core.errors import TuneryError, unsupported
 from core.spec.base import Section, invalid
 from core.spec.diffusion import SamplerChanges
 from core.spec.storable import check_storable
 
 DEFAULT_MAX_TOKENS = 1024
 MAX_TOKENS = 32_768
+MAX_REQUEST_BYTES = 48 * 2**20  # with images
+MAX_TEXT_CHARACTERS = 2**20  # of all that is not an image
 ModelName = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
@@ -38,14 +40,31 @@ class OpenAiSection(Section):
 
 
 def _joined(content: Any) -> Any:
+    """Checks a list of parts, and joins them into one text unless there is an image among them."""
     if not isinstance(content, list):
+        if not isinstance(content, str):
+            raise invalid("", "Give text, or a list of text and image parts.")
         return content
-    for part in content:
-        is_text = isinstance(part, dict) and part.get("type") == "text"
-        if not (is_text and isinstance(part.get("text"), str)):
-            kind = str(part.get("type"))[:40] if isinstance(part, dict) else None
-            raise invalid("", f'Each part must be {{"type": "text", "text": …}}, not type {kind}.')
-    return "".join(part["text"] for part in content)
+    parts = list(map(_checked_part, content))
+    is_text = all(part["type"] == "text" for part in parts)
+    return "".join(part["text"] for part in parts) if is_text else parts
+
+
+def _checked_part(part: Any) -> dict[str, Any]:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return {"type": "text", "text": text}
+        case {"type": "image_url", "image_url": {"detail": detail}} if detail not in (None, "auto"):
+            raise invalid("", "`detail` cannot be honoured here. Leave it out, or scale the image.")
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)} if url.strip():
+            return {"type": "image_url", "image_url": {"url": url}}
+    kind = str(part.get("type"))[:40] if isinstance(part, dict) else None
+    raise invalid(
+        "",
+        'Each part must be {"type": "text", "text": …} or {"type": "image_url", "image_url": '
+        f'{{"url": "data:…"}}}}, and this one of type {kind} is not. Audio and video are not '
+        "supported.",
+    )
 
 
 def _listed(stop: Any) -> Any:
@@ -61,9 +80,10 @@ class ChatMessage(OpenAiSection):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     """Who speaks. `developer` is treated as `system`."""
     content: Annotated[
-        str, BeforeValidator(_joined, json_schema_input_type=str | list[dict[str, str]] | None)
+        str | list[dict[str, Any]],
+        BeforeValidator(_joined, json_schema_input_type=str | list[dict[str, Any]] | None),
     ] = ""
-    """Text, or a list of text parts."""
+    """Text, or a list of `text` parts and `image_url` parts with `data:` URLs."""
     name: str | None = None
     """The speaker's name, for templates that write one."""
     reasoning_content: str | None = None
@@ -155,6 +175,18 @@ class ChatRequest(OpenAiSection):
             raise invalid("max_tokens", "Give this or `max_completion_tokens`, not both.")
         if self.stream_options and not self.stream:
             raise invalid("stream_options", 'Only for a stream. Set "stream": true.')
+        parts = [
+            part
+            for each in self.messages
+            if isinstance(each.content, list)
+            for part in each.content
+        ]
+        in_images = sum(len(part["image_url"]["url"]) for part in parts if "image_url" in part)
+        if len(self.model_dump_json(exclude_unset=True)) - in_images > MAX_TEXT_CHARACTERS:
+            message = (
+                f"Besides its images, a request may have up to {MAX_TEXT_CHARACTERS:,} characters."
+            )
+            raise TuneryError(f"{message} Shorten it.", code="too_large", param="messages")
         return self
 
 

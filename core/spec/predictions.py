@@ -92,6 +92,8 @@ class Prediction(Record):
     """The last message before the completion. Only the list of wrong rows has it."""
     reference: str | None = None
     """The row's own completion. Only the list of wrong rows has it."""
+    thumbnails: list[str] = []
+    """The prompt's last four images, as small data URLs. Only the list of wrong rows has them."""
     answer: str | None
     """The model's completion, followed by its tool calls. Null if there is an error."""
     finish_reason: str | None

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import zipfile
 
 from PIL import Image, ImageDraw
@@ -39,6 +40,17 @@ def asking(*parts):
 
 def image_row(picture, question="Which colour?", completion="red"):
     return {"messages": [asking(picture, question), {"role": "assistant", "content": completion}]}
+
+
+def colour_folder(folder, colours=("red", "blue", "green", "black")):
+    """Writes a table and the images that it names, and returns the table's path."""
+    (folder / "images").mkdir(parents=True)
+    with (folder / "train.jsonl").open("w") as table:
+        for colour in colours:
+            (folder / "images" / f"{colour}.png").write_bytes(saved(drawn(colour)))
+            row = {"image": f"images/{colour}.png", "question": "Which colour?", "answer": colour}
+            print(json.dumps(row), file=table)
+    return folder / "train.jsonl"
 
 
 def zipped(files):

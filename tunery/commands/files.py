@@ -55,7 +55,8 @@ def upload(
 ) -> None:
     """Upload a file, and print its id.
 
-    The same bytes are not sent twice.
+    A table that names image files, or a folder that holds both, is packed as one zip. The same
+    bytes are not sent twice.
     """
     file = upload_shown(base.connect(), Path(STDIN if path == "-" else path))
     output.emit(file)
@@ -96,4 +97,4 @@ def delete(file_id: FileId) -> None:
 
 def upload_shown(client: "Client", path: Path) -> "File":
     with output.transfer(f"Uploading {path.name}") as on_progress:
-        return client.upload(path, on_progress=on_progress)
+        return client.upload(path, on_progress=on_progress, with_images=True)

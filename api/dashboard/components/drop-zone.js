@@ -55,7 +55,7 @@ export function DropZone({ onUploaded }) {
       <input ref=${input} type="file" class="unseen" onChange=${choose} />
       <${Icon} name="upload" />
       <strong>Drop a file here, or choose one</strong>
-      <small>JSONL, JSON, CSV, TSV, Parquet, xlsx or text, gzipped or not</small>
+      <small>JSONL, JSON, CSV, TSV, Parquet, xlsx, text, or a zip of a table and its images</small>
     </label>
     ${
       isSending &&

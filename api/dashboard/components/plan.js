@@ -5,6 +5,7 @@ import { useResource } from "../lib/resource.js";
 import { html, useState } from "../lib/ui.js";
 import { fixesOf } from "../lib/wording.js";
 import { Loaded, Message, Notice, Prose } from "./feedback.js";
+import { Thumbnail } from "./images.js";
 import { Facts, Meter } from "./layout.js";
 import { RowsOnLines } from "./rows.js";
 
@@ -57,6 +58,11 @@ function Figures({ plan }) {
         : `${count(rows.eval)} held out`,
     ],
     ["Tokens", compact(tokens.total), `${compact(tokens.trained)} trained`],
+    Boolean(plan.images) && [
+      "Images",
+      count(plan.images.count),
+      `up to ${plural(plan.images.most_tokens, "token")} each`,
+    ],
     [
       "Longest row",
       plural(lengths.max, "token"),
@@ -189,12 +195,18 @@ function MemoryBar({ peak, devices }) {
 }
 
 function Preview({ rows }) {
-  const span = ({ text, trained }) =>
-    trained
+  function span({ text, trained, image }) {
+    if (image) {
+      return html`
+        <${Thumbnail} url=${image.thumbnail} label=${text} />
+      `;
+    }
+    return trained
       ? html`
           <mark>${text}</mark>
         `
       : text;
+  }
   return html`
     <div class="stack tight">
       <h3>The first rows, as the model gets them</h3>

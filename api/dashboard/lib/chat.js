@@ -32,16 +32,22 @@ export async function streamAnswer(body, onText, signal) {
  * Returns the messages to send to one of the two models, without turns that it failed to complete.
  * The system message is sent even if empty, or a job would get the one that it was trained with.
  */
-export function messagesFor(side, system, turns, prompt) {
+export function messagesFor(side, system, turns, prompt, images) {
   const answered = turns.filter(
     ({ answers }) => answers[side]?.text.trim() && !answers[side].error,
   );
   return [
     { role: "system", content: system.trim() && system },
     ...answered.flatMap((turn) => [
-      { role: "user", content: turn.prompt },
+      { role: "user", content: contentOf(turn.prompt, turn.images) },
       { role: "assistant", content: turn.answers[side].text },
     ]),
-    { role: "user", content: prompt },
+    { role: "user", content: contentOf(prompt, images) },
   ];
+}
+
+function contentOf(text, images) {
+  if (!images.length) return text;
+  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return [...parts, { type: "text", text }];
 }

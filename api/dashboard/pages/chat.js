@@ -1,6 +1,7 @@
 // One conversation with two models: a job's result, and what it started from.
 import { LinkButton } from "../components/buttons.js";
 import { Empty, Loaded, Loading, Notice, Problem } from "../components/feedback.js";
+import { AttachButton, Attachments, useAttachments } from "../components/images.js";
 import { Card, PageHeader } from "../components/layout.js";
 import { get } from "../lib/api.js";
 import { messagesFor, streamAnswer } from "../lib/chat.js";
@@ -77,14 +78,14 @@ function useConversation(models) {
     setTurns([]);
   };
 
-  function send(prompt, { system, ...sampling }) {
+  function send(prompt, images, { system, ...sampling }) {
     const signal = freshSignal();
     const id = Symbol();
     const sides = Object.keys(SIDES).filter((side) => models[side]);
     const answers = Object.fromEntries(
       sides.map((side) => [side, { text: "", model: models[side] }]),
     );
-    setTurns([...turns, { id, prompt, answers }]);
+    setTurns([...turns, { id, prompt, images, answers }]);
     for (const side of sides) {
       const changed = (turn, change) => ({
         ...turn,
@@ -95,7 +96,7 @@ function useConversation(models) {
       const body = {
         ...sampling,
         model: models[side],
-        messages: messagesFor(side, system, turns, prompt),
+        messages: messagesFor(side, system, turns, prompt, images),
       };
       streamAnswer(body, (text, reasoning) => update({ text, reasoning }), signal).then(
         (ending) => update({ ending }),
@@ -212,11 +213,12 @@ function ModelMenu({ label, listed, value = "", onChange }) {
   `;
 }
 
-function Turn({ prompt, answers, listed }) {
+function Turn({ prompt, images, answers, listed }) {
   const notes = { length: "Cut off at the most tokens.", stopped: "Stopped." };
   return html`
     <div class="stack tight turn">
-      <p class="said verbatim">${prompt}</p>
+      <${Attachments} images=${images} />
+      <p class="said verbatim" hidden=${!prompt}>${prompt}</p>
       <div class="pair">
         ${Object.entries(answers).map(
           ([side, { text, reasoning, ending, error, model }]) => html`
@@ -268,16 +270,24 @@ function Turn({ prompt, answers, listed }) {
 }
 
 function Composer({ turns, isBusy, send, stop, clear, hasModel }) {
+  const attached = useAttachments();
   function submit(event) {
     event.preventDefault();
     const { message, system, temperature, most } = event.target.elements;
-    if (isBusy || !hasModel || !message.value.trim()) return;
-    send(message.value, {
+    if (isBusy || !hasModel || !(message.value.trim() || attached.images.length)) return;
+    send(message.value, attached.images, {
       system: system.value,
       temperature: temperature.valueAsNumber,
       max_completion_tokens: most.valueAsNumber,
     });
     message.value = "";
+    attached.clear();
+  }
+  function attachPasted(event) {
+    const { files, types } = event.clipboardData;
+    if (!files.length || types.includes("text/plain")) return; // Copied cells come with a picture.
+    event.preventDefault();
+    attached.add([...files]);
   }
   function sendOnEnter(event) {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -286,14 +296,23 @@ function Composer({ turns, isBusy, send, stop, clear, hasModel }) {
   }
   return html`
     <form id="composer" class="card stack tight composer" onSubmit=${submit}>
+      <${Attachments} images=${attached.images} onRemove=${attached.remove} />
+      ${
+        attached.error &&
+        html`
+          <${Problem} error=${attached.error} />
+        `
+      }
       <textarea
         name="message"
         rows="2"
         aria-label="Message"
         onKeyDown=${sendOnEnter}
+        onPaste=${attachPasted}
         placeholder="Enter sends. Shift+Enter starts a new line."
       />
       <div class="row">
+        <${AttachButton} onFiles=${attached.add} />
         ${
           turns.length > 0 &&
           !isBusy &&

@@ -30,7 +30,7 @@ class ImageEncoder:
     """Takes in the images of rows, and expands their placeholders as the model's processor does.
 
     `slot_id` is the token that takes an image's features. A job that cannot take images has a
-    `refusal` in its place. Without `keeps_all`, only the first images are stored, for the preview.
+    `refusal` in its place. Without `keeps_all`, only the latest batch's images are stored.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class ImageEncoder:
         keeps_all: bool = True,
     ) -> None:
         self.store, self._tokenizer, self._max_side = store, tokenizer, max_side
-        self._refusal, self._keeps_all, self._is_keeping = refusal, keeps_all, True
+        self._refusal, self._keeps_all = refusal, keeps_all
         self._slot = None if refusal or slot_id is None else tokenizer.decode([slot_id])
         self.sizes: dict[str, tuple[int, int]] = {}  # of the images taken in, by key
         self.stored_bytes = 0
@@ -53,10 +53,6 @@ class ImageEncoder:
     @property
     def takes_images(self) -> bool:
         return self._refusal is None
-
-    def end_preview(self) -> None:
-        """Says that the preview is complete. A plan without a job then stores no more images."""
-        self._is_keeping = self._keeps_all
 
     def admit(self, batch: list[Example | BadRow]) -> list[Example | BadRow]:
         """Decodes and stores the rows' images. A row with an unusable image becomes a BadRow."""
@@ -136,7 +132,9 @@ class ImageEncoder:
 
     def _take_in(self, files: dict[str, ImageFile]) -> dict[str, str]:
         """Decodes and stores the files that are new. Returns the fault of each unusable one."""
-        new = [key for key in files if key not in self.sizes]
+        if not self._keeps_all:
+            self.store.forget()
+        new = [key for key in files if key not in self.sizes or not self._keeps_all]
         faults: dict[str, str] = {}
         if not new:
             return faults
@@ -172,10 +170,9 @@ class ImageEncoder:
         )
 
     def _keep(self, key: str, decoded: _Decoded) -> None:
+        self.stored_bytes += 0 if key in self.sizes else len(decoded.file)
         self.sizes[key] = decoded.size
-        self.stored_bytes += len(decoded.file)
-        if self._is_keeping:
-            self.store.put(key, decoded.file)
+        self.store.put(key, decoded.file)
 
     def _checked(self, example: Example, faults: dict[str, str]) -> Example | BadRow:
         try:

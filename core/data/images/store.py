@@ -38,6 +38,10 @@ class ImageStore:
             self._folder.mkdir(exist_ok=True)
             (self._folder / key).write_bytes(file)
 
+    def forget(self) -> None:
+        """Drops the files that are held in memory."""
+        self._in_memory.clear()
+
     def picture(self, key: str) -> Image.Image:
         key, _, other = key.partition(_IN_SIZE_OF)
         file = (self._folder / key).read_bytes() if self._folder else self._in_memory[key]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from core.data.example import BadRow, Row
 from core.data.readers import packing, plain
+from core.data.readers.archive import is_workbook, read_archive
 from core.data.readers.arrow import read_parquet
 from core.data.readers.decoding import TextFile, text_file
 from core.data.readers.delimited import read_delimited
@@ -17,7 +18,7 @@ from core.fixes import propose
 from core.spec.data import DataSpec
 
 _HEAD_CHARACTERS = 1 << 18
-_FORMATS = "JSONL, JSON, CSV, TSV, Parquet, xlsx or plain text, gzipped or not"
+_FORMATS = "JSONL, JSON, CSV, TSV, Parquet, xlsx or plain text, or a zip of a table and its images"
 _FOREIGN = {
     rb"%PDF-": "a PDF",
     rb"\xd0\xcf\x11\xe0": "an old or password-protected Office file",
@@ -26,6 +27,8 @@ _FOREIGN = {
     rb"ARROW1|\xff\xff\xff\xff": "an Arrow file",
     rb"SQLite format 3\0": "an SQLite database",
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": "an image",
+    rb"(?s)ID3[\x02-\x04]\0|fLaC[\0\x80]|OggS\0|RIFF.{4}WAVE": "audio, which is not supported",
+    rb"(?s)\0.{3}ftyp(?!avi|hei)|\x1aE\xdf\xa3|RIFF.{4}AVI ": "video, which is not supported",
     rb"\{\\rtf": "a rich text (RTF) document",
     rb"version https://git-lfs": "a Git LFS pointer, not the data (run `git lfs pull`)",
 }
@@ -44,15 +47,26 @@ def read_file(path: Path, data: DataSpec, note: Callable[[str], None]) -> Iterat
     yield from rows
 
 
-def read_records(path: Path, data: DataSpec, note: Callable[[str], None]) -> Iterator[Row | BadRow]:
-    """Like `read_file`, but allows an empty file, as one of a data set's several may be."""
+def read_records(
+    path: Path, data: DataSpec, note: Callable[[str], None], *, is_unpacked: bool = False
+) -> Iterator[Row | BadRow]:
+    """Like `read_file`, but allows an empty file, as one of a data set's several may be.
+
+    `is_unpacked` says that the file came out of a zip.
+    """
     packing.refuse_bomb(path)
     with packing.open_bytes(path) as stream:
         start = stream.read(4096)
     if start.startswith((b"PAR1\x15", b"PAR1\x00", b"PK\x03\x04")):
         with packing.open_seekable(path) as file:
-            is_parquet = start.startswith(b"PAR1")
-            yield from read_parquet(file) if is_parquet else read_workbook(file, data, note)
+            if start.startswith(b"PAR1"):
+                yield from read_parquet(file)
+            elif is_unpacked or is_workbook(file):
+                yield from read_workbook(file, data, note)
+            else:
+                yield from read_archive(
+                    file, lambda table: read_records(table, data, note, is_unpacked=True)
+                )
         return
     for signature, description in _FOREIGN.items():
         if re.match(signature, start):

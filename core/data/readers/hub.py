@@ -13,15 +13,15 @@ from typing import Any
 from core.data.example import BadRow, Row
 from core.data.readers.arrow import BATCH_ROWS, read_batches
 from core.data.readers.files import read_records
+from core.data.readers.hub_files import REMOTE, HubFiles
 from core.data.shapes.faults import listed
 from core.errors import TuneryError, did_you_mean
 from core.fixes import propose
 from core.spec.data import DataSpec, HubData
 
 _HUB_ID = re.compile(r"(?!buckets/)\w[\w.-]*/\w[\w.-]*")
-_REMOTE = "hf://datasets/"
 _OWN_FORMATS = {"json": "json", "csv": "csv", "text": "lines"}
-_BUILDERS = (*_OWN_FORMATS, "parquet", "arrow", "cache")
+_BUILDERS = (*_OWN_FORMATS, "parquet", "arrow", "imagefolder", "cache")
 _PLAIN_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt)(\.gz)?$", re.IGNORECASE)
 # If a data set's card sets one of these options, only `datasets` can read its files.
 _CARD_OPTIONS = (
@@ -41,7 +41,7 @@ def read_hub(
     root = Path(location).resolve() if Path(location).is_absolute() else None
     _check_request(source, location, root)
     try:
-        builder = _builder(source, root or _REMOTE + location)
+        builder = _builder(source, root or REMOTE + location)
         files = _split_files(builder, source, root)
         if (
             builder.name == "text"
@@ -55,9 +55,10 @@ def read_hub(
                 + '; to confirm lines, set "lines".'
             )
         if files and _is_plain(builder, files):
-            rows = _read_files(builder, files, data or DataSpec(train=source), note)
+            rows = _read_files(builder, files, root, data or DataSpec(train=source), note)
         else:
             rows = _read_streamed(builder, source.split)
+            rows = HubFiles(root, files[0]).given_to(rows) if files else rows
         yield from _with_class_names(rows, builder.info.features or {}, note)
     except TuneryError:
         raise
@@ -89,7 +90,8 @@ def _builder(source: HubData, path: Path | str) -> Any:
         str(path), source.config, data_dir=source.data_dir, revision=source.revision
     )
     if builder.name not in _BUILDERS:
-        raise _refusal(f"'{source.hub}' holds {builder.name} data, and only text can be trained.")
+        kind = builder.name.removesuffix("folder")
+        raise _refusal(f"'{source.hub}' holds {kind} data, and only text and images are supported.")
     configs = builder.builder_configs
     if source.config and builder.name != "cache" and source.config not in configs:
         raise _refusal(f"There is no config '{source.config}'. Configs: {listed(configs)}.")
@@ -117,7 +119,7 @@ def _is_inside(file: str, root: Path | None) -> bool:
     if "::" in file:
         return False
     if root is None:
-        return file.startswith(_REMOTE)
+        return file.startswith(REMOTE)
     return Path(file).is_absolute() and Path(file).resolve().is_relative_to(root)
 
 
@@ -133,7 +135,7 @@ def _is_plain(builder: Any, files: list[str]) -> bool:
 
 
 def _read_files(
-    builder: Any, files: list[str], data: DataSpec, note: Callable[[str], None]
+    builder: Any, files: list[str], root: Path | None, data: DataSpec, note: Callable[[str], None]
 ) -> Iterator[Row | BadRow]:
     """Yields the rows of a split's files.
 
@@ -145,7 +147,8 @@ def _read_files(
     for file in files:
         name = PurePosixPath(file).name
         try:
-            for row in read_records(Path(DownloadManager().download(file)), data, note):
+            rows = read_records(Path(DownloadManager().download(file)), data, note)
+            for row in HubFiles(root, file).given_to(rows, file):
                 number += 1
                 if len(files) > 1 and isinstance(row, BadRow):
                     row = replace(row, reason=f"{name}, line {row.line}: {row.reason}")

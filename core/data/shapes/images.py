@@ -31,7 +31,7 @@ _PLACEHOLDER = re.compile(f"{marks.OPEN}([@#])([0-9]{{0,9}}){marks.CLOSE}")
 _NEXT_OF_COLUMN = f"{marks.OPEN}#{marks.CLOSE}"
 _BARE_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR)[\w+/=\s]{24}")
 _WEB_ADDRESS = re.compile(r"(?!file:)[a-z][a-z0-9+.-]+://|www\.", re.IGNORECASE)
-_IMAGE_FILE = re.compile(r"\.(jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|heic)$", re.IGNORECASE)
+IMAGE_FILE = re.compile(r"\.(jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|heic)$", re.IGNORECASE)
 _OTHER_MEDIA = {
     "audio": re.compile(r"^data:audio/|\.(wav|mp3|flac|ogg|m4a|opus)$", re.IGNORECASE),
     "video": re.compile(r"^data:video/|\.(mp4|mov|avi|mkv|webm)$", re.IGNORECASE),
@@ -71,7 +71,7 @@ def holds_images(value: Any, has_files: bool) -> bool:
     return any(
         source.startswith(("data:image/", f"data:{UNKNOWN_TYPE}"))
         or _BARE_BASE64.match(source)
-        or (has_files and _IMAGE_FILE.search(source) and not _WEB_ADDRESS.match(source))
+        or (has_files and IMAGE_FILE.search(source) and not _WEB_ADDRESS.match(source))
         for source in _sources(value, CellPath())
     )
 
@@ -184,7 +184,7 @@ def _file(source: str, read_file: ReadFile | None) -> ImageFile:
     if _WEB_ADDRESS.match(source):
         raise ParseError(
             "An image is given by a web address, and web addresses are not fetched. Download it, "
-            "and give it as a data URL, or in a zip together with the table."
+            "and give it as a data URL. Training data can also be a zip of a table and its images."
         )
     if read_file is None:
         raise ParseError(

@@ -1,6 +1,7 @@
 // What a predict job has written: its totals, its confusions, and its rows a page at a time.
 import { Action, LinkButton, Segments } from "../../components/buttons.js";
 import { Empty, Loaded } from "../../components/feedback.js";
+import { Attachments } from "../../components/images.js";
 import { Card, Facts } from "../../components/layout.js";
 import { Scores } from "../../components/plan.js";
 import { Pager, Table, usePages } from "../../components/table.js";
@@ -134,9 +135,13 @@ function Rows({ job, summary }) {
   `;
 }
 
-function promptOf({ prompt, columns }) {
+function promptOf({ prompt, columns, thumbnails = [] }) {
   const lines = Object.entries(columns).map(([name, value]) => `${name}: ${value}`);
-  return verbatim(prompt ?? lines.join("\n"));
+  const images = thumbnails.map((url, index) => ({ url, label: `Image ${index + 1}` }));
+  return html`
+    <${Attachments} images=${images} />
+    ${verbatim(prompt ?? lines.join("\n"))}
+  `;
 }
 
 function answerOf({ answer, error, correct, finish_reason: ending }, showsVerdict) {
