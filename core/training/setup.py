@@ -93,7 +93,7 @@ def choose_kernels(job: Job, learner: Learner, probe: Probe, report: Reporter) -
 
     def run(path: StockPath, examples: Examples) -> torch.Tensor:
         passes.path = path
-        batch = collate(examples, pad_id, on_image and on_image.read_image)
+        batch = collate(examples, pad_id, on_image.read_image if on_image else None)
         outputs = learner.forward(passes.to_device(batch))
         return outputs.scores if learner.settings.head == "score" else outputs.log_probs
 
