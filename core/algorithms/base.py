@@ -100,7 +100,7 @@ class Algorithm(ABC, Generic[Settings]):
         return self._reference
 
     def collate(self, examples: Examples) -> Batch:
-        return collate(examples, self.job.tokenizer.pad_token_id)
+        return collate(examples, self.job.tokenizer.pad_token_id, self.job.read_image)
 
     def _score_with_learner(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         if self.settings.head == "score":

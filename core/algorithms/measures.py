@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
+import torch
 
 from core.engine.batches import Batch
 from core.graders import Grades
@@ -14,15 +15,17 @@ from core.graders import Grades
 class SequenceScores:
     """What one model makes of each of some sequences."""
 
-    values: np.ndarray  # the log-probability of its trained tokens, or a reward model's score
+    values: np.ndarray  # the log-probability of its trained tokens, or of its label, or its reward
     tokens: np.ndarray  # how many trained tokens it has
     example: np.ndarray  # the number of the example that it belongs to
     hits: np.ndarray  # how many of the model's predictions had the right token as the likeliest
     predictions: np.ndarray  # how many predictions it made
+    divergence: np.ndarray | None = None  # from a teacher, summed over its trained tokens
+    labels: np.ndarray | None = None  # the name of the label that a classifier gave it
 
     @classmethod
     def joined(cls, parts: list[Self]) -> Self:
-        names = cls.__dataclass_fields__
+        names = [name for name, values in vars(parts[0]).items() if values is not None]
         return cls(**{name: np.concatenate([getattr(p, name) for p in parts]) for name in names})
 
     def per_example(self, values: np.ndarray) -> np.ndarray:
@@ -30,9 +33,17 @@ class SequenceScores:
         return np.bincount(self.example, values)
 
 
-# Runs a model on a batch, and returns the `values` and the `hits` of its sequences. Training does
-# so through its learner. The report uses the model's own forward pass, to share no fault with it.
-ScoreBatch = Callable[[Batch], tuple[np.ndarray, np.ndarray]]
+# Runs a model on a batch, and returns the `values` and the `hits` of its sequences. With a teacher,
+# a hit is a token that both rank first, and their `divergence` follows. Training does so through
+# its learner. The report uses the model's own forward pass, to share no fault with it.
+ScoreBatch = Callable[[Batch], tuple[np.ndarray, ...]]
+
+
+def label_scores(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """Returns what a classifier's `ScoreBatch` gives: the log-probability of each row's label, and
+    the number of the label that it chose."""
+    log_probs = logits.float().log_softmax(dim=1).cpu()
+    return torch.stack([log_probs[range(len(labels)), labels.cpu()], log_probs.argmax(dim=1)])
 
 
 @dataclass(frozen=True)
@@ -59,6 +70,8 @@ class Measures:
     means: dict[str, np.ndarray] = field(default_factory=dict)
     # For a loss that is not per token: the sequences whose perplexity the report gives.
     desired_sequences: np.ndarray | None = None
+    # For a classifier: each example's own label, and the label that it was given.
+    labels: tuple[list[str], list[str]] | None = None
 
 
 def grade_means(total: str, grades: Grades) -> dict[str, np.ndarray]:

@@ -21,7 +21,7 @@ from core.errors import TuneryError, unsupported
 from core.fixes import propose
 from core.models.families import FAMILIES, Family
 from core.spec.job import JobSpec
-from core.spec.plan import Head
+from core.spec.objective import Head, scores_sequences
 from core.spec.vocabulary import SpecialTokens, Vocabulary
 
 _PROBE: list[Message] = [
@@ -51,7 +51,7 @@ def fit_vocabulary(
     family: Family | None = None,
 ) -> Vocabulary:
     """Changes the tokenizer as the spec asks, and returns what the model needs to match it."""
-    if family or head == "score":
+    if family or scores_sequences(head):
         _fall_back(tokenizer, (family or FAMILIES["encoder"]).fallbacks)
     own_stop_ids = [stop for stop in own_stop_ids if 0 <= stop < embedding_rows]
     own_stop_ids = own_stop_ids or [i for i in [tokenizer.eos_token_id] if i is not None]
@@ -74,7 +74,7 @@ def fit_vocabulary(
         embedding_rows = len(tokenizer)
     # A model that does not stop on the template's end-of-turn token has likely never seen the
     # template's other special tokens either.
-    knows_markers = terminator in own_stop_ids or head == "score"
+    knows_markers = terminator in own_stop_ids or scores_sequences(head)
     unlearnt = set() if knows_markers else markers - {leading_bos(tokenizer)}
     added = tokenizer.convert_ids_to_tokens(sorted(new))
     if added:

@@ -175,7 +175,7 @@ class _Run:
     def undertrained(self) -> NextStep | None:
         if not self._report.caveat or self._last_step < self._plan.steps:
             return None
-        message = "The curves show no fault, but the completions are still poor. Set "
+        message = "The curves show no fault, but the results are still poor. Set "
         message = message + self._rate(RATE_FACTOR) + ", or set " + self._longer()
         return _finding("undertrained", message + ". If neither helps, add rows.")
 
@@ -238,7 +238,7 @@ class _Run:
         return gain > max(least, LATE_PACE / 2 * (max(train.first, *train.levels) - end))
 
     def _is_solved(self) -> bool:
-        names = ("exact_match", "json_equal", "right_arguments")
+        names = ("exact_match", "json_equal", "right_arguments", "macro_f1")
         return any(m.after == 1 for name, m in self._report.measures.items() if name in names)
 
     def _against_overfitting(self, best: int) -> Proposal:

@@ -17,10 +17,11 @@ from transformers import (
 
 from core.errors import TuneryError, did_you_mean
 from core.fixes import propose
-from core.models.families import is_encoder, read_both_ways, reads_both_ways
-from core.models.heads import has_score_head, is_multimodal, model_class
+from core.models.families import is_encoder, reads_both_ways
+from core.models.heads import fit_head, is_multimodal, model_class, sequence_head
 from core.models.layouts import CheckpointLayout, published_in
 from core.models.sources import small_files
+from core.spec.objective import scores_sequences
 from core.spec.plan import Head, ModelSource
 
 # A spec may not override these: they choose code to run, or other fields of the spec set them.
@@ -29,6 +30,9 @@ _FIXED |= {"diffusion_family", "is_causal", "mask_token_id"}
 IS_DIFFUSION = (
     "is a diffusion model: it reads in both directions, so a causal algorithm "
     "would show it the tokens that it is asked for. Set " + propose("algorithm", "diffusion")
+)
+IS_CLASSIFIER = (
+    'is a classifier, which writes no text. To label rows with it, use "algorithm": "predict"'
 )
 _ITS_OWN_CODE = "The operator can allow that by adding it to TUNERY_REMOTE_CODE on the workers."
 
@@ -154,10 +158,7 @@ def skeleton(source: ModelSource, config: PreTrainedConfig, head: Head) -> PreTr
             f"'{source.name}' ({built_for}) " + problem, code="unsupported_model", param="model"
         )
     config = copy.deepcopy(config)
-    if head == "score":
-        config.num_labels = 1
-    if head == "masks":
-        read_both_ways(config)
+    fit_head(config, head, pad_id=None)
     try:
         with torch.device("meta"):
             model = model_class(head, config).from_config(
@@ -180,14 +181,17 @@ def not_for_text(source: ModelSource, model: PreTrainedModel, why: str) -> Tuner
 
 
 def _unfit_for(head: Head, source: ModelSource, config: PreTrainedConfig) -> str | None:
-    if head != "masks" and reads_both_ways(config) and not has_score_head(config):
+    if head != "masks" and reads_both_ways(config) and not sequence_head(config):
         return IS_DIFFUSION + "."
-    if head == "score":
+    if scores_sequences(head):
         can_score = source.remote_code or type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
         if can_score and not config.is_encoder_decoder:
             return None
-        return "cannot take a scalar head. Choose a model such as a Llama, Qwen or ModernBERT."
-    if has_score_head(config):
+        kind = "scalar" if head == "score" else "classification"
+        return f"cannot take a {kind} head. Choose a model such as a Llama, Qwen or ModernBERT."
+    if sequence_head(config) == "labels":
+        return IS_CLASSIFIER + "."
+    if sequence_head(config):
         return 'is a reward model, which writes no text. Name it in a "reward_model" grader.'
     decoder = "Choose a decoder, such as a Llama, Qwen or Gemma"
     if is_encoder(config):
@@ -195,6 +199,8 @@ def _unfit_for(head: Head, source: ModelSource, config: PreTrainedConfig) -> str
         if head == "tokens":
             return (
                 f"is not a causal language model. {decoder}, or set "
+                + propose("algorithm", "classify")
+                + " to label texts, or "
                 + propose("algorithm", "diffusion")
                 + "."
             )

@@ -1,4 +1,4 @@
-"""A model's output head: it predicts next tokens, one score for a sequence, or masked tokens."""
+"""A model's output head: it predicts next tokens or masked ones, or it scores a whole sequence."""
 
 from typing import Any
 
@@ -14,16 +14,21 @@ from transformers import (
     PreTrainedModel,
 )
 
-from core.models.families import is_encoder, is_native, reads_both_ways
-from core.spec.plan import Head
+from core.models.families import is_encoder, is_native, read_both_ways, reads_both_ways
+from core.spec.objective import Head, scores_sequences
 
-PEFT_TASKS: dict[Head, str | None] = {"tokens": "CAUSAL_LM", "score": "SEQ_CLS", "masks": None}
+PEFT_TASKS: dict[Head, str | None] = {
+    "tokens": "CAUSAL_LM",
+    "score": "SEQ_CLS",
+    "labels": "SEQ_CLS",
+    "masks": None,
+}
 _CLASSIFIER = "ForSequenceClassification"
 
 
 def model_class(head: Head, config: PreTrainedConfig) -> Any:
     """Returns the transformers auto class that loads this model with this head."""
-    if head == "score":
+    if scores_sequences(head):
         return AutoModelForSequenceClassification
     if head == "masks" and is_encoder(config):
         return AutoModelForMaskedLM
@@ -55,7 +60,7 @@ def unwrapped(model: Any) -> Any:
 
 def head_of(model: PreTrainedModel) -> Head:
     if type(model).__name__.endswith(_CLASSIFIER):
-        return "score"
+        return "score" if model.config.num_labels == 1 else "labels"
     return "masks" if fills_masks(model.config) else "tokens"
 
 
@@ -64,9 +69,34 @@ def fills_masks(config: PreTrainedConfig) -> bool:
     return is_encoder(config) or reads_both_ways(config)
 
 
+def sequence_head(config: PreTrainedConfig) -> Head | None:
+    """Returns the head in the model's own files, if that is a reward model's or a classifier's."""
+    if _CLASSIFIER not in "".join(config.architectures or []):
+        return None
+    return "score" if config.num_labels == 1 else "labels"
+
+
 def has_score_head(config: PreTrainedConfig) -> bool:
     """Whether the model's own files hold a head that gives one score."""
-    return _CLASSIFIER in "".join(config.architectures or []) and config.num_labels == 1
+    return sequence_head(config) == "score"
+
+
+def new_modules(published: PreTrainedConfig, model: PreTrainedModel) -> list[str]:
+    """Returns the modules of the model's head that its published files need not hold."""
+    is_stored = sequence_head(published) and published.num_labels == model.config.num_labels
+    return [] if is_stored else score_modules(model)
+
+
+def fit_head(config: PreTrainedConfig, head: Head, pad_id: int | None) -> None:
+    """Changes the config as the head needs. A classifier's labels are among its overrides."""
+    if head == "masks":
+        read_both_ways(config)
+    if head == "score":
+        config.num_labels = 1
+        if config.problem_type != "regression":  # a classifier's, which needs several outputs
+            config.problem_type = None
+    if scores_sequences(head) and pad_id is not None:
+        config.get_text_config().pad_token_id = pad_id
 
 
 def unquantized_modules(model: PreTrainedModel) -> list[str]:
@@ -76,11 +106,11 @@ def unquantized_modules(model: PreTrainedModel) -> list[str]:
 
 
 def score_modules(model: PreTrainedModel) -> list[str]:
-    """Returns the modules between a reward model's backbone and its score.
+    """Returns the modules between a reward model's or a classifier's backbone and its scores.
 
     They are trained in full and never quantised.
     """
-    if head_of(model) != "score":
+    if not scores_sequences(head_of(model)):
         return []
     outside = [
         name

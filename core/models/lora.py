@@ -21,7 +21,9 @@ from core.models.parts import (
     renamed,
     text_only_renames,
 )
+from core.models.provenance import Provenance
 from core.models.sources import ADAPTER_CONFIG
+from core.spec.algorithms import OBJECTIVES
 from core.spec.plan import Head, ModelSource
 from core.spec.weights import LoraSpec
 
@@ -37,9 +39,7 @@ def adapter_settings(folder: Path) -> dict[str, Any]:
         raise _unusable(f"has a broken {ADAPTER_CONFIG} ({error})") from error
     if settings.get("peft_type") != "LORA" or settings.get("task_type") not in PEFT_TASKS.values():
         kind = f"{settings.get('peft_type')} for {settings.get('task_type')}"
-        raise _unusable(
-            f"is {kind}, and only LoRA for causal language or reward models is supported"
-        )
+        raise _unusable(f"is {kind}, and only LoRA for language models or classifiers is supported")
     return settings
 
 
@@ -49,7 +49,9 @@ def adapter_head(folder: Path, base: ModelSource | None = None) -> Head:
     An adapter made elsewhere does not record that it is for diffusion, so its base is checked too.
     """
     if adapter_settings(folder).get("task_type") == PEFT_TASKS["score"]:
-        return "score"
+        record = Provenance.read(folder)  # peft's own files do not say that it is a classifier
+        made_by = OBJECTIVES.get(record.algorithm) if record else None
+        return "labels" if made_by and made_by.head == "labels" else "score"
     is_diffusion = (folder / DENOISER_FILE).is_file()
     return "masks" if is_diffusion or (base and fills_masks(load_config(base, {}))) else "tokens"
 

@@ -12,7 +12,7 @@ from core.errors import TuneryError, unsupported
 from core.models import hub_access, integrity, sources
 from core.models.config import load_config, load_tokenizer, skeleton
 from core.models.families import DENOISER_FILE, reads_both_ways
-from core.models.heads import has_score_head
+from core.models.heads import sequence_head
 from core.models.lora import adapter_head, adapter_settings, outline_adapter
 from core.models.provenance import Provenance
 from core.models.quantization import stored_quantization
@@ -181,8 +181,8 @@ def _start_on(
 
 def _head_of(model: ModelSource) -> Head:
     config = load_config(model, {})
-    if has_score_head(config):
-        return "score"
+    if head := sequence_head(config):
+        return head
     is_diffusion = reads_both_ways(config) or (sources.small_files(model) / DENOISER_FILE).is_file()
     return "masks" if is_diffusion else "tokens"
 

@@ -16,7 +16,8 @@ def advise(plan: Plan) -> Iterator[str]:
         yield from _on_row_limit(plan, plan.spec.data.max_rows)
     if plan.spec.evaluates:
         yield from _on_evaluating(plan)
-    if plan.vocabulary.template == "plain" and plan.spec.chat_template is None:
+    is_given_plain = plan.vocabulary.template == "plain" and plan.spec.chat_template is None
+    if is_given_plain and plan.start.head != "labels":
         yield "The model has no chat template, so it gets `plain`, which travels with the export."
     if not CALIBRATIONS[plan.device.kind].is_measured:
         yield "The memory estimate is unmeasured on GPUs: it has not been compared with a real one."

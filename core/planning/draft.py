@@ -9,6 +9,7 @@ from core.data.images.encoding import ImageEncoder
 from core.export.formats import choose_exports
 from core.models import sources
 from core.models.config import check_same_weights, load_config, skeleton
+from core.models.labels import LABEL_FIELDS
 from core.models.loading import grow_embedding
 from core.models.lora import adapter_head, outline_adapter
 from core.models.tokenizer import starting_tokenizer
@@ -38,6 +39,7 @@ class Draft:
     tokenizer: PreTrainedTokenizerBase
     note: Callable[[str], None]  # adds a warning to the plan
     images: ImageEncoder
+    starts_as_classifier: bool = False
 
 
 def start_draft(task: PlanTask, note: Callable[[str], None]) -> Draft:
@@ -52,14 +54,17 @@ def start_draft(task: PlanTask, note: Callable[[str], None]) -> Draft:
     spec = _resolve_settings(spec, lineage, model, tokenizer, device, note)
     check_adapter(spec, lineage.start, model, device)
     images = image_encoder(spec, task, lineage.start, model, tokenizer)
-    return Draft(task, spec, device, lineage.start, model, tokenizer, note, images)
+    return Draft(
+        task, spec, device, lineage.start, model, tokenizer, note, images, lineage.is_classifier
+    )
 
 
 def _starting_skeleton(start: Start, task: PlanTask) -> PreTrainedModel:
     """Returns the base's skeleton, with an embedding as large as the parent's."""
     model = skeleton(start.base, load_config(start.base, start.config_overrides), start.head)
     if start.config_overrides:
-        check_same_weights(skeleton(start.base, load_config(start.base, {}), start.head), model)
+        labels = {name: v for name, v in start.config_overrides.items() if name in LABEL_FIELDS}
+        check_same_weights(skeleton(start.base, load_config(start.base, labels), start.head), model)
     if start.adapter:
         folder = sources.with_weights(start.adapter)
         config = load_config(start.base, start.config_overrides)

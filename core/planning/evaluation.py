@@ -18,11 +18,11 @@ from core.sizing.shape import Shape
 from core.spec.diffusion import MAX_REPLY_LENGTH, Sampler
 from core.spec.evaluation import AUTOMATIC_MEASURES, EvaluationSpec
 from core.spec.hardware import Device
+from core.spec.objective import HEAD_NAMES, scores_sequences
 from core.spec.plan import EvaluationPlan, Plan
 from core.spec.report import CompletionKind
 from core.workspace.model_refs import default_baseline
 
-FEWEST_MEASURED_ROWS = 200
 FEWEST_GRADED, MOST_GRADED = 100, 500
 FEWEST_ANSWERS, MOST_ANSWERS = 8, 32  # for long text
 FEWEST_STRUCTURED, MOST_STRUCTURED = 20, 200  # for long JSON or tool calls
@@ -44,7 +44,9 @@ def plan_evaluation(plan: Plan, draft: Draft, held_out: Origins, shape: Shape, l
         return
     _check_has_rows(plan)
     trained_rows = plan.steps * spec.training.batch_size
-    enough = max(FEWEST_MEASURED_ROWS, trained_rows // 5) if spec.trains else max(plan.rows.eval, 1)
+    enough = max(plan.rows.eval, 1)
+    if spec.trained_objective:
+        enough = max(spec.trained_objective.fewest_measured_rows, trained_rows // 5)
     asked.max_rows = asked.max_rows or enough
     chosen = draw_lots(held_out.rows, asked.max_rows, spec.training.seed)
     planned.rows = len(chosen)
@@ -170,8 +172,8 @@ def _can_answer(plan: Plan, model: PreTrainedModel) -> bool:
     """Whether the model can generate. If it cannot, a spec that needs completions is refused."""
     asked = plan.spec.evaluation
     try:
-        if plan.start.head == "score":
-            raise unsupported("model", "A reward model writes no answers.")
+        if scores_sequences(plan.start.head):
+            raise unsupported("model", f"A {HEAD_NAMES[plan.start.head]} writes no answers.")
         if plan.start.head == "tokens":
             check_can_sample(model)
     except TuneryError as error:

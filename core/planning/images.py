@@ -46,6 +46,12 @@ def _refusal(spec: JobSpec, start: Start, model: PreTrainedModel) -> TuneryError
             code="unsupported_setting",
             param="algorithm",
         )
+    if spec.objective and spec.objective.teaching:
+        return TuneryError(
+            f"Distillation takes text alone, since a teacher is shown no images. {_WITHOUT_IMAGES}",
+            code="unsupported_setting",
+            param="algorithm",
+        )
     if reason := why_no_images(model):
         return TuneryError(
             f"'{start.base.name}' cannot read images: {reason}. Choose a model that does, such as "

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from core.errors import TuneryError, unsupported
-from core.models.config import IS_DIFFUSION
+from core.models.config import IS_CLASSIFIER, IS_DIFFUSION
 from core.spec.job import JobSpec
+from core.spec.objective import scores_sequences
 from core.spec.plan import Head, Start
 from core.spec.weights import EightBit, FourBit, LoraSpec
 
@@ -18,6 +19,7 @@ class StartingWeights:
     start: Start
     lora: LoraSpec | None
     quantization: FourBit | EightBit | None
+    is_classifier: bool = False  # whether the model that the spec names is one already
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,9 @@ def head_after(spec: JobSpec, earlier: Head) -> Head:
         raise TuneryError(
             f"'{spec.model}' " + IS_DIFFUSION + ".", code="unsupported_model", param="model"
         )
-    if earlier == "score" and head != "score":
+    if earlier == "labels" and not scores_sequences(head):
+        raise unsupported("model", f"'{spec.model}' {IS_CLASSIFIER}.")
+    if earlier == "score" and not scores_sequences(head):
         raise unsupported(
             "model",
             f"'{spec.model}' is a reward model, which writes no text. Name it in a "
@@ -58,12 +62,14 @@ def after_adapter(
     quantized: FourBit | EightBit | None,
     own_head: Head,
     note: Callable[[str], None],
+    *,
+    changes_labels: bool = False,
 ) -> AfterAdapter:
     """Decides whether the job trains an existing adapter further, or starts from its merge."""
     asked = spec.quantization if "quantization" in spec.model_fields_set else quantized
     asked = quantized if is_same_quantization(asked, quantized) else asked
     head = head_after(spec, own_head)
-    keeps_head = head == own_head
+    keeps_head = head == own_head and not changes_labels
     inherited = own_lora if keeps_head else _under_a_new_head(own_lora)
     lora = spec.lora if "lora" in spec.model_fields_set else inherited
     if keeps_head and lora == own_lora and quantized in (None, asked):
@@ -71,7 +77,7 @@ def after_adapter(
             note("The adapter was trained on an unquantised base, so it starts a little changed.")
         return AfterAdapter(True, lora, asked)
 
-    new = "A reward head" if head == "score" else "Masked diffusion"
+    new = {"score": "A reward head", "masks": "Masked diffusion"}.get(head, "A head for new labels")
     why = "The settings differ from those of" if keeps_head else f"{new} cannot join"
     note(
         f"{why} the adapter in `model`, so the job starts from that adapter's merge, which becomes "

@@ -12,6 +12,7 @@ from core.models.parameter_map import ParameterMap
 from core.models.weight_files import Stored, WeightFiles
 from core.planning.untrained_rows import untrained_rows
 from core.spec.job import JobSpec
+from core.spec.objective import scores_sequences
 from core.spec.plan import Start
 from core.spec.vocabulary import Vocabulary
 
@@ -34,7 +35,7 @@ def settle_trained_tokens(
     """
     if not data.has_conversations:  # the template's markers are not in documents
         vocabulary.trained_token_ids = tokenizer.convert_tokens_to_ids(vocabulary.added_tokens)
-    if not spec.trains or start.head == "score":
+    if not spec.trains or scores_sequences(start.head):
         return
     if data.has_conversations:
         _warn_of_special_tokens(vocabulary, spec, tokenizer, data.ids_in_loss, note)

@@ -3,6 +3,7 @@
 from core.data.prepare import PreparedData
 from core.planning.draft import Draft
 from core.planning.frozen_models import find_frozen_models, weight_bytes
+from core.planning.teacher import teacher_bytes
 from core.planning.vision import plan_tower
 from core.sizing import precision
 from core.sizing.fitting import check_host_fits, fit, on_fast_path, warn_of_estimate
@@ -20,6 +21,8 @@ def describe_load(
     assert spec.dtype != "auto" and spec.attention != "auto"
     group_size = spec.sampling.group_size if spec.sampling and spec.trains else 0
     sampled = group_size * spec.training.batch_size
+    if spec.objective and spec.objective.sampled_tokens and not spec.sampling:
+        sampled = spec.training.batch_size  # one completion for each prompt
     if spec.best_needs_completions:  # `plan_evaluation` samples more at once if there is room.
         sampled = sampled or 1
         frozen = [*frozen, *find_frozen_models(spec, draft.task, "report")]
@@ -40,7 +43,7 @@ def describe_load(
         reference=(
             "model" if loads_second_model(spec, draft.start) else spec.reference and "adapter"
         ),
-        reward_model_bytes=weight_bytes(frozen, spec.dtype),
+        reward_model_bytes=weight_bytes(frozen, spec.dtype) + teacher_bytes(draft, frozen, data),
         sampled_at_once=sampled,
         tower=plan_tower(draft, data.summary.images),
         devices=spec.resources.devices,

@@ -13,10 +13,12 @@ from core.planning.draft import Draft, start_draft
 from core.planning.evaluate_job import add_baseline, compare_with_training
 from core.planning.evaluation import plan_evaluation
 from core.planning.frozen_models import as_plan_fields, find_frozen_models
+from core.planning.labels import check_classifier, settle_labels
 from core.planning.learnable import settle_trained_tokens
 from core.planning.load import describe_load, fit_to_device
 from core.planning.predictions.plan import plan_predictions
 from core.planning.reading import read_data
+from core.planning.teacher import check_teacher
 from core.planning.thinking import with_thinking_if_needed
 from core.planning.timing import estimate_time
 from core.planning.tokens import plan_vocabulary
@@ -36,17 +38,21 @@ def make_plan(task: PlanTask) -> Plan:
     draft = start_draft(task, note=warnings.setdefault)
     spec, start, model, tokenizer = draft.spec, draft.start, draft.model, draft.tokenizer
     strategies = placement.strategies(spec, draft.device)
-    if spec.sampling:
+    if spec.objective and spec.objective.sampled_tokens:
         check_can_sample(model)
+    check_classifier(draft)
     frozen = find_frozen_models(spec, task, "training")
 
     # Settle the tokens, read the data, and find out what will train.
     masks = _diffusion_planner(draft)
     vocabulary = plan_vocabulary(draft, masks)
+    check_teacher(draft, frozen)
     shape = _shape_of_text_model(draft)
     if spec.prediction:
         return _finished(plan_predictions(draft, vocabulary, masks, shape), draft, warnings)
     data = read_data(draft, vocabulary, masks.reply_length if masks else None)
+    draft = settle_labels(draft, data.summary)
+    model, shape = draft.model, Shape.of(draft.model)  # A classifier's head now has its size.
     settle_trained_tokens(vocabulary, spec, start, model, tokenizer, data, draft.note)
     denoiser = masks.finish(spec, vocabulary, data.reply_length, draft.note) if masks else None
     lora, adapter = outline(spec, start, model, vocabulary.trained_token_ids, draft.note)

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel
 
+from core.algorithms.base import EXAMPLES_AT_ONCE
 from core.models import parts
+from core.planning.teacher import teacher_passes
 from core.sizing.memory import Load
 from core.sizing.shape import Shape
 from core.spec.hardware import Device
@@ -93,8 +95,8 @@ class _Clock:
     def step(self) -> float:
         """Returns the time of one step, in forward passes plus any sampling."""
         if prediction := self.plan.prediction:  # Each row is a step, and many are written at once.
-            at_once = self.plan.sampled_at_once or 1
-            share = prediction.expected_tokens / self.plan.spec.max_new_tokens
+            at_once = self.plan.sampled_at_once or EXAMPLES_AT_ONCE  # A classifier samples none.
+            share = prediction.expected_tokens / max(self.plan.spec.max_new_tokens, 1)
             reading = self._read(at_once) + self._encode(at_once)
             return (reading + share * self._write(at_once, at_once)) / at_once
         algorithm, rows = self.plan.spec.objective, self.plan.spec.training.batch_size
@@ -103,7 +105,11 @@ class _Clock:
         passes = (2 if self.load.adapter else 3) + self.load.checkpointing
         reference = algorithm.reference_policy is not None
         if (sampling := algorithm.sampling) is None:
-            return (passes + reference) * self._read(rows) + self._encode(rows, passes + reference)
+            others = reference + teacher_passes(self.plan, self.shape)
+            seconds = (passes + others) * self._read(rows, rows * algorithm.sampled_tokens)
+            seconds += self._encode(rows, passes + reference)
+            at_once = self.plan.sampled_at_once or rows
+            return seconds + self._write(rows, at_once, algorithm.sampled_tokens)
         completions = rows * sampling.group_size
         written = completions * sampling.max_new_tokens
         learning = (passes * sampling.update_epochs + reference) * self._read(rows, written)
@@ -129,6 +135,8 @@ class _Clock:
         if algorithm and algorithm.sampling:
             return seconds + (curve + 2) * completions
         losses = self._read(report.rows) * (algorithm.held_out_passes if algorithm else 0)
+        if algorithm and (tokens := algorithm.sampled_tokens):
+            losses += self._write(report.rows, plan.sampled_at_once or 1, tokens)
         return seconds + (curve + 2) * losses + 2 * completions
 
     def _read(self, examples: int, written_tokens: int = 0) -> float:
@@ -151,10 +159,11 @@ class _Clock:
         slots = examples * images.tokens / max(self.plan.rows.used, 1)
         return 2 * tower.products(slots) * (passes if tower.trains else 1) / self.speed.flops
 
-    def _write(self, completions: int, at_once: int) -> float:
-        """Returns the time to sample completions that all reach the length limit."""
+    def _write(self, completions: int, at_once: int, tokens: int | None = None) -> float:
+        """Returns the time to sample completions of `tokens`, or else of the length limit."""
         side_by_side = min(completions, at_once)
-        rounds = math.ceil(completions / at_once) * self.plan.spec.max_new_tokens
+        tokens = self.plan.spec.max_new_tokens if tokens is None else tokens
+        rounds = math.ceil(completions / at_once) * tokens
         if self.plan.diffusion:  # each pass reads the prompt and all of the masks
             side_by_side *= self.plan.lengths.p50
         return rounds * self._forward(side_by_side, side_by_side)

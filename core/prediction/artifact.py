@@ -24,6 +24,7 @@ from core.protocol.predictions import (
     with_calls,
 )
 from core.spec.predictions import AddedColumns, Prediction, PredictionSummary
+from core.spec.report import CompletionKind
 from core.workspace.completions import conversations_of
 from core.workspace.job import Job
 
@@ -50,7 +51,8 @@ def write_artifact(job: Job, outcomes: Iterable[Outcome], folder: Path) -> Predi
     """Writes and seals the folder in one pass over the rows, and returns its summary."""
     assert job.plan.prediction and job.spec.data
     names, reply_format = job.plan.prediction.added_columns, conversations_of(job).reply_format
-    judge = Judge(job.spec.evaluation.graders, read_planned_rows(job.task.prepared))
+    kind: CompletionKind | None = "labels" if job.plan.start.head == "labels" else None
+    judge = Judge(job.spec.evaluation.graders, read_planned_rows(job.task.prepared), kind)
     totals = _Totals()
     folder.mkdir(parents=True)
     with (folder / ROWS).open("wb") as all_rows, (folder / WRONG_ROWS).open("wb") as wrong_rows:

@@ -10,6 +10,7 @@ from core.graders import Answer
 from core.graders.automatic import LABEL_CHARACTERS, as_label, compare, detect_kind
 from core.spec.graders import ComparingGrader, Grader, SimilarityGrader
 from core.spec.predictions import Confusion
+from core.spec.report import CompletionKind
 
 SAMPLED_REFERENCES = 1000
 LISTED_CONFUSIONS = 20
@@ -27,9 +28,12 @@ class Judge:
     """Graders that pass or fail a completion against a reference decide, if the job has any.
     Otherwise the measure that suits the references does."""
 
-    def __init__(self, graders: list[Grader], rows: Iterable[PlannedRow]) -> None:
+    def __init__(
+        self, graders: list[Grader], rows: Iterable[PlannedRow], kind: CompletionKind | None = None
+    ) -> None:
+        """`kind` is that of the references, if the model tells it."""
         self._deciding = [grader.label for grader in graders if _passes_or_fails(grader)]
-        self._kind = detect_kind(islice(_references(rows), SAMPLED_REFERENCES))
+        self._kind = kind or detect_kind(islice(_references(rows), SAMPLED_REFERENCES))
         self._confusions: Counter[tuple[str, str]] = Counter()
         self._sums: dict[str, float] = defaultdict(float)
         self._measured = 0

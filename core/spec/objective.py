@@ -8,14 +8,28 @@ from core.spec.job_kind import JobKind
 if TYPE_CHECKING:
     from core.spec.data_summary import RowCounts
     from core.spec.diffusion import Diffusion
+    from core.spec.distillation import Distill
     from core.spec.reinforcement import Online
 
-# What the model outputs: the next token, one score for a conversation, or the tokens under masks.
-Head = Literal["tokens", "score", "masks"]
+# What the model outputs: the next token, one score for a conversation, a score for each label that
+# a text could have, or the tokens under masks.
+Head = Literal["tokens", "score", "labels", "masks"]
+HEAD_NAMES: dict[Head, str] = {
+    "tokens": "language model",
+    "score": "reward model",
+    "labels": "classifier",
+    "masks": "diffusion model",
+}
 # What an algorithm needs from a row: completions to imitate, a better and a worse completion
-# (scored alone, or as whole conversations), a completion with its label, or only a prompt.
-DataKind = Literal["replies", "pairs", "conversation_pairs", "labelled", "prompts"]
+# (scored alone, or as whole conversations), a completion labelled good or bad, only a prompt, or
+# a text with its class.
+DataKind = Literal["replies", "pairs", "conversation_pairs", "labelled", "prompts", "classes"]
 Reference = Literal["parent", "base"]
+
+
+def scores_sequences(head: Head) -> bool:
+    """Whether a model with this head scores whole sequences, and so writes no text."""
+    return head in ("score", "labels")
 
 
 class Objective(JobKind):
@@ -40,6 +54,8 @@ class Objective(JobKind):
     """In a short run, the rate goes with the number of steps to this power."""
     allows_dropout: ClassVar[bool] = False
     """Dropout is off unless this is set, because most losses compare two forward passes."""
+    fewest_measured_rows: ClassVar[int] = 200
+    """The least default of `evaluation.max_rows`."""
 
     def fixed_learning_rate(self, *, is_lora: bool) -> float:
         """Returns the declared rate for LoRA, or for all weights."""
@@ -67,6 +83,21 @@ class Objective(JobKind):
     @property
     def sampling(self) -> "Online | None":
         """The sampling settings and graders, if the algorithm learns from its own completions."""
+        return None
+
+    @property
+    def sampled_tokens(self) -> int:
+        """The longest completion that the algorithm samples to learn from. 0 if it samples none."""
+        return self.sampling.max_new_tokens if self.sampling else 0
+
+    @property
+    def teaching(self) -> "Distill | None":
+        """The teacher and its settings, if the algorithm learns from one."""
+        return None
+
+    @property
+    def named_labels(self) -> list[str] | None:
+        """The labels of a `labels` head, if the spec names them."""
         return None
 
     @property

@@ -22,7 +22,8 @@ _SET_THE_LENGTH = {"training.epochs", "training.max_steps", "training.batch_size
 _SECTIONS = ("training", "lora", "algorithm", "quantization", "dtype")
 _CHANGE_THE_COMPARISON = (
     *("training.seed", "training.max_length", "training.whole_context", "training.keep_best"),
-    *("algorithm.name", "algorithm.graders"),
+    *("algorithm.name", "algorithm.graders", "algorithm.labels", "algorithm.completions"),
+    *("algorithm.teacher", "algorithm.revision", "algorithm.quantization"),
 )
 Settings = dict[str, Any]
 

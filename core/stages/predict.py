@@ -1,6 +1,7 @@
 """The one stage of a `predict` job. It saves as it goes, so it may be ended at any moment."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -11,6 +12,7 @@ import torch
 from core.graders import GraderSet
 from core.prediction.artifact import describe, read_answer, write_artifact
 from core.prediction.journal import Journal, Outcome
+from core.prediction.labelling import label_rows
 from core.prediction.sampling import Answered, answer_rows, sampling_for
 from core.protocol.predictions import ARTIFACT
 from core.protocol.tasks import Note, Reporter, RowsAnswered
@@ -37,26 +39,36 @@ def predict(job: Job, report: Reporter) -> Report:
 
 
 def _answer(job: Job, journal: Journal, report: Reporter, model: Any) -> None:
-    plan, first = job.plan, journal.rows
+    first, began, tokens = journal.rows, time.monotonic(), 0
+    is_classifier = job.plan.start.head == "labels"
+    groups = label_rows(model, job, first) if is_classifier else _written(model, job, first, report)
+    for outcomes, their_tokens in groups:
+        journal.append(outcomes)
+        tokens, seconds = tokens + their_tokens, time.monotonic() - began
+        progress = RowsAnswered(
+            rows=journal.rows,
+            saved_bytes=journal.size,
+            seconds_per_row=seconds / (journal.rows - first),
+            tokens_per_second=tokens / seconds,
+        )
+        report(progress)
+
+
+def _written(
+    model: Any, job: Job, first: int, report: Reporter
+) -> Iterator[tuple[list[Outcome], int]]:
+    """Yields the outcomes of the rows from index `first` on, a group at a time, with its tokens."""
+    plan = job.plan
     assert plan.evaluation and plan.sampled_at_once
     graders, reward_models = job.spec.evaluation.graders, plan.evaluation.reward_models
     with grader_set(job, graders, reward_models, report, "evaluation.graders") as running:
         grading, at_once = _Grading(job, running), plan.sampled_at_once
-        began, tokens = time.monotonic(), 0
         answered = answer_rows(model, job, first, report)
         # The groups are cut at fixed rows, since a reward model's rounding depends on its batch.
         for _, rows in groupby(answered, key=lambda each: each[0] // at_once):
             group = list(rows)
-            journal.append(grading.outcomes(group))
-            tokens += sum(len(completion.ids) for *_, completion in group if completion)
-            seconds = time.monotonic() - began
-            progress = RowsAnswered(
-                rows=journal.rows,
-                saved_bytes=journal.size,
-                seconds_per_row=seconds / (journal.rows - first),
-                tokens_per_second=tokens / seconds,
-            )
-            report(progress)
+            tokens = sum(len(completion.ids) for *_, completion in group if completion)
+            yield grading.outcomes(group), tokens
 
 
 class _Grading:

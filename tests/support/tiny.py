@@ -142,5 +142,16 @@ def pair_rows(count=40):
     ]
 
 
+def labelled_rows(count=90):
+    """Returns distinct texts of unequal length. The label tells the kind of the first word."""
+    kinds = ["colour"] * 3 + ["animal"] * 3 + ["action"] * 3
+    texts = [(n, f"{WORDS[n]} {word}") for n in range(len(kinds)) for word in WORDS]
+    random.Random(0).shuffle(texts)
+    return [
+        {"text": text + " today" * (index % 3), "label": kinds[n]}
+        for index, (n, text) in enumerate(texts[:count])
+    ]
+
+
 def jsonl(rows):
     return "".join(json.dumps(row) + "\n" for row in rows).encode()

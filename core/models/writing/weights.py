@@ -14,6 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from core.models.heads import head_of
 from core.models.parameter_map import ParameterMap
 from core.models.weight_files import WeightFiles
+from core.spec.objective import scores_sequences
 
 MAX_SHARD_BYTES = 5 * 10**9
 Tensors = Iterator[tuple[str, torch.Tensor]]
@@ -72,7 +73,7 @@ class WeightsWriter:
             yield name, self._waiting.pop(name)
         elif name in self._map.by_tensor:
             yield name, self._cast(self._map.by_tensor[name].parameters[0], self._base.read(name))
-        elif head_of(self._model) != "score":  # a reward model has no use for the old heads
+        elif not scores_sequences(head_of(self._model)):  # such a head replaces the old ones
             yield name, self._not_loaded(name)
 
     def _new_value(self, name: str) -> torch.Tensor:

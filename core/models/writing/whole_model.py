@@ -14,7 +14,8 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from core.models import sources
 from core.models.config import load_config, mapped_layout, own_stop_ids, skeleton
 from core.models.families import DENOISER_FILE
-from core.models.loading import fit_head, grow_embedding, is_tied
+from core.models.heads import fit_head
+from core.models.loading import grow_embedding, is_tied
 from core.models.merging import MergedWeights
 from core.models.parameter_map import ParameterMap
 from core.models.parts import is_inside, renamed, text_only_renames, towers
@@ -24,6 +25,7 @@ from core.models.weight_files import WeightFiles
 from core.models.writing.configs import write_config, write_generation_config
 from core.models.writing.tokenizer_files import published_tokenizer, write_tokenizer
 from core.models.writing.weights import NewValues, WeightsWriter
+from core.spec.objective import scores_sequences
 from core.spec.plan import Head, ModelSource
 from core.spec.weights import Dtype, EightBit, FourBit
 
@@ -97,7 +99,7 @@ class WholeModel:
         roles = write_tokenizer(
             self._published_tokenizer, self.tokenizer, folder, needs_padding=self.head != "tokens"
         )
-        if self.head == "score" or mapped_layout(self.base):
+        if scores_sequences(self.head) or mapped_layout(self.base):
             config.architectures = [type(model).__name__]
         if not writer.stays_quantized:
             forget_stored_settings(config)
@@ -145,7 +147,8 @@ def copied_files(base: ModelSource, head: Head) -> list[Path]:
     files = [path for path in sources.side_files(base) if path.name != DENOISER_FILE]
     if mapped_layout(base):  # it becomes one of transformers' own classes, with no code of its own
         return [path for path in files if path.name.upper().startswith(("LICENSE", "NOTICE"))]
-    return [path for path in files if head != "score" or path.name != "generation_config.json"]
+    unused = "generation_config.json" if scores_sequences(head) else None
+    return [path for path in files if path.name != unused]
 
 
 def _copy_sizes(grown: PreTrainedConfig, config: PreTrainedConfig) -> None:
