@@ -16,6 +16,7 @@ from api.openai import routes as openai_jobs
 from api.routes import (
     artifacts,
     chat,
+    connections,
     dashboard,
     file_rows,
     files,
@@ -93,6 +94,7 @@ def create_app(service: Service) -> FastAPI:
         links,
         trackers,
         chat,
+        connections,
     )
     for resource in (*of_jobs, sweeps, queue, workers, users, hub_tokens, keys, webhooks):
         app.include_router(resource.router, prefix="/v1")

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from tunery.answer import Answer
 from tunery.errors import (
     APIError,
     AuthenticationError,
@@ -17,6 +18,7 @@ from tunery.errors import (
 
 __all__ = [
     "APIError",
+    "Answer",
     "AuthenticationError",
     "Client",
     "ConflictError",

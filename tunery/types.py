@@ -191,6 +191,7 @@ class Job(Result):
     error: Error | None
     spec: dict[str, Any]
     plan: Plan | None
+    code_hashes: dict[str, str] = {}
     attempts: int
     device_seconds: float
     stored_bytes: int

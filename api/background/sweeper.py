@@ -18,6 +18,7 @@ from core.service import Service
 from core.store import (
     chats,
     checkpoints,
+    connections,
     feeds,
     halving,
     plans,
@@ -129,6 +130,7 @@ class Sweeper:
         with self._service.database.write() as tx:
             recovery.forget_old(tx, self._service.storage)
             chats.forget_abandoned(tx, self._service.storage)
+            connections.forget_old(tx, self._service.storage)
             checkpoints.expire(tx, self._service.storage)
             webhooks.forget_old(tx)
             sweeps.forget_empty(tx)

@@ -98,7 +98,7 @@ class FileChange(Section):
 class WaitReason(Record):
     """Why a job is not running."""
 
-    code: Reason | Literal["validating", "dependency", "paused"]
+    code: Reason | Literal["validating", "dependency", "paused", "client"]
     """The reason, as a stable word for programs."""
     message: str
     """The reason, as a sentence."""
@@ -108,7 +108,7 @@ class QueuePlace(Record):
     """A waiting job's position in the queue."""
 
     position: int | None
-    """Its position among the queued jobs, from 1. Null unless it is `queued`."""
+    """Its position among the queued jobs, from 1. Null unless it waits for a device."""
     reason: WaitReason
     """Why it waits."""
     estimated_start: int | None
@@ -201,12 +201,15 @@ class JobView(Record):
     submitted_spec: dict[str, Any]
     """Only the fields that were given. Submit this, with changes, for a job like this one."""
     plan: PlanWithFixes | None
-    """What it trains on, and how. Null until it is planned. While the job is `waiting` this is
-    provisional: it is made again from its parent's result."""
+    """What it trains on, and how. Null until it is planned. While the job waits for its parent,
+    this is provisional: it is made again from the parent's result."""
     lineage: Lineage
     """The jobs that it needs, and that need it."""
     trackers: list[TrackerView]
     """Its runs in the spec's `trackers`, from when it first gets a device."""
+    code_hashes: dict[str, str]
+    """The SHA-256 of the code that last graded it, by names such as `grader/sql` for a function of
+    its owner's and `plug-in/word_budget`. Its events tell of any change."""
     attempts: int
     """How many times it has been started on a device."""
     device_seconds: float

@@ -95,6 +95,7 @@ def _view(tx: Transaction, job: Any, lineage: Lineage) -> JobView:
         "plan": plan,
         "lineage": lineage,
         "trackers": [tracker_view(feed) for feed in feeds.of_job(tx, job)],
+        "code_hashes": job.code_hashes or {},
         "attempts": job.attempt,
         "device_seconds": seconds * (job.needs or {}).get("count", 1),
         "stored_bytes": job.stored_bytes,

@@ -15,7 +15,8 @@ from api.views.jobs import PRIORITY_NAMES
 from core.scheduling.schedule import schedule
 from core.scheduling.simulation import forecast_starts
 from core.service import Service
-from core.store import dependencies
+from core.spec.client_handlers import described
+from core.store import dependencies, job_handlers
 from core.store.queue import Queue, read_queue
 from core.store.tables import Event, User
 
@@ -139,11 +140,16 @@ def _entries(queue: Queue, awaits: dict[str, set[str]]) -> list[QueueEntry]:
     reasons = decision.reasons
     yields = {job_id: round(snapshot.now + wait) for job_id, wait in decision.yields_in.items()}
     positions = {job_id: number for number, job_id in enumerate(reasons, 1)}
-    with_chains = [*snapshot.waiting, *(queue.demands[job_id] for job_id in awaits)]
+    chained = [job_id for job_id in awaits if job_id not in queue.awaited_handlers]
+    with_chains = [*snapshot.waiting, *(queue.demands[job_id] for job_id in chained)]
     starts = forecast_starts(replace(snapshot, waiting=with_chains), awaits)
 
     def entry(row: Any) -> QueueEntry:
         demand, code = queue.demands.get(row.id), reasons.get(row.id) or _BY_STATUS.get(row.status)
+        reason = _reason(code) if code else None
+        # A job that waits for another job says that first.
+        if row.id in queue.awaited_handlers and not awaits.get(row.id):
+            reason = _client_reason(row.id, queue.awaited_handlers[row.id])
         return QueueEntry(
             id=row.id,
             owner=queue.owners[row.owner_id].name,
@@ -153,7 +159,7 @@ def _entries(queue: Queue, awaits: dict[str, set[str]]) -> list[QueueEntry]:
             devices=demand.needs.count if demand else None,
             memory_bytes=demand.needs.memory_bytes if demand else None,
             position=positions.get(row.id),
-            reason=_reason(code) if code else None,
+            reason=reason,
             estimated_start=round(starts[row.id]) if row.id in starts else None,
             estimated_seconds=round(demand.seconds) if demand else None,
             estimated_yield=yields.get(row.id),
@@ -164,6 +170,15 @@ def _entries(queue: Queue, awaits: dict[str, set[str]]) -> list[QueueEntry]:
         return _ORDER.index(row.status), positions.get(row.id, 0), row.number
 
     return [entry(row) for row in sorted(queue.rows.values(), key=turn)]
+
+
+def _client_reason(job_id: str, handlers: list[str]) -> WaitReason:
+    awaited = " and the ".join(map(described, handlers))
+    message = (
+        f"It waits for its owner's process to serve the {awaited}. If none is running, start one: "
+        f"{job_handlers.how_to_serve(job_id, handlers)}."
+    )
+    return WaitReason(code="client", message=message)
 
 
 def _reason(code: str) -> WaitReason:

@@ -17,7 +17,12 @@ class GraderFault(Exception):
     """Raised when a grader cannot give a score.
 
     The message names the cause and the fix. The caller adds the grader's name and the row's line.
+    A grader that was given several completions says in `answers` which of them it failed on.
     """
+
+    def __init__(self, message: str, answers: "list[Answer] | None" = None) -> None:
+        super().__init__(message)
+        self.answers = answers
 
 
 @dataclass(frozen=True)

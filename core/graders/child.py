@@ -10,20 +10,20 @@ import select
 import signal
 import socket
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import regex
 
-from core.graders.answer import Answer, GraderFault, as_score
+from core.graders.answer import Answer, GraderFault
 from core.graders.json_text import schema_test, valid_json
-from core.graders.plugins import Source, load_plugin
-from core.graders.process import STOP_SIGNALS, Isolated
+from core.graders.plugin_calls import fault_of
+from core.graders.plugins import load_plugin
+from core.graders.process import STOP_SIGNALS
 from core.graders.rows import graded_text, pattern_of
 from core.spec.grader_texts import pattern_problem, schema_problem
-from core.spec.graders import JsonGrader, MathGrader, PythonGrader, RegexGrader
+from core.spec.graders import JsonGrader, MathGrader, RegexGrader
 
 MAX_BYTES = 2**29  # the memory limit for a pattern, a schema or an expression
 LOAD_SECONDS = 20.0
@@ -31,12 +31,17 @@ _ONE_OF_EACH_TYPE: list[Any] = [None, True, 0, "", [], {}]
 Score = Callable[[Answer], Any]
 
 
-def main(channel: socket.socket, lifeline: int) -> None:
+def become_child(lifeline: int) -> None:
+    """Makes a process that `spawn` started end with its caller, and outlast a request to stop."""
     _end_with_caller(lifeline)
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)  # SIG_IGN would pass on to a plug-in's children
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS | {signal.SIGPROF})
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
+
+
+def main(channel: socket.socket, lifeline: int) -> None:
+    become_child(lifeline)
     channel.set_inheritable(False)
     requests = channel.makefile("rb")
 
@@ -44,16 +49,13 @@ def main(channel: socket.socket, lifeline: int) -> None:
         channel.sendall(json.dumps(message).encode() + b"\n")
 
     try:
-        handle = _load(*pickle.load(requests))
-        reply(result=None)
+        grader, source = pickle.load(requests)
+        handle, about = load_plugin(grader, source) if source else (_load(grader), None)
+        reply(result=about)
         while requests.peek(1):
             reply(result=handle(pickle.load(requests)))
-    except GraderFault as fault:
-        reply(fault=str(fault))
     except BaseException as error:  # a plug-in may call sys.exit
-        traceback.print_exc()
-        cause = f"{type(error).__name__}: {str(error)[:500]}".rstrip(": .")
-        reply(fault=f"It raised {cause}. Fix the grader; the log has the traceback.")
+        reply(fault=fault_of(error))
 
 
 def _end_with_caller(lifeline: int) -> None:
@@ -71,10 +73,7 @@ def _end_with_caller(lifeline: int) -> None:
         sys.exit()
 
 
-def _load(grader: Isolated, source: Source) -> Callable[[Any], Any]:
-    if isinstance(grader, PythonGrader):
-        plugin = load_plugin(grader, source)
-        return lambda answer: as_score(plugin(answer))
+def _load(grader: RegexGrader | JsonGrader | MathGrader) -> Callable[[Any], Any]:
     hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
     most = MAX_BYTES if hard == resource.RLIM_INFINITY else min(MAX_BYTES, hard)
     resource.setrlimit(resource.RLIMIT_DATA, (most, hard))

@@ -7,16 +7,20 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
-from core.errors import TuneryError, explain
+from core.errors import explain
 from core.graders import json_text, numeric, text
 from core.graders.answer import Answer, GraderFault, as_score
+from core.graders.concurrent import run_concurrently
+from core.graders.failures import GradingError
 from core.graders.maths import MathScorer
+from core.graders.plugin_scorer import PluginScorer
 from core.graders.plugins import find_plugin
 from core.graders.process import GraderProcess
 from core.graders.rows import NotInAnswer, pattern_of, quoted_end, reference_of, sides_of
 from core.protocol.tasks import Access, Note, Reporter
 from core.spec.formula import FormulaError, work_out
 from core.spec.graders import (
+    ClientGrader,
     FormulaGrader,
     Grader,
     JsonGrader,
@@ -29,7 +33,12 @@ from core.spec.graders import (
 )
 
 ScoreWithModel = Callable[[RewardModelGrader, list[Answer]], list[float]]
+ScoreOnClient = Callable[[ClientGrader, list[Answer]], list[Any]]
 
+_ONLY_IN_A_JOB = (
+    "It runs on your own machine, and only a job can call it there. Call your function with a "
+    "tunery.Answer instead."
+)
 _IN_THIS_PROCESS: dict[str, Callable[[Any, Answer], float]] = {
     "exact": text.exact,
     "contains": text.contains,
@@ -60,7 +69,7 @@ class GraderSet:
 
     `param` is the graders' field in the request, for errors. A running job passes `report`. A
     reference that only an earlier release's plan accepted then gives a warning, and does not stop
-    the job.
+    the job. Graders that wait on something run at the same time as each other.
     """
 
     def __init__(
@@ -70,16 +79,27 @@ class GraderSet:
         score_with_model: ScoreWithModel,
         param: str = "algorithm.graders",
         report: Reporter | None = None,
+        score_on_client: ScoreOnClient | None = None,
     ) -> None:
         self._report, self._has_reported = report, False
         self._graders = with_unique_labels(graders)
         self._score_with_model, self._param = score_with_model, param
         self.labels = [grader.label for grader in self._graders]
         self._scorers: dict[int, Callable[[Answer], float]] = {}
+        self._batch_scorers: dict[int, Callable[[list[Answer]], list[Any]]] = {}
         with ExitStack() as processes:
             for index, grader in enumerate(self._graders):
                 with self._blame(index, "cannot be used", code="invalid_grader"):
-                    if process := _start_process(grader, access):
+                    if isinstance(grader, PythonGrader):
+                        source = find_plugin(grader.plugin, access.grader_roots)
+                        plugin = PluginScorer(grader, source, report)
+                        processes.callback(plugin.close)
+                        self._scorers[index], self._batch_scorers[index] = plugin, plugin.scores
+                    elif isinstance(grader, ClientGrader):
+                        if score_on_client is None:
+                            raise GraderFault(_ONLY_IN_A_JOB)
+                        self._batch_scorers[index] = functools.partial(score_on_client, grader)
+                    elif process := _start_process(grader):
                         processes.callback(process.close)
                         self._scorers[index] = (
                             MathScorer(grader, process)
@@ -124,14 +144,18 @@ class GraderSet:
         return None
 
     def score(self, index: int, answer: Answer) -> float:
-        """Returns one grader's score. The grader must not be a reward model or a formula."""
+        """Returns one grader's score. It must not be a reward model, a client or a formula."""
         with self._blame(index, _failed_on([answer])):
             return as_score(self._score(index, answer))
 
     def grade(self, answers: list[Answer]) -> Grades:
+        waiting = list(self._batch_scorers) if answers else []
+        score_all = functools.partial(self._batch_scores, answers)
+        given = run_concurrently(score_all, waiting, concurrency=len(waiting))
+        waited = dict(zip(waiting, given, strict=True))
         scores: dict[str, list[float]] = {}
         for index, label in enumerate(self.labels):
-            scores[label] = self._scores(index, answers, scores)
+            scores[label] = self._scores(index, answers, scores, waited.get(index))
         rewards = [0.0] * len(answers)
         for index, grader in enumerate(self._graders):
             for row, score in enumerate(scores[grader.label]):
@@ -141,10 +165,18 @@ class GraderSet:
                         raise GraderFault(f"Its score of {score:g} overflows. Scale it down.")
         return Grades(rewards, scores)
 
+    def _batch_scores(self, answers: list[Answer], index: int) -> list[Any]:
+        with self._blame(index, _failed_on(answers)):
+            return self._batch_scorers[index](answers)
+
     def _scores(
-        self, index: int, answers: list[Answer], earlier: dict[str, list[float]]
+        self,
+        index: int,
+        answers: list[Answer],
+        earlier: dict[str, list[float]],
+        given: list[Any] | None,
     ) -> list[float]:
-        grader, given = self._graders[index], None
+        grader = self._graders[index]
         if isinstance(grader, RewardModelGrader) and answers:
             with self._blame(index, _failed_on(answers)):
                 given = list(self._score_with_model(grader, answers))
@@ -182,7 +214,9 @@ class GraderSet:
             if not isinstance(error, GraderFault) and known.code != "internal_error":
                 raise  # a lack of memory, or a model that cannot load, has its own code and fix
             cause = error if isinstance(error, GraderFault) else f"It raised {known.message}."
-            raise TuneryError(
+            if isinstance(error, GraderFault) and error.answers:
+                what = _failed_on(error.answers)
+            raise GradingError(
                 f"The grader '{self.labels[index]}' {what}. {cause}",
                 code=code,
                 param=f"{self._param}.{index}",
@@ -208,9 +242,7 @@ def _by_formula(grader: FormulaGrader, scores: dict[str, float]) -> float:
         raise GraderFault(str(error)) from None
 
 
-def _start_process(grader: Grader, access: Access) -> GraderProcess | None:
-    if isinstance(grader, PythonGrader):
-        return GraderProcess(grader, find_plugin(grader.plugin, access.grader_roots))
+def _start_process(grader: Grader) -> GraderProcess | None:
     if isinstance(grader, RegexGrader | MathGrader):
         return GraderProcess(grader)
     if isinstance(grader, JsonGrader) and grader.json_schema:

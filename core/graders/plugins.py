@@ -1,20 +1,21 @@
 """Finding and calling the Python graders that the operator installed."""
 
 import copy
+import hashlib
 import importlib.util
 import inspect
 import random
 import sys
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
 
 from core.errors import did_you_mean
 from core.graders.answer import Answer, GraderFault
-from core.spec.graders import PythonGrader
+from core.graders.plugin_calls import PluginCalls, is_async
+from core.spec.graders import DEFAULT_CONCURRENCY, MAX_CONCURRENCY, PythonGrader
 
 GROUP = "tunery.graders"
 Source = Path | EntryPoint
@@ -47,13 +48,17 @@ def find_plugin(name: str, roots: list[Path]) -> Source:
     return installed[name].pop()
 
 
-def load_plugin(grader: PythonGrader, source: Source) -> Callable[[Answer], Any]:
-    """Loads a plug-in and returns its scoring function.
+def load_plugin(grader: PythonGrader, source: Source) -> tuple[PluginCalls, dict[str, Any]]:
+    """Loads a plug-in. Returns its scoring function, and its `sha256` and `concurrency`.
 
     This runs the plug-in's code, so call it only in the grader's own process.
     """
     random.seed(0)
-    grade = getattr(_run_file(source), "grade", None) if isinstance(source, Path) else source.load()
+    if isinstance(source, Path):
+        module = run_file(source)
+        grade = getattr(module, "grade", None)
+    else:
+        grade, module = source.load(), sys.modules[source.module]
     if not callable(grade):
         raise GraderFault("It has no function `grade(answer)`. Ask the operator to fix it.")
     signature = inspect.signature(grade)
@@ -66,10 +71,23 @@ def load_plugin(grader: PythonGrader, source: Source) -> Callable[[Answer], Any]
         _seed(answer)
         return grade(answer, **copy.deepcopy(grader.args))
 
-    return call
+    usual = DEFAULT_CONCURRENCY if is_async(grade) else 1
+    concurrency = getattr(module, "TUNERY_CONCURRENCY", usual)
+    if not (isinstance(concurrency, int) and 1 <= concurrency <= MAX_CONCURRENCY):
+        raise GraderFault(
+            f"Its TUNERY_CONCURRENCY must be from 1 to {MAX_CONCURRENCY}. Tell the operator."
+        )
+    about = {"sha256": module_hash(module), "concurrency": concurrency}
+    return PluginCalls(call, is_async=is_async(grade)), about
 
 
-def _run_file(path: Path) -> Any:
+def module_hash(module: Any) -> str:
+    """Returns the SHA-256 of the file that a plug-in's module was loaded from."""
+    return hashlib.sha256(module.__loader__.get_data(module.__file__)).hexdigest()
+
+
+def run_file(path: Path) -> Any:
+    """Runs a plug-in's file, and returns it as a module."""
     sys.path.append(str(path.parent))  # for its helpers; last, so that it hides no library
     spec = importlib.util.spec_from_file_location("tunery_grader", path)
     assert spec is not None and spec.loader is not None

@@ -34,10 +34,11 @@ class GraderProcess:
 
     def __init__(self, grader: Isolated, source: Source | None = None) -> None:
         self._grader, self._source = grader, source
+        self.loaded: Any = None  # what a plug-in's process said of itself when it last started
         self._start()
 
     def call(self, request: Any) -> Any:
-        """Returns the grader's result for a request, which for most graders is an `Answer`."""
+        """Returns the grader's result for a request, such as an `Answer` or a list of them."""
         if not self._stop.alive:
             self._start()
         # Only plug-ins have a wall-time limit. The child limits the others' processor time.
@@ -60,12 +61,13 @@ class GraderProcess:
             ours.enter_context(self._socket)
             self._replies = ours.enter_context(self._socket.makefile("rb"))
             its.callback(os.close, its_lifeline)
-            self._process = _spawn([its.enter_context(its_socket).fileno(), its_lifeline])
+            descriptors = [its.enter_context(its_socket).fileno(), its_lifeline]
+            self._process = spawn("core.graders.child", descriptors)
             ours.callback(self._process.wait)
             ours.callback(self._process.kill)
             self._stop = weakref.finalize(self, ours.pop_all().close)
         late = "It took too long to load. Make it smaller or quicker."
-        self._ask((self._grader, self._source), START_SECONDS, late)
+        self.loaded = self._ask((self._grader, self._source), START_SECONDS, late)
 
     def _ask(self, request: Any, seconds: float | None, late: str) -> Any:
         try:
@@ -90,14 +92,14 @@ class GraderProcess:
         return reply["result"]
 
 
-def _spawn(descriptors: list[int]) -> subprocess.Popen[bytes]:
-    """Starts the child as a new interpreter. A fork would inherit CUDA and OpenMP state."""
+def spawn(module: str, descriptors: list[int]) -> subprocess.Popen[bytes]:
+    """Runs a module in a new interpreter. A fork would inherit CUDA and OpenMP state."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path),
         "PYTHONHASHSEED": "0",  # so that a resumed job sees sets in the same order
         "CUDA_VISIBLE_DEVICES": "",  # the plan gives the trainer all of the device's memory
     }
-    command = [sys.executable, "-P", "-u", "-m", "core.graders.child"]
+    command = [sys.executable, "-P", "-u", "-m", module]
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until it has handlers
     try:
         return subprocess.Popen(

@@ -145,7 +145,7 @@ class GraderReview:
         if not isinstance(grader, RegexGrader | PythonGrader) or not self.first_rows:
             return None
         scores, tried = set(), 0
-        for tried, answer in enumerate(_trial_answers(self.first_rows), 1):  # noqa: B007
+        for tried, answer in enumerate(trial_answers(self.first_rows), 1):  # noqa: B007
             try:
                 sized = replace(answer, tokens=count_tokens(answer.completion))
                 scores.add(self._grader_set.score(index, sized))
@@ -189,7 +189,8 @@ def _answered(row: Answer, completion: str) -> Answer:
     return replace(row, completion=completion, opened_thinking=False)
 
 
-def _trial_answers(rows: list[Answer]) -> Iterator[Answer]:
+def trial_answers(rows: list[Answer]) -> Iterator[Answer]:
+    """Yields each row's own completion, and wrong ones such as a model might write."""
     for row, other in zip(rows, [*rows[1:], rows[0]], strict=True):
         yield _answered(row, row.reference or STOCK_ANSWER)
         yield _answered(row, other.reference or row.messages[-1]["content"])

@@ -8,11 +8,19 @@ from transformers import PreTrainedTokenizerBase
 
 from core.data.tokens import tokenize
 from core.graders import Answer, GraderSet
-from core.planning.grader_review import STOCK_ANSWER, GraderReview
+from core.graders.client import trial_call
+from core.planning.grader_review import STOCK_ANSWER, GraderReview, trial_answers
+from core.protocol.calls import TrialCall, add_trial_calls
 from core.protocol.tasks import PlanTask
 from core.spec.data_summary import GraderPreview
 from core.spec.formula import names_in
-from core.spec.graders import ComparingGrader, FormulaGrader, Grader, RewardModelGrader
+from core.spec.graders import (
+    ClientGrader,
+    ComparingGrader,
+    FormulaGrader,
+    Grader,
+    RewardModelGrader,
+)
 from core.spec.job import JobSpec
 
 
@@ -22,9 +30,13 @@ class GraderTrials:
     def __init__(
         self, graders: list[Grader], task: PlanTask, param: str = "algorithm.graders"
     ) -> None:
-        self._graders = graders
+        self._graders, self._output = graders, task.output
         self.grader_set = GraderSet(
-            graders, task.access, lambda _, answers: [0.0] * len(answers), param
+            graders,
+            task.access,
+            lambda _, answers: [0.0] * len(answers),
+            param,
+            score_on_client=lambda _, answers: [1.0] * len(answers),
         )
         self._review = GraderReview(graders, self.grader_set)
         self._kept = self._review.first_rows
@@ -38,11 +50,31 @@ class GraderTrials:
     def warn(
         self, spec: JobSpec, tokenizer: PreTrainedTokenizerBase, note: Callable[[str], None]
     ) -> None:
-        """Notes the graders that cannot score, or cannot tell right from wrong."""
-        for warning in self._review.warnings(
-            spec, lambda text: len(tokenize(tokenizer, [text])[0])
-        ):
+        """Notes the graders that cannot score, or cannot tell right from wrong.
+
+        Those on the user's machine are out of reach, so it writes the calls that will try them.
+        """
+
+        def count_tokens(text: str) -> int:
+            return len(tokenize(tokenizer, [text])[0])
+
+        for warning in self._review.warnings(spec, count_tokens):
             note(warning)
+        for grader in self._graders:
+            if isinstance(grader, ClientGrader) and self._kept:
+                add_trial_calls(self._output, self._trial_calls(grader, count_tokens))
+
+    def _trial_calls(
+        self, grader: ClientGrader, count_tokens: Callable[[str], int]
+    ) -> list[TrialCall]:
+        return [
+            trial_call(
+                grader,
+                replace(answer, tokens=count_tokens(answer.completion)),
+                is_made_up=answer.completion != (answer.reference or STOCK_ANSWER),
+            )
+            for answer in trial_answers(self._kept)
+        ]
 
     def preview(
         self, count_tokens: Callable[[str], int], note: Callable[[str], None]
@@ -57,7 +89,7 @@ class GraderTrials:
         has_replies = all(row.reference is not None for row in self._kept)
         for grader in self._graders:
             needs = names_in(grader.formula) if isinstance(grader, FormulaGrader) else set()
-            if isinstance(grader, RewardModelGrader) or not needs <= scores.keys():
+            if isinstance(grader, RewardModelGrader | ClientGrader) or not needs <= scores.keys():
                 del scores[grader.label]
             elif (
                 isinstance(grader, ComparingGrader)

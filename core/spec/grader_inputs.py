@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from core.spec.grader_texts import fill_pattern, fill_reference, split_path
-from core.spec.graders import ComparingGrader, Grader, PythonGrader, RegexGrader, TextGrader
+from core.spec.graders import ComparingGrader, Grader, RegexGrader, TextGrader, WaitingGrader
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class GraderInputs:
 
     columns: frozenset[str]  # those that a template names, in whole or in part
     reply: bool  # a grader compares with the row's own reply
-    plugins: bool  # a plug-in is given every column and the reply, and may read any of them
+    plugins: bool  # a plug-in or a user's function gets every column and the reply
 
 
 def grader_inputs(graders: Iterable[Grader], columns: Collection[str]) -> GraderInputs:
@@ -21,7 +21,7 @@ def grader_inputs(graders: Iterable[Grader], columns: Collection[str]) -> Grader
     read: set[str] = set()
     reply = plugins = False
     for grader in graders:
-        plugins |= isinstance(grader, PythonGrader)
+        plugins |= isinstance(grader, WaitingGrader)
         reply |= isinstance(grader, ComparingGrader) and grader.reference is None
         for name in template_names(grader):
             column = name if name in columns else str(split_path(name)[0])

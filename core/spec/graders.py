@@ -19,6 +19,7 @@ from core.spec.formula import FormulaError, names_in
 from core.spec.grader_texts import compiles_quickly, fill_reference, pattern_problem, schema_problem
 
 MAX_SCHEMA_CHARACTERS = 200_000
+DEFAULT_CONCURRENCY, MAX_CONCURRENCY = 64, 1024
 _QUICK_SCHEMA_CHARACTERS = 5_000
 # Spelt out, since tools that read the OpenAPI schema may not know \P{Cc}.
 NO_CONTROL_CODES = r"^[^\x00-\x1f\x7f-\x9f]+$"
@@ -235,7 +236,15 @@ class RewardModelGrader(_Grader):
     """A branch, tag or commit of a hub `model`."""
 
 
-class PythonGrader(_Grader):
+class WaitingGrader(_Grader):
+    """A grader that may wait on something outside the job, and so may fail now and then."""
+
+    retries: int = Field(2, ge=0, le=10)
+    """How many more times to try a completion on which the grader fails or runs out of time. If
+    the last try fails too, the job saves a checkpoint and fails."""
+
+
+class PythonGrader(WaitingGrader):
     """Scores with a plug-in that the operator has installed. Code in a request never runs."""
 
     type: Literal["python"]
@@ -246,11 +255,30 @@ class PythonGrader(_Grader):
     args: dict[str, Any] = {}
     """Keyword arguments for the plug-in."""
     timeout_seconds: float = Field(60.0, ge=0.01, le=3600)
-    """The wall-clock time allowed for one completion. A plug-in that takes longer fails the job."""
+    """The wall-clock time allowed for one try on one completion."""
+    concurrency: int | None = Field(None, ge=1, le=MAX_CONCURRENCY)
+    """How many completions to grade at once. If null, it is the plug-in's `TUNERY_CONCURRENCY`,
+    or else 64 for an async function and 1 for a plain one, which may keep state."""
 
     @property
     def label(self) -> str:
         return self.name or self.plugin
+
+
+class ClientGrader(WaitingGrader):
+    """Scores with a function in a process on your own machine, which `tunery train --grader` or
+    `client.serve_graders` runs. The job waits while no such process is there."""
+
+    type: Literal["client"]
+    """The grader."""
+    name: str = Field(min_length=1, max_length=100, pattern=NO_CONTROL_CODES)
+    """The name under which your process serves the function. Metrics show it too."""
+    args: dict[str, Any] = {}
+    """Keyword arguments for the function."""
+    timeout_seconds: float = Field(60.0, ge=0.01, le=3600)
+    """The wall-clock time allowed for one try on one completion."""
+    concurrency: int = Field(DEFAULT_CONCURRENCY, ge=1, le=MAX_CONCURRENCY)
+    """How many completions your process grades at once."""
 
 
 class FormulaGrader(_Grader):
@@ -275,7 +303,7 @@ class FormulaGrader(_Grader):
 
 _TYPES = (
     "exact", "contains", "regex", "numeric", "math", "json", "similarity", "length",
-    "think_format", "reward_model", "python", "formula",
+    "think_format", "reward_model", "python", "client", "formula",
 )  # fmt: skip
 
 
@@ -307,6 +335,7 @@ _Config = Annotated[
     | Annotated[ThinkFormatGrader, Tag("<think_format>")]
     | Annotated[RewardModelGrader, Tag("<reward_model>")]
     | Annotated[PythonGrader, Tag("<python>")]
+    | Annotated[ClientGrader, Tag("<client>")]
     | Annotated[FormulaGrader, Tag("<formula>")],
     Discriminator(
         _tag,
@@ -339,8 +368,10 @@ def with_unique_labels(graders: list[Grader]) -> list[Grader]:
 
 def checked_graders(graders: list[Grader]) -> list[Grader]:
     """Gives each grader a unique label, and checks that formulas name only earlier graders."""
-    graders = with_unique_labels(graders)
+    given, graders = graders, with_unique_labels(graders)
     for index, grader in enumerate(graders):
+        if isinstance(grader, ClientGrader) and grader.name != given[index].name:
+            raise invalid(f"{index}.name", "An earlier grader has this name. Choose another.")
         earlier = [each.label for each in graders[:index]]
         named = names_in(grader.formula) if isinstance(grader, FormulaGrader) else set()
         for name in sorted(named.difference(earlier)):

@@ -17,6 +17,7 @@ from core.store import (
     checkpoints,
     deleting,
     dependencies,
+    job_handlers,
     plans,
     references,
     states,
@@ -46,6 +47,7 @@ def submit(tx: Transaction, user: User, spec: JobSpec, idempotency_key: str | No
         priority=PRIORITIES[spec.resources.priority],
         time_limit_seconds=spec.resources.time_limit_seconds,
         spec=submitted,
+        client_handlers=job_handlers.first_entries(spec, submitted),
         progress=Progress(stage=None).model_dump(),
         created_at=tx.now,
     )

@@ -2,6 +2,7 @@
 
 from sqlalchemy import delete, select
 
+from core.protocol.grading import CODE_HASH
 from core.protocol.tasks import (
     CheckpointSaved,
     HeldOutMeasured,
@@ -11,20 +12,22 @@ from core.protocol.tasks import (
     TrainingStarted,
     Update,
 )
-from core.store import checkpoints, sweeps
+from core.store import checkpoints, code_hashes, sweeps
 from core.store.database import Transaction
 from core.store.states import add_event, set_progress
 from core.store.storage import Storage
 from core.store.tables import Attempt, Event, Job, Json, Metric, Sample
 
 PROGRESS_EVENT_SECONDS = 5
-_SAID_ONCE = {"loose_reference"}  # every stage and attempt reports these again
+_SAID_ONCE = {"loose_reference", "slow_grader"}  # every stage and attempt reports these again
 
 
 def record(tx: Transaction, storage: Storage, job: Job, update: Update, keep_last: int) -> None:
     match update:
         case Note(type=kind) if kind in _SAID_ONCE and _has_event(tx, job, kind):
             pass
+        case Note(type=kind) if kind == CODE_HASH:
+            code_hashes.record(tx, job, update.data["name"], update.data["sha256"])
         case Note():
             add_event(tx, job, update.type, update.message, update.level, **update.data)
         case TrainingStarted(step=step):

@@ -1,6 +1,6 @@
 """Connects SQL to the scheduler: reads a snapshot, and carries out the decision."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ from sqlalchemy import select
 from core.scheduling.schedule import schedule
 from core.scheduling.snapshot import ChatReservation, Decision, Demand, Running, Snapshot
 from core.spec.hardware import Device, DeviceNeeds
-from core.store import states, usage, workers
+from core.store import job_handlers, states, usage, workers
 from core.store.database import Transaction
 from core.store.durations import Durations
 from core.store.policy import current_policy
@@ -18,7 +18,7 @@ from core.store.tables import Attempt, Job, JobStatus, StopReason, StoredChatRes
 _COLUMNS = (
     *(Job.id, Job.owner_id, Job.name, Job.shared, Job.status, Job.priority, Job.number, Job.needs),
     *(Job.progress, Job.pace, Job.runs_alone, Job.is_reserving, Job.stop_reason),
-    *(Job.time_limit_seconds, Job.seconds_used, Job.created_at, Attempt),
+    *(Job.time_limit_seconds, Job.seconds_used, Job.created_at, Job.client_handlers, Attempt),
 )
 _RANK_HOST_BYTES = 2 * 2**30  # host memory for Python, the libraries and CUDA, per GPU
 
@@ -29,6 +29,7 @@ class Queue:
     rows: dict[str, Any]  # `_COLUMNS`, by job id
     owners: dict[str, User]
     demands: dict[str, Demand]  # for each of those jobs that has a plan
+    awaited_handlers: dict[str, list[str]]  # for each job that waits for its owner's process
 
 
 def read_queue(tx: Transaction, also: tuple[JobStatus, ...] = ()) -> Queue:
@@ -45,10 +46,12 @@ def read_queue(tx: Transaction, also: tuple[JobStatus, ...] = ()) -> Queue:
     for row in running:
         attempts[row.owner_id].append(row.Attempt)
     limits = {id: usage.limit_of(tx, user, "max_running_devices") for id, user in owners.items()}
+    awaited = _awaited_handlers(tx, rows)
+    ready = [row for row in rows if row.status == "queued" and row.id not in awaited]
     snapshot = Snapshot(
         now=tx.now,
         offered_devices=workers.offered_devices(tx),
-        waiting=[demands[row.id] for row in rows if row.status == "queued"],
+        waiting=[demands[row.id] for row in ready],
         running=[_running(row, demands[row.id]) for row in running],
         usage={id: usage.recent_seconds(tx, user, attempts[id]) for id, user in owners.items()},
         device_limits={id: limit for id, limit in limits.items() if limit is not None},
@@ -58,7 +61,20 @@ def read_queue(tx: Transaction, also: tuple[JobStatus, ...] = ()) -> Queue:
             for s in tx.scalars(select(StoredChatReservation))
         },
     )
-    return Queue(snapshot, {row.id: row for row in rows}, owners, demands)
+    return Queue(snapshot, {row.id: row for row in rows}, owners, demands, awaited)
+
+
+def _awaited_handlers(tx: Transaction, rows: Sequence[Any]) -> dict[str, list[str]]:
+    """Returns the handlers that keep each job from starting. The scheduler does not see such a
+    job, so no device is held or freed for it."""
+    served = [row for row in rows if row.client_handlers and row.status in ("queued", "waiting")]
+    live = job_handlers.serving(tx) if served else {}
+    awaited = {
+        row.id: job_handlers.untried(row.client_handlers)
+        or job_handlers.missing(row.id, row.client_handlers, live)
+        for row in served
+    }
+    return {job_id: names for job_id, names in awaited.items() if names}
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 validating --> queued --> running --> succeeded
   |     ^         ^----------'  it yielded, or its worker or its process was lost
   v     |  the jobs that it needs have succeeded
-  waiting
+  waiting --> queued, once the graders in its owner's process have passed their trial
 queued --> validating, if the files that its plan prepared are lost
 every state that has not ended --> paused | failed | cancelled
 paused, failed, cancelled --> validating | waiting | queued, as far as its plan has come
@@ -15,8 +15,9 @@ from sqlalchemy import delete, select
 
 from core.errors import TuneryError
 from core.spec.algorithms import kind_of
+from core.spec.client_handlers import described
 from core.spec.hardware import Device
-from core.store import dependencies, notices, usage
+from core.store import dependencies, job_handlers, notices, usage
 from core.store.database import Transaction
 from core.store.tables import (
     Attempt,
@@ -33,12 +34,12 @@ ENDED: tuple[JobStatus, ...] = ("succeeded", "failed", "cancelled")
 _HALTS: tuple[JobStatus, ...] = ("paused", "failed", "cancelled")
 _NEXT: dict[JobStatus, tuple[JobStatus, ...]] = {
     "validating": ("waiting", "queued", *_HALTS),
-    "waiting": ("validating", *_HALTS),
+    "waiting": ("validating", "queued", *_HALTS),
     "queued": ("running", "validating", *_HALTS),
     "running": ("queued", "succeeded", *_HALTS),
     "paused": ("validating", "waiting", "queued", "failed", "cancelled"),
-    "failed": ("validating", "queued"),
-    "cancelled": ("validating", "queued"),
+    "failed": ("validating", "waiting", "queued"),
+    "cancelled": ("validating", "waiting", "queued"),
 }
 _STOPS: dict[StopReason, str] = {
     "pause": "It was paused.",
@@ -76,6 +77,9 @@ def _move_to_plan(tx: Transaction, job: Job, why: str) -> None:
     elif job.plan.is_provisional:
         awaited = " and ".join(sorted(name for name, _ in dependencies.unfinished(tx, job.plan)))
         _move(tx, job, "waiting", f"{why}Checked, and waiting for {awaited} to succeed.")
+    elif untried := job_handlers.untried(job.client_handlers):
+        awaited = " and the ".join(map(described, untried))
+        _move(tx, job, "waiting", f"{why}Planned, and waiting to try the {awaited}.")
     else:
         _move(tx, job, "queued", f"{why}Planned, and waiting for a device.")
 

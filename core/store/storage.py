@@ -3,6 +3,7 @@
 addresses/<id>.json              where an API listens; locked while it lives
 backup-links/                    hard links that a running backup copies from
 chats/<request id>/              a question and its answer, until the request ends
+connections/<connection id>/     calls to a user's own process, and their results
 devices/<device>                 locked by the worker that offers it
 encryption.key                   encrypts the webhook secrets and hub tokens in the database
 files/<file id>                  uploads
@@ -38,6 +39,8 @@ class Storage:
         home.mkdir(parents=True, exist_ok=True)
         self.files.mkdir(mode=0o700, exist_ok=True)
         self.chats.mkdir(mode=0o700, exist_ok=True)
+        self.connections = home / "connections"
+        self.connections.mkdir(mode=0o700, exist_ok=True)
         self.plans = home / "plans"
         self.plans.mkdir(mode=0o700, exist_ok=True)
         self.hub_records = home / "hub-records"
@@ -50,6 +53,9 @@ class Storage:
 
     def chat(self, chat_id: str) -> Path:
         return self.chats / chat_id
+
+    def connection(self, connection_id: str) -> Path:
+        return self.connections / connection_id
 
     def job(self, job_id: str) -> Path:
         return self.jobs / job_id

@@ -8,6 +8,7 @@ import math
 from sqlalchemy import delete, exists, select
 
 from core.errors import TuneryError
+from core.protocol.grading import UNMEASURED
 from core.protocol.tasks import HeldOutMeasured, TrialOrders
 from core.spec.sweep import SweepSpec
 from core.store import jobs, states
@@ -89,8 +90,8 @@ def pause_step(trial: Trial) -> int | None:
 
 def has_finished_round(tx: Transaction, trial: Trial) -> bool:
     step = pause_step(trial)
-    is_saved = exists().where(Checkpoint.job_id == trial.job_id, Checkpoint.step == step)
-    return step is not None and bool(tx.scalar(select(is_saved)))
+    saved = tx.scalar(select(Checkpoint.manifest).filter_by(job_id=trial.job_id, step=step))
+    return saved is not None and UNMEASURED not in saved["files"]
 
 
 def orders_for(tx: Transaction, job: Job) -> TrialOrders | None:

@@ -11,6 +11,7 @@ from core.folders import find_damage, publish, seal
 from core.models.lora import has_frozen_embedding_copy
 from core.models.probe import Probe
 from core.models.provenance import Provenance
+from core.protocol.grading import UNMEASURED
 from core.protocol.tasks import CheckpointSaved, Note, Reporter
 from core.training.best import EVIDENCE, BestCheckpoint
 from core.workspace.evidence import observe_trained
@@ -38,7 +39,13 @@ def load_checkpoint(algorithm: Algorithm[Any], folder: Path) -> None:
 
 
 def save_checkpoint(
-    algorithm: Algorithm[Any], step: int, best: BestCheckpoint, probe: Probe, report: Reporter
+    algorithm: Algorithm[Any],
+    step: int,
+    best: BestCheckpoint,
+    probe: Probe,
+    report: Reporter,
+    *,
+    is_unmeasured: bool = False,
 ) -> Path:
     """Writes a checkpoint aside, and renames it into place once it is whole. All ranks call it."""
     job, learner = algorithm.job, algorithm.learner
@@ -64,6 +71,8 @@ def save_checkpoint(
         evidence.save(staged / EVIDENCE)
     if job.spec.training.keep_best:
         best.write(staged)
+    if is_unmeasured:
+        (staged / UNMEASURED).touch()
     _write_trainer_state(job, step, staged)
     manifest = seal(staged)
     publish(staged, folder)

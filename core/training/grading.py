@@ -14,6 +14,7 @@ from core.graders import Answer
 from core.graders.automatic import compare
 from core.learner import Learner
 from core.protocol.tasks import Reporter
+from core.workspace.calling import failing_together
 from core.workspace.completions import (
     as_answer,
     conversations_of,
@@ -33,7 +34,9 @@ def grade_held_out(job: Job, learner: Learner, report: Reporter) -> tuple[Measur
     prompts, scores = read_measured(job.task.prepared / PROMPTS), []
     for _, some in in_chunks(prompts.examples):
         answers = _own_answers(job, learner, some, report)
-        scores += job.ranks.gather(_score(job, answers, report) if answers else [])
+        with failing_together(job.ranks):
+            own = _score(job, answers, report) if answers else []
+        scores += job.ranks.gather(own)
     judged = [at for at, each in enumerate(scores) if each]
     means = {name: np.array([scores[at][name] for at in judged]) for name in scores[judged[0]]}
     return Measures(means=means), prompts.rows[judged]

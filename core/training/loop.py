@@ -16,7 +16,9 @@ from core.algorithms.base import Algorithm
 from core.algorithms.measures import Measures
 from core.data.measured import Measured
 from core.engine.batches import Examples
+from core.graders.failures import GradingError
 from core.models.probe import Probe
+from core.protocol.grading import UNMEASURED
 from core.protocol.tasks import HeldOutMeasured, Note, Reporter, StepDone
 from core.sizing.peak import peak_memory_bytes
 from core.spec.job import JobSpec
@@ -46,6 +48,11 @@ class TrainingLoop:
         self._job, self._learner = self.algorithm.job, self.algorithm.learner
         self._recent: deque[tuple[int, float]] = deque(maxlen=20)  # steps' tokens and seconds
         self._bad_steps = 0
+        self._saved_step, self._saved_at = self.step, time.monotonic()
+        self._is_between_steps = True  # whether the weights are those of a whole step
+        name = f"checkpoint-{self.step}"
+        resumed = [folder for folder in self._job.task.checkpoints if folder.name == name]
+        self._is_unmeasured = any((folder / UNMEASURED).is_file() for folder in resumed)
 
     @property
     def is_finished(self) -> bool:
@@ -58,28 +65,58 @@ class TrainingLoop:
         return trial is not None and (self.step >= trial.pause_at or self.is_finished)
 
     def run(self, stop: Callable[[], bool]) -> None:
-        """Trains until the job is finished or `stop` returns true, and ends with a checkpoint."""
+        """Trains until the job is finished or `stop` returns true, and ends with a checkpoint.
+
+        If grading fails, it saves the last whole step before it raises.
+        """
+        try:
+            self._run(stop)
+        except GradingError:
+            if self._is_between_steps and self.step > self._saved_step:
+                self._save()
+            self._job.ranks.wait_for_all()  # a rank that ends takes the one that is saving with it
+            raise
+
+    def _run(self, stop: Callable[[], bool]) -> None:
         job, training = self._job, self._job.spec.training
         batches = shuffled_batches(self.examples, training.batch_size, training.seed, self.step)
-        saved_at, is_stopped = time.monotonic(), job.ranks.any(stop()) or self.waits_for_sweep
+        if self._is_unmeasured:
+            self._measure_if_due()
+            self._save()
+        self._saved_at = time.monotonic()
+        is_stopped = job.ranks.any(stop()) or self.waits_for_sweep
         while not (self.is_finished or is_stopped):
             examples, epoch = next(batches)
             began = time.monotonic()
             optimized, tokens = self._take_step(examples)
-            is_overdue = job.ranks.any(time.monotonic() - saved_at > job.task.checkpoint_seconds)
+            unsaved_seconds = time.monotonic() - self._saved_at
+            is_overdue = job.ranks.any(unsaved_seconds > job.task.checkpoint_seconds)
             is_stopped = job.ranks.any(stop()) or self.waits_for_sweep
             self._report_step(optimized | {"epoch": epoch}, tokens, time.monotonic() - began)
             self.algorithm.check_progress(self.step, is_last=False)
-            if len(self.held_out) and job.plan.measures_at(self.step):
-                self._follow_best(self.measure())
-            elif len(self.held_out) and self.waits_for_sweep:
-                self.measure()  # `keep_best` ignores it, as an uninterrupted run would not have it
+            self._measure_if_due()
             if is_stopped or is_overdue or self.is_finished or self._is_checkpoint_due():
-                folder = save_checkpoint(
-                    self.algorithm, self.step, self.best, self.probe, self.report
-                )
-                self.checkpoints.insert(0, folder)
-                saved_at = time.monotonic()
+                self._save()
+
+    def _measure_if_due(self) -> None:
+        self._is_unmeasured = True  # until the graders have answered
+        if len(self.held_out) and self._job.plan.measures_at(self.step):
+            self._follow_best(self.measure())
+        elif len(self.held_out) and self.waits_for_sweep:
+            self.measure()  # `keep_best` ignores it, as an uninterrupted run would not have it
+        self._is_unmeasured = False
+
+    def _save(self) -> None:
+        folder = save_checkpoint(
+            self.algorithm,
+            self.step,
+            self.best,
+            self.probe,
+            self.report,
+            is_unmeasured=self._is_unmeasured,
+        )
+        self.checkpoints.insert(0, folder)
+        self._saved_step, self._saved_at = self.step, time.monotonic()
 
     def measure(self) -> HeldOutMeasured:
         """Measures the model on the held-out examples, and reports the result."""
@@ -104,11 +141,12 @@ class TrainingLoop:
         seeds = np.random.SeedSequence([self._job.spec.training.seed, self.step])
         torch.manual_seed(int(seeds.generate_state(ranks.count)[ranks.rank]))
         for number, batch in enumerate(self.algorithm.batches(examples, self.step)):
+            self._is_between_steps = False
             if number:  # it is known only now that the update before was not the step's last
                 self._learner.optim_step(advance_schedule=False)
             self.algorithm.forward_backward(batch)
             tokens += int(batch["attention_mask"].sum())
-        self.step += 1
+        self.step, self._is_between_steps = self.step + 1, True
         return self._learner.optim_step(), tokens
 
     def _report_step(self, optimized: dict[str, float], tokens: int, seconds: float) -> None:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from core.data.inference import Conversations
@@ -10,10 +11,12 @@ from core.engine.batches import Examples
 from core.engine.images import Images, placed
 from core.engine.sampler import HELD_OUT_DRAWS, Completion, Sampling, Seed
 from core.graders import Answer, GraderSet
+from core.graders.client import score_on_client
 from core.graders.reward_model import RewardModels
 from core.protocol.tasks import Note, Reporter
 from core.spec.graders import Grader
 from core.spec.plan import Start
+from core.workspace.calling import client_channel
 from core.workspace.job import Job
 
 
@@ -86,4 +89,5 @@ def grader_set(
         job.spec.training.micro_batch_tokens or 1,
         lambda text: report(Note(type="reward_model", level="warn", message=text)),
     )
-    return GraderSet(graders, job.task.access, scorer.score, param, report)
+    on_client = partial(score_on_client, client_channel(job))
+    return GraderSet(graders, job.task.access, scorer.score, param, report, on_client)

@@ -1,6 +1,5 @@
 """The commands predict and evaluate, which run a model without training it."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,19 +7,11 @@ import typer
 
 from tunery.commands import artifacts, following, submitting
 from tunery.commands.base import UsageError
+from tunery.commands.client_graders import Graders, local_code, with_graders
 from tunery.commands.files import Overwrite
 from tunery.commands.flags import RUNNING_FLAGS
 from tunery.commands.following import Timeout
 from tunery.commands.submitting import Check, Data, Model, Watch
-
-Graders = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--grader",
-        metavar="GRADER",
-        help="A grader's type, such as exact or numeric, or a whole grader as JSON. Repeatable.",
-    ),
-]
 
 
 @submitting.with_spec_flags(RUNNING_FLAGS)
@@ -44,7 +35,7 @@ def predict(
     system prompt. Rows that have a completion of their own are also judged right or wrong."""
     from tunery.client_predictions import check_can_save
 
-    spec = _spec(model, data, {"name": "predict"}, graders)
+    spec = _spec(model, data, {"name": "predict"})
     variants = submitting.variants_of(spec, submitting.settings_of(changes, RUNNING_FLAGS))
     if to:
         if not watch or len(variants) > 1:
@@ -52,7 +43,7 @@ def predict(
         if to.suffix.lower() not in artifacts.ROW_FILES:
             raise UsageError("--to takes a file whose name ends in .csv or .jsonl.")
         check_can_save(to, overwrite=overwrite)
-    client, jobs = submitting.run(variants, watch, check, timeout)
+    client, jobs = submitting.run(variants, watch, check, timeout, local_code(graders))
     if to:
         artifacts.save_predictions(client, jobs[0].id, to, overwrite)
 
@@ -79,29 +70,21 @@ def evaluate(
     For a job or a checkpoint, the rows are read with its column mapping, prompt template and system
     prompt."""
     settings = submitting.settings_of(changes, RUNNING_FLAGS)
+    code = local_code(graders)
     if data is None:
-        if baseline or settings or graders or not model.startswith("job-"):
+        adds_graders = len(code.graders) > len(code.handlers)
+        if baseline or settings or adds_graders or not model.startswith("job-"):
             raise UsageError("Give DATA. Without it, a job's own evaluation is repeated unchanged.")
         client = following.connect_patiently()
-        submitting.announce(client, [client.evaluate(model)], watch, timeout)
+        if with_graders(client, spec := client.job(model).spec, code.graders) != spec:
+            raise UsageError(f"{model} has no such grader. To grade with a new one, give DATA.")
+        submitting.announce(client, [client.evaluate(model)], watch, timeout, code)
         return
     algorithm = {"name": "evaluate"} | ({"baseline": baseline} if baseline else {})
-    spec = _spec(model, data, algorithm, graders)
+    spec = _spec(model, data, algorithm)
     spec["data"]["inherit"] = True
-    submitting.run(submitting.variants_of(spec, settings), watch, check, timeout)
+    submitting.run(submitting.variants_of(spec, settings), watch, check, timeout, code)
 
 
-def _spec(
-    model: str, data: str, algorithm: dict[str, str], graders: list[str] | None
-) -> dict[str, Any]:
-    spec = {"model": model, "algorithm": algorithm, "data": {"eval": submitting.source_of(data)}}
-    return spec | ({"evaluation": {"graders": [*map(_grader, graders)]}} if graders else {})
-
-
-def _grader(text: str) -> Any:
-    if not text.lstrip().startswith("{"):
-        return {"type": text}
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise UsageError(f"--grader is not valid JSON: {error}.") from None
+def _spec(model: str, data: str, algorithm: dict[str, str]) -> dict[str, Any]:
+    return {"model": model, "algorithm": algorithm, "data": {"eval": submitting.source_of(data)}}

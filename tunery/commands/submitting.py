@@ -11,6 +11,7 @@ import typer
 
 from tunery.commands import base, files, following, mapping, output, views
 from tunery.commands.base import Command, Interrupted, UsageError
+from tunery.commands.client_graders import Graders, LocalCode, local_code, serving, with_graders
 from tunery.commands.flags import FLAGS
 from tunery.commands.following import Timeout
 from tunery.errors import TuneryError
@@ -55,7 +56,7 @@ def with_spec_flags(flags: Flags, **others: Any) -> Callable[[Command], Command]
     return partial(base.with_options, options=options | others | {"sets": Sets}, default=None)
 
 
-_changes_spec = with_spec_flags(FLAGS, full=Full)
+_changes_spec = with_spec_flags(FLAGS, full=Full, graders=Graders)
 
 
 @_changes_spec
@@ -73,6 +74,7 @@ def train(
         watch,
         check,
         timeout,
+        code_of(changes),
         offers_mapping=True,
     )
 
@@ -99,15 +101,17 @@ def tune(
     sweeps.check_each_is_set_once(settings)
     grid = {field: values for field, values in settings if len(values) > 1}
     fixed = variants_of(_pair(model, data), [each for each in settings if each[0] not in grid])
-    client, [variant] = _prepared(fixed, watch, check, timeout, offers_mapping=True)
+    code = code_of(changes)
+    client, [variant] = _prepared(fixed, watch, check, timeout, code, offers_mapping=True)
     sweep = client.submit_sweep(variant.spec, grid or None, metric=metric)
     output.emit(sweep)
     if watch:
         output.say(f"Submitted {sweep.id}, with {len(sweep.trials)} trials.")
-        following.follow_sweep(client, sweep.id, timeout)
+        with serving(client, [trial.id for trial in sweep.trials], code):
+            following.follow_sweep(client, sweep.id, timeout)
     else:
         output.say(sweep.id)
-        output.remark(f"Follow it with: tunery watch {sweep.id}")
+        output.remark(f"Follow it with: tunery watch {sweep.id}{code.flags}")
 
 
 @_changes_spec
@@ -115,16 +119,21 @@ def submit(
     spec: Annotated[
         str, typer.Argument(metavar="SPEC", help="A YAML or JSON file, or - for standard input.")
     ],
-    watch: Watch = False,
+    watch: Annotated[
+        bool | None, typer.Option("--watch/--detach", help="Follow the job, or print its id.")
+    ] = None,
     check: Check = True,
     timeout: Timeout = None,
     **changes: Any,
 ) -> None:
     """Submit a spec, and print the job's id.
 
-    Local paths in the spec are relative to its folder, and data files are uploaded.
+    Local paths in the spec are relative to its folder, and data files are uploaded. With
+    --grader NAME=FILE, it stays to run that grader and follows the job.
     """
-    run(variants_of(_read(spec), settings_of(changes)), watch, check, timeout)
+    code = code_of(changes)
+    watch = bool(code.handlers) if watch is None else watch
+    run(variants_of(_read(spec), settings_of(changes)), watch, check, timeout, code)
 
 
 @_changes_spec
@@ -151,6 +160,7 @@ def plan(
             _read(what) if data is None else _pair(what, data), settings_of(changes)
         )
         client = base.connect()
+        variants = _graded(client, variants, code_of(changes))
         plans = {each.label: _plan(client, each) for each in _uploaded(client, variants)}
     views.show_plans(plans, rows)
     if "" in plans:
@@ -159,11 +169,21 @@ def plan(
         output.emit_list(list(plans.values()))
 
 
+def code_of(changes: dict[str, Any]) -> LocalCode:
+    """Loads the code that a command's flags name."""
+    return local_code(changes["graders"])
+
+
+def _graded(client: "Client", variants: "list[Variant]", code: LocalCode) -> "list[Variant]":
+    return [each._replace(spec=with_graders(client, each.spec, code.graders)) for each in variants]
+
+
 def _prepared(
     variants: "list[Variant]",
     watch: bool,
     check: bool,
     timeout: float | None,
+    code: LocalCode,
     *,
     offers_mapping: bool = False,
 ) -> "tuple[Client, list[Variant]]":
@@ -172,7 +192,7 @@ def _prepared(
         raise UsageError("--timeout bounds the watching. Give --watch too.")
     client = following.connect_patiently()
     try:
-        variants = _uploaded(client, variants)
+        variants = _uploaded(client, _graded(client, variants, code))
         plans = _checked(client, variants) if check else {}
         if offers_mapping and any(each.suggested_columns for each in plans.values()):
             variants = _mapped(variants, plans)
@@ -194,28 +214,34 @@ def run(
     watch: bool,
     check: bool,
     timeout: float | None,
+    code: LocalCode,
     *,
     offers_mapping: bool = False,
 ) -> "tuple[Client, list[Job]]":
     """Uploads, plans and submits the specs, and follows their jobs if `watch` is set."""
-    client, variants = _prepared(variants, watch, check, timeout, offers_mapping=offers_mapping)
+    client, variants = _prepared(
+        variants, watch, check, timeout, code, offers_mapping=offers_mapping
+    )
     jobs = _submitted(client, variants)
-    announce(client, jobs, watch, timeout)
+    announce(client, jobs, watch, timeout, code)
     return client, jobs
 
 
-def announce(client: "Client", jobs: "list[Job]", watch: bool, timeout: float | None) -> None:
+def announce(
+    client: "Client", jobs: "list[Job]", watch: bool, timeout: float | None, code: LocalCode
+) -> None:
     """Prints the jobs that were submitted, and follows them if `watch` is set."""
     is_sweep = len(jobs) > 1
     output.emit(views.group_of(client, jobs) if is_sweep else jobs[0])
     if watch:
         if not is_sweep:
             output.say(f"Submitted {jobs[0].id}: {views.page_of(client, jobs)}")
-        following.follow(client, jobs, timeout, is_group=is_sweep)
+        with serving(client, [job.id for job in jobs], code):
+            following.follow(client, jobs, timeout, is_group=is_sweep)
     else:
         for job in jobs:
             output.say(job.id)
-        output.remark(f"Follow it with: tunery watch {views.handle_of(jobs)}")
+        output.remark(f"Follow it with: tunery watch {views.handle_of(jobs)}{code.flags}")
 
 
 def _mapped(variants: "list[Variant]", plans: "dict[str, Plan]") -> "list[Variant]":

@@ -71,6 +71,9 @@ class Supervisor(Generic[Leased]):
     def is_asked_to_stop(self, row: Leased) -> bool:
         return False
 
+    def observe(self, tx: Transaction, row: Leased) -> None:
+        """Passes on to the running stage what it must know of the database. It may only read."""
+
     def tidy(self) -> None:
         """Delete the half-written files of work that did not finish."""
 
@@ -174,6 +177,7 @@ class Supervisor(Generic[Leased]):
             with database.write() if updates else database.read() as tx:
                 row = self.lease.row(tx)
                 self._record_all(tx, row, updates)
+                self.observe(tx, row)
                 self._is_asked_to_stop = self.is_asked_to_stop(row)
         except _OUTAGES as error:
             self._note_outage(error)

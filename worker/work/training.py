@@ -8,13 +8,25 @@ from core.errors import TuneryError
 from core.evaluation.curves import next_steps
 from core.folders import remove
 from core.protocol import predictions
+from core.protocol.calls import CLIENT_GONE, CONNECTED, Connected, write_json
 from core.protocol.tasks import START_EVIDENCE, JobTask, MemoryRanOut, StepDone, Update
+from core.spec.client_handlers import described
 from core.spec.hardware import Device
 from core.spec.job import JobSpec
 from core.spec.plan import Plan
 from core.spec.report import EvaluationError, Report
 from core.spec.stored import from_stored
-from core.store import artifacts, checkpoints, lost_files, peaks, progress, recovery, states, sweeps
+from core.store import (
+    artifacts,
+    checkpoints,
+    job_handlers,
+    lost_files,
+    peaks,
+    progress,
+    recovery,
+    states,
+    sweeps,
+)
 from core.store.database import Transaction
 from core.store.leases import Lease
 from core.store.policy import current_policy
@@ -36,6 +48,7 @@ class Training(Supervisor[Job]):
         self._holds_exports, self._began = False, time.monotonic()
         self._estimate = job.needs.get("uncorrected_memory_bytes")
         self._peak, self._has_stepped = 0, False
+        self._connected: Connected | None = None
 
     def work(self) -> None:
         if self.write(lambda tx, job: lost_files.plan_again_if_lost(tx, self.storage, job)):
@@ -52,10 +65,21 @@ class Training(Supervisor[Job]):
             report = self._run("evaluate", "evaluating")
         else:
             trained = self._run("train", "loading")
+            self.write(self._check_report_can_be_graded)
             self._run("export", "exporting", **trained)
             evaluated = self._evaluate(trained) if spec.trains else Report.empty().model_dump()
+            if (error := evaluated.get("error")) and error["code"] == CLIENT_GONE:
+                raise TuneryError(error["message"], code=CLIENT_GONE)
             report = self._run("check", "checking", evaluated=self._with_next_steps(evaluated))
         self.write(partial(self._succeed, report=report))
+
+    def _check_report_can_be_graded(self, tx: Transaction, job: Job) -> None:
+        """Raises if the report needs the owner's process and that has gone, before any work that
+        would have to be done again."""
+        live = job_handlers.serving(tx) if job.client_handlers else {}
+        for name in job.client_handlers or {}:
+            if (job.id, name) not in live:
+                raise TuneryError(f"No process serves the {described(name)}.", code=CLIENT_GONE)
 
     def _evaluate(self, trained: Json) -> Json:
         """Evaluates the job and returns its report. If that fails, the report holds the error, and
@@ -103,6 +127,21 @@ class Training(Supervisor[Job]):
         if shown_as != "loading" and job.stop_reason not in ("pause", "drain"):
             job.stop_reason = None  # training is over, so finishing is quicker than stopping
         states.set_progress(job, stage=shown_as)
+        self.observe(tx, job)
+
+    def observe(self, tx: Transaction, row: Job) -> None:
+        """Tells the job's processes which of its owner's processes they can call."""
+        if not row.client_handlers:
+            return
+        live = job_handlers.serving(tx)
+        folders = {
+            name: [*map(self.storage.connection, live.get((row.id, name), []))]
+            for name in row.client_handlers
+        }
+        connected, path = Connected(folders=folders), self._folder / CONNECTED
+        if connected != self._connected or not path.exists():
+            write_json(path, connected.model_dump())
+            self._connected = connected
 
     def is_asked_to_stop(self, row: Job) -> bool:
         return row.stop_reason is not None or self._has_evaluated_too_long(row)
@@ -131,7 +170,10 @@ class Training(Supervisor[Job]):
                 peaks.record(tx, name, self._estimate, peak)
 
     def fail(self, tx: Transaction, row: Job, error: Json) -> None:
-        if error["code"] != "out_of_memory":
+        if error["code"] == CLIENT_GONE:
+            job_handlers.set_entries(row, row.client_handlers or {}, is_needed=True)
+            states.requeue(tx, row, CLIENT_GONE, error["message"], "warn")
+        elif error["code"] != "out_of_memory":
             states.fail(tx, row, error)
         elif not recovery.retry_in_less_memory(tx, row):
             states.fail(tx, row, error | {"message": _NOTHING_LEFT.format(**row.progress)})

@@ -13,6 +13,7 @@ from core.store.tables.base import (
     new_id,
 )
 from core.store.tables.chat import OpenChat, StoredChatReservation
+from core.store.tables.connections import ClientConnection
 from core.store.tables.hub_tokens import HubToken
 from core.store.tables.jobs import (
     Artifact,
@@ -36,6 +37,7 @@ __all__ = [
     "Attempt",
     "Base",
     "Checkpoint",
+    "ClientConnection",
     "Delivery",
     "DeliveryStatus",
     "Dependency",

@@ -47,6 +47,8 @@ class Job(Base):
     priority: Mapped[int]
     spec: Mapped[Json]  # as submitted
     openai: Mapped[Json | None]  # if it came by OpenAI's routes: `model`, `grader` and `alias`
+    client_handlers: Mapped[Json | None]  # see job_handlers.py
+    code_hashes: Mapped[Json | None]  # the SHA-256 of its plug-ins and its owner's functions
     needs: Mapped[Json | None]  # copied from the plan, so that scheduling reads no plans
     pace: Mapped[Json | None]  # see durations.py
     runs_alone: Mapped[bool] = flag()  # set after it runs out of memory on a shared device
