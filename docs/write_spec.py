@@ -41,7 +41,9 @@ class Reference:
                 if name not in self._titles:
                     inner = self._root["$defs"][name]
                     place = field if len(names) > 1 else prefix + field
-                    self._titles[name] = f"{place}: {_tag(inner)}" if len(names) > 1 else place
+                    title = f"{place}: {_tag(inner)}" if len(names) > 1 else place
+                    is_taken = title in self._titles.values()  # by the same source outside a list
+                    self._titles[name] = f"{title} in a list" if is_taken else title
                     self._name_sections(inner, f"{_tag(inner) if len(names) > 1 else place}.")
 
     def _section(self, title: str, section: Schema) -> str:

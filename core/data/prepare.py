@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -11,9 +10,9 @@ from transformers import PreTrainedTokenizerBase
 from core.data.example import BadRow, Example, SkippedRow
 from core.data.images.encoding import ImageEncoder
 from core.data.measured import Origins
+from core.data.mix import MixedSource, joint_sha256, sources_of
 from core.data.shapes import to_examples
-from core.data.sources import OpenSource
-from core.data.split import hold_out, split_to_repeat
+from core.data.split import hold_out, repeats_of, split_to_repeat
 from core.data.tally import Sharing, Tally
 from core.data.token_file import TokenWriter
 from core.data.tokens import Encoded, LeftOut, RowEncoder
@@ -21,8 +20,8 @@ from core.data.usage import JUDGED_KINDS, UsageTracker
 from core.errors import TuneryError
 from core.fixes import fixes_of, propose
 from core.protocol.tasks import PlanTask
-from core.spec.data import DataSource, DataSpec
-from core.spec.data_summary import DataSummary, Source
+from core.spec.data import DataSpec
+from core.spec.data_summary import DataSummary, Source, SourceSummary
 from core.spec.job import TrainingSpec
 
 TO_SKIP_BAD_ROWS = (
@@ -69,23 +68,31 @@ class DataPass:
         self._row_of, self._is_cut, self._rows_read = array("q"), array("b"), 0
 
     def run(self) -> PreparedData:
-        data, tally = self._data, self._tally
-        training_examples = self._read("train", data.train) if data.train else 0
-        if data.eval is None:
-            wanted = min(int(training_examples * data.eval_fraction), data.max_eval_rows)
-            sha256 = tally.summary.data_sha256["train"]
-            held_out = split_to_repeat(self._task, sha256, training_examples)
-            if held_out is None:
-                held_out = hold_out(np.asarray(tally.prompt_hashes), wanted, self._training.seed)
-        else:
-            held_out = np.repeat([False, True], [training_examples, self._read("eval", data.eval)])
+        tally = self._tally
+        read = [*self._read_all("train"), *self._read_all("eval")]
+        held_out = self._held_out(read)
+        ends = np.cumsum([each.examples for each in read])
+        spans = [slice(end - each.examples, end) for each, end in zip(read, ends, strict=True)]
+        repeats = np.concatenate(
+            [
+                repeats_of(~held_out[span], each.weight, (self._training.seed, at))
+                for at, (each, span) in enumerate(zip(read, spans, strict=True))
+            ]
+        )
+        summary = tally.finish(held_out, repeats)
+        for each, span in zip(read, spans, strict=True):
+            each.train, each.eval = int(repeats[span].sum()), int(held_out[span].sum())
+            each.tokens = tally.tokens_of(span)
+        summary.shapes = sorted({shape for each in read for shape in each.shapes})
+        if self._data.listed("train") or self._data.listed("eval"):
+            summary.sources = read
         tally.summary.unused = self._usage.report.pieces()
         for warning in self._usage.report.warnings():
             self._note(warning)
         if self._writer:
-            self._writer.finish(held_out)
+            self._writer.finish(held_out, repeats)
         return PreparedData(
-            tally.finish(held_out),
+            summary,
             tally.longest_sequence,
             tally.padded_batch_tokens(self._training.batch_size),
             tally.has_conversations,
@@ -96,45 +103,67 @@ class DataPass:
             ),
         )
 
-    def _read(self, name: Source, source: DataSource) -> int:
-        """Reads and encodes one source, and returns how many examples it gave."""
-        before, self._rows_read = len(self._tally.prompt_hashes), 0
+    def _held_out(self, read: list[SourceSummary]) -> np.ndarray:
+        data, sizes = self._data, [each.examples for each in read]
+        if data.eval is not None:
+            return np.repeat([each.source == "eval" for each in read], sizes)
+        kept = split_to_repeat(self._task, self._tally.summary.data_sha256["train"], sum(sizes))
+        if kept is not None:
+            return kept
+        wanted = min(int(sum(sizes) * data.eval_fraction), data.max_eval_rows)
+        return hold_out(np.asarray(self._tally.prompt_hashes), wanted, self._training.seed, sizes)
+
+    def _read_all(self, field: Source) -> list[SourceSummary]:
+        """Reads the sources of `data.train` or `data.eval`. Their rows are numbered as one."""
+        sources, read, self._rows_read = sources_of(self._data, field), [], 0
+        for at, source in enumerate(sources):
+            self._tally.begin_source(source.name, len(sources) - at)
+            self._usage.report.source_name = source.name
+            read.append(self._read(source))
+            if not read[-1].examples:
+                raise self._nothing_usable(source)
+        if read:
+            self._tally.summary.data_sha256[field] = joint_sha256([each.sha256 for each in read])
+        return read
+
+    def _read(self, source: MixedSource) -> SourceSummary:
+        """Reads and encodes one source."""
+        name = source.name or source.param
+        found = SourceSummary(source=source.field, name=name, weight=source.weight)
+        suggested_to = found if source.name else self._tally.summary
+
+        def suggest(columns: dict[str, str]) -> None:
+            suggested_to.suggested_columns = suggested_to.suggested_columns or columns
+
         try:
-            opened = OpenSource(source, self._data, self._task, self._note)
-            rows = islice(opened.rows, self._data.max_rows)
-            takes_pairs = self._usage.kind in JUDGED_KINDS
-            examples = to_examples(
-                rows,
-                self._data,
-                self._note,
-                takes_pairs=takes_pairs,
-                takes_images=self._images is not None and self._images.takes_images,
-                suggest=self._suggest,
-            )
-            for batch in in_batches(examples):
-                self._take(name, self._images.admit(batch) if self._images else batch)
+            with source.blamed():
+                opened = source.open(self._task, self._note)
+                examples = to_examples(
+                    opened.rows,
+                    source.settings,
+                    source.naming(self._note),
+                    takes_pairs=self._usage.kind in JUDGED_KINDS,
+                    takes_images=self._images is not None and self._images.takes_images,
+                    suggest=suggest,
+                )
+                for batch in in_batches(examples):
+                    self._take(source, found, self._images.admit(batch) if self._images else batch)
         except TuneryError as error:
-            error.param = error.param or f"data.{name}"
-            if name == "eval":
+            if source.param == "data.eval":
                 error.message = f"In the held-out data: {error.message}"
             raise
-        self._tally.summary.data_sha256[name] = opened.sha256
-        found = len(self._tally.prompt_hashes) - before
-        if not found:
-            raise self._nothing_usable(name)
+        found.sha256 = opened.sha256
         return found
 
-    def _suggest(self, columns: dict[str, str]) -> None:
-        summary = self._tally.summary
-        summary.suggested_columns = summary.suggested_columns or columns
-
-    def _take(self, name: Source, batch: list[Example | BadRow]) -> None:
-        tally, examples = self._tally, []
-        for shape in {example.shape for example in batch if isinstance(example, Example)}:
-            tally.summary.shapes = sorted({*tally.summary.shapes, shape})
+    def _take(
+        self, source: MixedSource, found: SourceSummary, batch: list[Example | BadRow]
+    ) -> None:
+        tally, examples, name = self._tally, [], source.field
+        shapes = {example.shape for example in batch if isinstance(example, Example)}
+        found.shapes = sorted({*found.shapes, *shapes})
         for given, row in zip(batch, self._encoder.encode(batch), strict=True):
             is_malformed = isinstance(row, BadRow) and not isinstance(row, SkippedRow)
-            if isinstance(row, BadRow) and is_malformed and self._data.on_bad_row == "fail":
+            if isinstance(row, BadRow) and is_malformed and source.settings.on_bad_row == "fail":
                 raise TuneryError(
                     f"Row at line {row.line}: " + row.reason + TO_SKIP_BAD_ROWS,
                     code="invalid_row",
@@ -150,21 +179,26 @@ class DataPass:
                 self._row_of.extend([self._rows_read] * len(row.examples))
                 self._is_cut.extend([row.cut_tokens > 0] * len(row.examples))
             else:
-                tally.reject(name, row.line, row.reason)
+                tally.reject(name, row.line, source.with_own_fixes(row.reason))
+                found.rejected += 1
             self._rows_read += 1
+        found.read += len(batch)
+        found.examples += len(examples)
         if self._writer and examples:
             self._writer.write(examples)
 
-    def _nothing_usable(self, name: Source) -> TuneryError:
-        rejections = [r for r in self._tally.rejections if r.source == name]
+    def _nothing_usable(self, source: MixedSource) -> TuneryError:
+        own = source.field, source.name
+        rejections = [r for r in self._tally.rejections if (r.source, r.source_name) == own]
+        name = f"{source.param} ({source.name})" if source.name else source.param
         why = " ".join(
             f"{r.rows} left out (first at line {r.lines[0]}): {r.reason}" for r in rejections[:3]
         )
         return TuneryError(
-            f"No row of data.{name} can be used. {why or 'It has no rows.'}",
+            f"No row of {name} can be used. {why or 'It has no rows.'}",
             code="no_usable_rows",
             fixes=fixes_of(r.reason for r in rejections[:3]),
-            param=f"data.{name}",
+            param=source.param,
         )
 
 

@@ -1,4 +1,4 @@
-"""Opening the data that a spec names, wherever it is."""
+"""Opening one source of data, wherever it is."""
 
 import hashlib
 import json
@@ -12,16 +12,24 @@ from core.errors import TuneryError
 from core.folders import inside_roots, sha256_of
 from core.models import hub_access
 from core.protocol.tasks import PlanTask
-from core.spec.data import DataSource, DataSpec, HubData, PathData, PredictionsData, SampleData
+from core.spec.data import DataSpec, HubData, OneSource, PathData, PredictionsData, SampleData
 
 SAMPLES = Path(__file__).parent / "samples"
 
 
 class OpenSource:
-    """The rows of one source. `sha256` is known once they have been read."""
+    """The rows of one source. `sha256` is known once they have been read.
+
+    `param` is the source's place in the spec.
+    """
 
     def __init__(
-        self, source: DataSource, data: DataSpec, task: PlanTask, note: Callable[[str], None]
+        self,
+        source: OneSource,
+        param: str,
+        data: DataSpec,
+        task: PlanTask,
+        note: Callable[[str], None],
     ) -> None:
         self._digest = hashlib.sha256()
         self._file: Path | None = None
@@ -32,11 +40,8 @@ class OpenSource:
                 hub_access.guarded_rows(location, readers.read_hub(source, location, note, data))
             )
         elif isinstance(source, PredictionsData):
-            folder, field = (
-                task.files[source.predictions],
-                "train" if source is data.train else "eval",
-            )
-            self.rows = self._hashed(read_predictions(folder, source, f"data.{field}", note))
+            folder = task.files[source.predictions]
+            self.rows = self._hashed(read_predictions(folder, source, param, note))
         else:
             self._file = _file(source, task)
             self.rows = readers.read_file(self._file, data, note)

@@ -26,6 +26,7 @@ from core.spec.data_summary import (
 )
 
 PREVIEW_ROWS = 5
+MOST_PREVIEW_ROWS = 20  # up to which each source in a list shows a row
 LISTED = 100
 LISTED_LINES = 10_000  # in total; beyond that, each reason still lists its first LISTED lines
 
@@ -57,7 +58,17 @@ class Tally:
         self._trained = array("i")
         self._row_lengths = array("i")
         self._is_bad = array("b")
-        self._rejections: dict[tuple[Source, str], Rejection] = {}
+        self._repeats = np.zeros(0, dtype=np.int64)
+        self._rejections: dict[tuple[Source, str | None, str], Rejection] = {}
+        self._source_name: str | None = None
+        self._previewed_rows, self._preview_room = 0, PREVIEW_ROWS
+
+    def begin_source(self, name: str | None, sources_left: int) -> None:
+        """Says whose rows follow. `sources_left` counts this one and those that share its field."""
+        self._source_name = name
+        share = (PREVIEW_ROWS - self._previewed_rows) // sources_left
+        is_shown = name is not None and self._previewed_rows < MOST_PREVIEW_ROWS
+        self._preview_room = max(share, int(is_shown))
 
     @property
     def rejections(self) -> list[Rejection]:
@@ -65,10 +76,12 @@ class Tally:
 
     def reject(self, source: Source, line: int, reason: str) -> None:
         self.summary.rows.rejected += 1
-        if (source, reason) not in self._rejections and len(self._rejections) >= LISTED:
+        name = self._source_name
+        if (source, name, reason) not in self._rejections and len(self._rejections) >= LISTED:
             reason = "Other reasons."
         rejection = self._rejections.setdefault(
-            (source, reason), Rejection(source=source, reason=reason, rows=0, lines=[])
+            (source, name, reason),
+            Rejection(source=source, source_name=name, reason=reason, rows=0, lines=[]),
         )
         rejection.reason = reason  # Validation dropped the fixes attached to the string.
         rejection.rows += 1
@@ -103,10 +116,17 @@ class Tally:
             self._trained.append(sum(sum(sequence.trained) for sequence in example))
             self.longest_sequence = max(self.longest_sequence, *(len(s.ids) for s in example))
         self.count_images(row)
-        if self.summary.rows.used <= PREVIEW_ROWS:
+        if self._preview_room:
+            self._preview_room -= 1
+            self._previewed_rows += 1
             is_labelled = row.examples[0][0].about.get("side") in ("good", "bad")
             self.summary.preview += [
-                PreviewRow(line=row.line, spans=self._spans(s), side=s.about.get("side"))
+                PreviewRow(
+                    line=row.line,
+                    source_name=self._source_name,
+                    spans=self._spans(s),
+                    side=s.about.get("side"),
+                )
                 for example in row.examples[: 2 if is_labelled else 1]
                 for s in example
             ]
@@ -132,36 +152,50 @@ class Tally:
             if tokens > found.most_tokens:
                 found.most_tokens, found.largest = tokens, self._images.sizes[key]
 
-    def finish(self, held_out: np.ndarray) -> DataSummary:
-        summary, training = self.summary, ~held_out
+    def finish(self, held_out: np.ndarray, repeats: np.ndarray) -> DataSummary:
+        """Completes the summary. `repeats` is how often an epoch has each example."""
+        self._repeats = repeats
+        summary, training = self.summary, repeats > 0
         summary.rejections = self.rejections
         vocabulary = json.dumps(self._tokenizer.get_vocab(), sort_keys=True)
         summary.tokenizer_sha256 = hashlib.sha256(vocabulary.encode()).hexdigest()
         rows = summary.rows
         rows.read = rows.used + rows.rejected
-        rows.train, rows.eval = int(training.sum()), int(held_out.sum())
-        rows.duplicates = rows.train - len(np.unique(np.asarray(self._example_hashes)[training]))
-        rows.labelled_bad = int(np.asarray(self._is_bad)[training].sum())
+        rows.train, rows.eval = int(repeats.sum()), int(held_out.sum())
+        rows.duplicates = int(training.sum()) - len(
+            np.unique(np.asarray(self._example_hashes)[training])
+        )
+        rows.labelled_bad = int(np.asarray(self._is_bad) @ repeats)
         prompts = np.asarray(self.prompt_hashes)
         rows.eval_overlap = int(np.isin(prompts[held_out], prompts[training]).sum())
-        summary.tokens = TokenCounts(
-            total=int(np.asarray(self._tokens)[training].sum()),
-            trained=int(np.asarray(self._trained)[training].sum()),
-        )
+        summary.tokens = self.tokens_of(slice(None))
         if self._row_lengths:
             found = np.percentile(self._row_lengths, [50, 90, 99, 100], method="inverted_cdf")
             summary.lengths = Lengths(**dict(zip(Lengths.model_fields, found, strict=True)))
         return summary
 
+    def tokens_of(self, examples: slice) -> TokenCounts:
+        """Returns the tokens that these examples have in an epoch."""
+        total, trained = (
+            int(np.asarray(each)[examples] @ self._repeats[examples])
+            for each in (self._tokens, self._trained)
+        )
+        return TokenCounts(total=total, trained=trained)
+
     def padded_batch_tokens(self, rows: int) -> int:
         """Returns an upper bound on a batch's tokens if every sequence is padded to the longest."""
-        largest = np.sort(np.asarray(self._tokens))[-rows:]
+        largest = self._largest(self._tokens, rows)
         return int(np.ceil(largest / self.longest_sequence).sum()) * self.longest_sequence
 
     def sharing(self, rows: int) -> Sharing:
         """Returns the distinct-token counts for batches of `rows` examples."""
-        largest, common = np.sort(np.asarray(self._distinct))[-rows:], len(self._common or [])
+        largest, common = self._largest(self._distinct, rows), len(self._common or [])
         return Sharing(common, int(largest[-1]), common + int((largest - common).sum()))
+
+    def _largest(self, sizes: array, rows: int) -> np.ndarray:
+        """Returns the sizes in the largest batch, which may hold an example several times."""
+        last = np.argsort(sizes)[-rows:]
+        return np.asarray(sizes)[last].repeat(self._repeats[last].clip(min=1))[-rows:]
 
     def _count_sharing(self, example: list[Sequence]) -> None:
         told_apart = [_with_ids_of_images(sequence) for sequence in example]

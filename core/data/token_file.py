@@ -23,7 +23,7 @@ _SCHEMA = pa.schema(
         "images": pa.list_(pa.list_(_IMAGE_SPAN)),
     }
 )
-_TOKENS = "tokens.arrow"
+_TOKENS, _REPEATS = "tokens.arrow", "repeats.npy"
 
 
 class TokenWriter:
@@ -38,9 +38,12 @@ class TokenWriter:
         images = [[sequence.images for sequence in example] for example in examples]
         self._writer.write_batch(pa.record_batch([ids, trained, about, images], schema=_SCHEMA))
 
-    def finish(self, held_out: np.ndarray) -> None:
+    def finish(self, held_out: np.ndarray, repeats: np.ndarray | None = None) -> None:
+        """Stores the split. Without `repeats`, an epoch has each training example once."""
         self._writer.close()
         np.save(self._folder / HELD_OUT, held_out)
+        if repeats is not None:
+            np.save(self._folder / _REPEATS, repeats)
 
 
 def read_tokens(folder: Path) -> dict[Source, "Dataset"]:
@@ -53,7 +56,8 @@ def read_tokens(folder: Path) -> dict[Source, "Dataset"]:
 
     examples = Dataset.from_file(str(folder / _TOKENS))
     held_out = np.load(folder / HELD_OUT)
+    repeats = np.load(folder / _REPEATS) if (folder / _REPEATS).is_file() else ~held_out
     return {
-        "train": examples.select(np.flatnonzero(~held_out), keep_in_memory=True),
+        "train": examples.select(np.arange(len(repeats)).repeat(repeats), keep_in_memory=True),
         "eval": examples.select(np.flatnonzero(held_out), keep_in_memory=True),
     }

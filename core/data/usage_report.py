@@ -20,12 +20,14 @@ _BEYOND_THE_LIMIT = Unused(
     f"Only the first {MOST_PATHS} paths are listed, and `*` stands for the rest.",
     "Remove the keys that the model does not need.",
 )
+_Key = tuple[Path, str, str | None]  # a piece's path, the reason, and the name of its source
 
 
 class UsageReport:
     def __init__(self) -> None:
-        self._pieces: dict[tuple[Path, str], UnusedPiece] = {}
-        self._sizes: dict[tuple[Path, str], int] = {}
+        self.source_name: str | None = None  # of the source in a list whose rows are counted now
+        self._pieces: dict[_Key, UnusedPiece] = {}
+        self._sizes: dict[_Key, int] = {}
         self._cautions: Counter[str] = Counter()
         self._first_seen: dict[str, str] = {}
 
@@ -38,6 +40,7 @@ class UsageReport:
         for caution in cautions:
             self._cautions[caution] += 1
             where = " of the held-out data" if source == "eval" else ""
+            where = f" of {self.source_name}" if self.source_name else where
             self._first_seen.setdefault(caution, f"line {example.line}{where}")
 
     def pieces(self) -> list[UnusedPiece]:
@@ -58,16 +61,18 @@ class UsageReport:
         if bookkeeping := [piece for piece in pieces if piece.is_bookkeeping]:
             yield f"Ids, timestamps and the like are not used: {_named(bookkeeping)}."
 
-    def _listed(self, piece: Unused, source: Source, example: Example) -> tuple[Path, str]:
+    def _listed(self, piece: Unused, source: Source, example: Example) -> _Key:
         """Lists a piece that is new, and returns the key under which it is counted."""
-        if (piece.path, piece.reason) not in self._pieces and len(self._pieces) >= MOST_PATHS:
-            piece = _BEYOND_THE_LIMIT
-        key = piece.path, piece.reason
+        name = self.source_name
+        if (piece.path, piece.reason, name) not in self._pieces and len(self._pieces) >= MOST_PATHS:
+            piece, name = _BEYOND_THE_LIMIT, None
+        key = piece.path, piece.reason, name
         if key not in self._pieces:
             self._pieces[key] = UnusedPiece(
                 path=_written(piece.path),
                 rows=0,
                 source=source,
+                source_name=name,
                 first_line=example.line,
                 reason=piece.reason,
                 fix=piece.fix[:2000],
@@ -87,9 +92,14 @@ def _written(path: Path) -> str:
 
 
 def _named(pieces: list[UnusedPiece]) -> str:
-    named = ", ".join(f"{piece.path!r} ({_rows(piece.rows)})" for piece in pieces[:_MOST_NAMED])
+    named = ", ".join(map(_with_rows, pieces[:_MOST_NAMED]))
     more = len(pieces) - _MOST_NAMED
     return f"{named} and {more} more (see `unused`)" if more > 0 else named
+
+
+def _with_rows(piece: UnusedPiece) -> str:
+    where = f" of {piece.source_name}" if piece.source_name else ""
+    return f"{piece.path!r} ({_rows(piece.rows)}{where})"
 
 
 def _rows(count: int) -> str:

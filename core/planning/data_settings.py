@@ -6,16 +6,17 @@ from collections.abc import Callable
 from typing import Any
 
 from core.data.example import Row
+from core.data.mix import sources_of
 from core.data.shapes import REFERENCE_ROLES, names, sample_rows
 from core.data.shapes.faults import brief, listed
 from core.data.shapes.sample import ColumnSample
 from core.data.shapes.template import placeholders
-from core.data.sources import OpenSource
 from core.errors import TuneryError
 from core.fixes import propose
 from core.protocol.predictions import read_summary
 from core.protocol.tasks import PlanTask
-from core.spec.data import Columns, DataSpec, PredictionsData
+from core.spec.data import PROMPT_OPTIONS, Columns, DataSpec, PredictionsData
+from core.spec.data_summary import Source
 from core.spec.job import JobSpec
 
 _REQUEST_ROLES = ("prompt", "messages", "text")
@@ -24,14 +25,10 @@ Mapping = dict[str, str]  # column names, by role
 
 def first_rows(data: DataSpec, task: PlanTask) -> list[Row]:
     """Returns the rows that decide the shape of the job's main source of data."""
-    source = data.train or data.eval
-    assert source
-    try:
-        rows = sample_rows(OpenSource(source, data, task, lambda _: None).rows)
+    [source, *_] = sources_of(data, "train") or sources_of(data, "eval")
+    with source.blamed():
+        rows = sample_rows(source.open(task, lambda _: None).rows)
         return [row for row in rows if isinstance(row, Row)]
-    except TuneryError as error:
-        error.param = error.param or ("data.train" if data.train else "data.eval")
-        raise
 
 
 def mapping_of(data: DataSpec) -> Mapping:
@@ -40,10 +37,36 @@ def mapping_of(data: DataSpec) -> Mapping:
 
 def with_inherited_data(spec: JobSpec, task: PlanTask, note: Callable[[str], None]) -> JobSpec:
     """Returns the spec with the column mapping, prompt template and system prompt it inherits."""
-    data, found = spec.data, _earlier_job(spec, task)
-    if data is None or found is None:
+    data = spec.data
+    if data is None:
         return spec
+    field: Source = "train" if data.train else "eval"
+    if not data.listed(field) or spec.algorithm.answers_rows:
+        return spec.model_copy(update={"data": _inheriting(data, spec, task, note)})
+    listed, side = [], data.max_image_side
+    for given, source in zip(data.listed(field), sources_of(data, field), strict=True):
+        alone = source.settings.model_copy(update={field: source.location})
+        with source.blamed():
+            found = _inheriting(alone, spec, task, source.naming(note))
+        changed = [name for name in PROMPT_OPTIONS if getattr(found, name) != getattr(alone, name)]
+        listed.append(given.model_copy(update={name: getattr(found, name) for name in changed}))
+        side = side or found.max_image_side
+    data = data.model_copy(update={field: listed, "max_image_side": side})
+    return spec.model_copy(update={"data": data})
+
+
+def _inheriting(
+    data: DataSpec, spec: JobSpec, task: PlanTask, note: Callable[[str], None]
+) -> DataSpec:
+    """Returns the settings with what they inherit, fitted to the columns of their first source."""
+    if (found := _earlier_job(data, spec, task)) is None:
+        return data
     job_id, earlier = found
+    if any(each.reading_options().keys() & PROMPT_OPTIONS for each in earlier.listed("train")):
+        note(
+            f"Some sources of {job_id} had columns, a prompt template or a system prompt of their "
+            "own, and those are not inherited. Give the ones that suit these rows under `data`."
+        )
     changes: dict[str, Any] = {
         name: getattr(earlier, name)
         for name in ("prompt_template", "system_prompt", "max_image_side")
@@ -62,13 +85,13 @@ def with_inherited_data(spec: JobSpec, task: PlanTask, note: Callable[[str], Non
             changes["prompt_template"], inherited = fitting.template(template, inherited)
         inherited = fitting.mapping(inherited)
     changes["columns"] = Columns(**inherited | given) if inherited else data.columns
-    return spec.model_copy(update={"data": data.model_copy(update=changes)})
+    return data.model_copy(update=changes)
 
 
-def _earlier_job(spec: JobSpec, task: PlanTask) -> tuple[str, DataSpec] | None:
+def _earlier_job(data: DataSpec, spec: JobSpec, task: PlanTask) -> tuple[str, DataSpec] | None:
     """Returns the id and the data settings of the job that the spec inherits from, if any."""
-    data, parent = spec.data, task.parent
-    if data is None or data.inherit is False:
+    parent = task.parent
+    if data.inherit is False:
         return None
     if isinstance(source := data.train or data.eval, PredictionsData):
         return source.predictions, DataSpec(**read_summary(task.files[source.predictions]).data)

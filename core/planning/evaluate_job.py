@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from core.data.example import Example
+from core.data.mix import held_out_sources
 from core.data.shapes import SAMPLE_ROWS, to_examples
-from core.data.sources import OpenSource
 from core.data.split import split_to_repeat
 from core.errors import TuneryError, unsupported
 from core.protocol.tasks import Parent, PlanTask
 from core.spec.algorithms import usual_objective
+from core.spec.data_summary import Source
 from core.spec.job import JobSpec
 from core.spec.objective import Objective
 from core.spec.plan import BASELINE_FOLDER, Head, Plan
@@ -49,16 +50,13 @@ def _suited_to_the_rows(spec: JobSpec, head: Head, task: PlanTask) -> Objective 
     """Chooses an objective by the model's head and the first rows. Prompts alone have none."""
     if head != "tokens":
         return usual_objective(head)
-    data = spec.data
-    assert data
-    source = data.eval or data.train
-    assert source
-    try:
-        rows = islice(OpenSource(source, data, task, lambda _: None).rows, SAMPLE_ROWS)
-        examples = [e for e in to_examples(rows, data, lambda _: None) if isinstance(e, Example)]
-    except TuneryError as error:
-        error.param = error.param or ("data.eval" if data.eval else "data.train")
-        raise
+    assert spec.data
+    examples: list[Example] = []
+    for source in held_out_sources(spec.data):
+        with source.blamed():
+            rows = islice(source.open(task, lambda _: None).rows, SAMPLE_ROWS)
+            found = to_examples(rows, source.settings, lambda _: None)
+            examples += [example for example in found if isinstance(example, Example)]
     if any(example.label is not None for example in examples):
         return usual_objective(head, "labelled")
     if any(example.replies for example in examples):
@@ -82,15 +80,21 @@ def compare_with_training(plan: Plan, task: PlanTask) -> Iterator[str]:
                 "it is asked in a way that it has not seen."
             )
     is_compared = plan.prediction is None or plan.prediction.references
-    if is_compared and plan.data_sha256.get("eval") == parent.plan.data_sha256["train"]:
+    if is_compared and _digests(plan, "eval") & _digests(parent.plan, "train"):
         yield f"{parent.id} was trained on this very file, so the figures will flatter it."
     if data.eval is None and isinstance(parent, Parent):
-        examples = plan.rows.train + plan.rows.eval
+        examples = sum(each.examples for each in plan.sources) or plan.rows.train + plan.rows.eval
         if split_to_repeat(task, plan.data_sha256["train"], examples) is None:
             yield (
                 f"These are not known to be the rows that {parent.id} held out, so it may have "
                 "trained on them. Give rows that it has not seen as data.eval."
             )
+
+
+def _digests(plan: Plan, field: Source) -> set[str]:
+    """Returns the SHA-256 of each source of `data.train` or `data.eval`."""
+    whole = [plan.data_sha256[field]] if field in plan.data_sha256 else []
+    return {*whole, *(each.sha256 for each in plan.sources if each.source == field)}
 
 
 def add_baseline(plan: Plan, task: PlanTask, make_plan: Callable[[PlanTask], Plan]) -> None:

@@ -1,6 +1,6 @@
 """Reads, checks and tokenises the held-out prompts that the report's two models complete."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 
 import numpy as np
@@ -9,10 +9,10 @@ from core.data.chat import ChatFormat
 from core.data.example import BadRow, Example
 from core.data.images.encoding import without_files
 from core.data.measured import PROMPTS, Origins, write_measured
+from core.data.mix import MixedSource, held_out_sources, source_of_rows
 from core.data.prepare import TO_SKIP_BAD_ROWS
 from core.data.prompts import PromptEncoder
 from core.data.shapes import to_examples
-from core.data.sources import OpenSource
 from core.data.token_file import TokenWriter
 from core.data.tokens import Encoded, Encoder, Sequence, tokenize
 from core.data.usage import JUDGED_KINDS
@@ -22,7 +22,6 @@ from core.graders.automatic import compare
 from core.planning.draft import Draft
 from core.planning.grading import GraderTrials
 from core.planning.references import KIND_SAMPLE, as_written, kind_of, up_to_last_call
-from core.spec.data_summary import Source
 from core.spec.plan import Plan
 
 
@@ -37,20 +36,9 @@ class HeldOutPrompts:
             draft.images,
         )
         assert data
-        self._plan, self._data, self._tokenizer, self._task = plan, data, tokenizer, task
-        self._source: Source = "train" if data.eval is None else "eval"
-        source, wanted = getattr(data, self._source), set(rows.tolist())
-        opened = OpenSource(source, data, task, _said_before)
-        objective = plan.spec.objective
-        takes_pairs = objective is not None and objective.data_kind in JUDGED_KINDS
-        read = islice(opened.rows, data.max_rows)
-        whole = to_examples(
-            read,
-            data,
-            _said_before,
-            takes_pairs=takes_pairs,
-            takes_images=self._images.takes_images,
-        )
+        self._plan, self._tokenizer, self._task = plan, tokenizer, task
+        self._sources, wanted = held_out_sources(data), set(rows.tolist())
+        whole = chain.from_iterable(map(self._read, self._sources))
         examples = (without_files(each) if isinstance(each, Example) else each for each in whole)
         head = [] if plan.spec.evaluation.graders else list(islice(examples, KIND_SAMPLE))
         needed = islice(chain(head, examples), max(wanted, default=-1) + 1)
@@ -65,6 +53,16 @@ class HeldOutPrompts:
         if not plan.spec.evaluation.graders:  # a document has no prompt, and graders say so
             self._examples = {r: e for r, e in self._examples.items() if e.text is None}
         self.compared = 0  # how many of the written prompts have a reference of that kind
+
+    def _read(self, source: MixedSource) -> Iterator[Example | BadRow]:
+        objective = self._plan.spec.objective
+        return to_examples(
+            source.open(self._task, _said_before).rows,
+            source.settings,
+            _said_before,
+            takes_pairs=objective is not None and objective.data_kind in JUDGED_KINDS,
+            takes_images=self._images.takes_images,
+        )
 
     def keep(self, rows: np.ndarray) -> None:
         """Leaves out all but these rows."""
@@ -85,7 +83,7 @@ class HeldOutPrompts:
                 f"No held-out row can be graded: its prompt must fit in {longest_prompt} tokens, "
                 "and it must hold what the graders read. Fix the rows, or lower max_new_tokens.",
                 code="no_usable_rows",
-                param=f"data.{self._source}",
+                param=f"data.{self._sources[0].field}",
             )
         if spec.evaluation.graders and len(kept) < len(self._examples):
             note(
@@ -125,14 +123,18 @@ class HeldOutPrompts:
             for row, found in zip(self._examples, encoded, strict=True):
                 if isinstance(found, Encoded) and found.examples:
                     kept[row] = found.examples[0]
-                elif isinstance(found, BadRow) and graders and self._data.on_bad_row == "fail":
-                    raise TuneryError(
-                        f"Held-out row at line {found.line}: " + found.reason + TO_SKIP_BAD_ROWS,
-                        code="invalid_row",
-                        param=f"data.{self._source}",
-                    )
+                elif isinstance(found, BadRow) and graders:
+                    self._refuse(row, found)
             trials.warn(spec, self._tokenizer, note)
         return kept
+
+    def _refuse(self, row: int, fault: BadRow) -> None:
+        """Raises an error for a row that cannot be graded, unless its source skips bad rows."""
+        source = self._sources[int(source_of_rows(self._plan, np.array(row)))]
+        if source.settings.on_bad_row == "fail":
+            with source.blamed():
+                message = f"Held-out row at line {fault.line}: " + fault.reason + TO_SKIP_BAD_ROWS
+                raise TuneryError(message, code="invalid_row")
 
 
 def _said_before(_warning: str) -> None:

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from core.fixes import propose
 from core.spec.base import invalid
+from core.spec.data import PROMPT_OPTIONS
 from core.spec.diffusion import Diffusion
 from core.spec.evaluation import EvaluationSpec
 from core.spec.job_kind import JobKind
@@ -163,6 +164,13 @@ class Predict(JobKind):
     def check_job(self, job: "JobSpec") -> None:
         if job.data is None or job.data.eval is None or job.data.train is not None:
             raise invalid("data.eval", 'Give the rows to answer, alone: {"eval": "<file id>"}.')
+        for at, source in enumerate(job.data.listed("eval")):
+            for option in source.reading_options().keys() & PROMPT_OPTIONS:
+                raise invalid(
+                    f"data.eval.{at}.{option}",
+                    "The predictions are one table, so all their prompts are made in one way. Set "
+                    "this under `data`, or give this source a job of its own.",
+                )
         _check_runs_model_as_it_is(job, "A predict job")
         for field in job.evaluation.model_dump(exclude_defaults=True, exclude=_OF_EVALUATION):
             raise invalid(

@@ -18,7 +18,7 @@ class RowCounts(Record):
     rejected: int = 0
     """Rows left out."""
     train: int = 0
-    """Examples to train on. A long document makes several."""
+    """Examples in an epoch. A long document makes several, and a source's weight repeats them."""
     eval: int = 0
     """Examples held out."""
     duplicates: int = 0
@@ -34,7 +34,9 @@ class Rejection(Record):
     """Rows left out for one reason."""
 
     source: Source
-    """The data source that they are in."""
+    """The data that they are in."""
+    source_name: str | None = None
+    """The name of their source, if that data is a list of sources."""
     reason: str
     """Why they are left out, and the fix."""
     rows: int
@@ -53,6 +55,8 @@ class UnusedPiece(Record):
     """How many of the used rows hold it."""
     source: Source
     """The data in which it was first seen."""
+    source_name: str | None = None
+    """The name of its source, if that data is a list of sources."""
     first_line: int
     """The line on which it was first seen."""
     reason: str
@@ -148,6 +152,8 @@ class PreviewRow(Record):
 
     line: int
     """The line of the row that it comes from."""
+    source_name: str | None = None
+    """The name of the row's source, if the data is a list of sources."""
     spans: list[Span]
     """The sequence, in order."""
     side: Side | None = None
@@ -165,6 +171,35 @@ class GraderPreview(Record):
     """Each grader's score. A plan loads no weights, so reward models have none."""
 
 
+class SourceSummary(Record):
+    """What one source in a list gives."""
+
+    source: Source
+    """The data that it belongs to."""
+    name: str
+    """Its name, or else its id or path."""
+    weight: float
+    """How often each of its training examples is seen in an epoch."""
+    shapes: list[str] = []
+    """The shapes of its rows."""
+    suggested_columns: dict[str, str] | None = None
+    """As the plan's field of this name, but for this source's own `columns`."""
+    read: int = 0
+    """Rows read."""
+    rejected: int = 0
+    """Rows left out."""
+    examples: int = 0
+    """Examples that its rows make, before any is held out or repeated."""
+    train: int = 0
+    """Examples in an epoch, with their repeats."""
+    eval: int = 0
+    """Examples held out."""
+    tokens: TokenCounts = TokenCounts()
+    """Its tokens in an epoch."""
+    sha256: str = ""
+    """The SHA-256 of its file; for a hub data set, of its rows."""
+
+
 class DataSummary(Record):
     """What the plan found by reading all of the data."""
 
@@ -176,6 +211,8 @@ class DataSummary(Record):
     documents, name their column in `data.columns.text`."""
     rows: RowCounts = RowCounts()
     """The counts of rows and examples."""
+    sources: list[SourceSummary] = []
+    """The figures of each source, if `data.train` or `data.eval` is a list."""
     rejections: list[Rejection] = []
     """The rows left out, by reason. The first 100 reasons are listed."""
     unused: list[UnusedPiece] = []
@@ -197,4 +234,5 @@ class DataSummary(Record):
     """The SHA-256 of the tokenizer's vocabulary. Two jobs' losses can be compared only if it is the
     same."""
     data_sha256: dict[Source, str] = {}
-    """The SHA-256 of each data file; for a hub data set, of its rows."""
+    """The SHA-256 of each data file; for a hub data set, of its rows; and for a list, of its
+    sources' digests."""

@@ -50,8 +50,8 @@ ROLES = [
         ("evaluation.graders.*.model",),
         Frozen("report", "score", "reward_models"),
     ),
-    Role("training data", "data", ("data.train",)),
-    Role("held-out data", "data", ("data.eval",)),
+    Role("training data", "data", ("data.train", "data.train.*", "data.train.*.file")),
+    Role("held-out data", "data", ("data.eval", "data.eval.*", "data.eval.*.file")),
 ]
 
 
@@ -90,5 +90,5 @@ def _find(role: Role, section: Any, path: list[str], prefix: str) -> Iterator[In
     for name, child in children:
         if rest:
             yield from _find(role, child, rest, f"{prefix}{name}.")
-        else:
+        elif not isinstance(child, list):
             yield Input(role, f"{prefix}{name}", child, section)

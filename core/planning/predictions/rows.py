@@ -3,21 +3,21 @@
 import os
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice, tee
+from itertools import tee
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from core.data.example import BadRow, Example, Row, SkippedRow
 from core.data.images.encoding import too_many_image_tokens
+from core.data.mix import MixedSource, joint_sha256, sources_of
 from core.data.planned_rows import PLANNED_ROWS, PlannedRow
 from core.data.prepare import TO_SKIP_BAD_ROWS, in_batches
 from core.data.prompts import PromptEncoder, WithoutPrefills, reference_message
 from core.data.shapes import to_examples
 from core.data.shapes.faults import listed
 from core.data.shapes.names import fold, is_bookkeeping
-from core.data.sources import OpenSource
 from core.data.tally import PREVIEW_ROWS, Tally
 from core.data.template import RowError
 from core.data.tokens import Encoded, Encoder, LeftOut, tokenize
@@ -25,7 +25,7 @@ from core.errors import TuneryError
 from core.planning.draft import Draft
 from core.planning.grading import GraderTrials
 from core.protocol.predictions import as_line, as_text
-from core.spec.data_summary import DataSummary, Lengths
+from core.spec.data_summary import DataSummary, Lengths, SourceSummary
 from core.spec.predictions import AddedColumns
 from core.spec.vocabulary import Vocabulary
 
@@ -51,24 +51,20 @@ class RowPass:
         self._unseen: dict[str, None] = {}  # the columns that reach no prompt, in their order
         self._answered = self._ungraded = 0
         self._why_ungraded = ""
+        self._on_bad_row = self._data.on_bad_row  # of the source that is being read
         self.reference_lengths: Counter[int] = Counter()
         self.written_bytes = 0
 
     def run(self) -> DataSummary:
         data, task = self._data, self._draft.task
-        assert data.eval
-        try:
-            opened = OpenSource(data.eval, data, task, self._draft.note)
-            with (task.output / PLANNED_ROWS if task.output else Path(os.devnull)).open("wb") as to:
-                for row in self._planned(islice(opened.rows, data.max_rows)):
-                    self.written_bytes += to.write(as_line(vars(row)))
-            self._check_usable()
-        except TuneryError as error:
-            error.param = error.param or "data.eval"
-            raise
+        with (task.output / PLANNED_ROWS if task.output else Path(os.devnull)).open("wb") as to:
+            read = [self._write(source, to) for source in sources_of(data, "eval")]
+        self._check_usable()
         self._warn()
         summary = self._tally.summary
-        summary.data_sha256["eval"], summary.rejections = opened.sha256, self._tally.rejections
+        summary.data_sha256["eval"] = joint_sha256([each.sha256 for each in read])
+        summary.rejections = self._tally.rejections
+        summary.sources = read if data.listed("eval") else []
         summary.rows.used = summary.rows.eval = self._answered
         summary.rows.read = self._answered + summary.rows.rejected
         summary.tokens.total = sum(length * rows for length, rows in self._lengths.items())
@@ -91,12 +87,27 @@ class RowPass:
                 )
         return AddedColumns(**chosen)
 
-    def _planned(self, rows: Iterator[Row | BadRow]) -> Iterator[PlannedRow]:
+    def _write(self, source: MixedSource, to: BinaryIO) -> SourceSummary:
+        """Writes the rows of one source, and returns its figures."""
+        found = SourceSummary(source="eval", name=source.name or source.param, weight=1)
+        self._tally.begin_source(source.name, 1)
+        self._on_bad_row = source.settings.on_bad_row
+        with source.blamed():
+            opened = source.open(self._draft.task, self._draft.note)
+            for row in self._planned(source, opened.rows):
+                self.written_bytes += to.write(as_line(vars(row)))
+                found.read += 1
+                found.rejected += row.error is not None
+        found.examples = found.eval = found.read - found.rejected
+        found.sha256 = opened.sha256
+        return found
+
+    def _planned(self, source: MixedSource, rows: Iterator[Row | BadRow]) -> Iterator[PlannedRow]:
         rows, originals = tee(rows)  # A row that cannot be answered keeps its columns too.
-        note, summary = self._draft.note, self._tally.summary
+        note, summary = source.naming(self._draft.note), self._tally.summary
         images = self._draft.images
         examples = to_examples(
-            rows, self._data, note, needs_completions=False, takes_images=images.takes_images
+            rows, source.settings, note, needs_completions=False, takes_images=images.takes_images
         )
         for batch in map(images.admit, in_batches(examples)):
             summary.shapes = sorted({*summary.shapes, *(e.shape for e in _usable(batch))})
@@ -135,7 +146,7 @@ class RowPass:
         return PlannedRow(columns, None, prompt.ids, about, is_graded, prompt.images)
 
     def _refused(self, row: BadRow | LeftOut, columns: dict[str, Any]) -> PlannedRow:
-        if self._data.on_bad_row == "fail" and not isinstance(row, LeftOut | SkippedRow):
+        if self._on_bad_row == "fail" and not isinstance(row, LeftOut | SkippedRow):
             raise TuneryError(
                 f"Row at line {row.line}: "
                 + row.reason
@@ -179,7 +190,7 @@ class RowPass:
         if not self._answered:
             why = " ".join(f"Line {r.lines[0]}: {r.reason}" for r in self._tally.rejections[:3])
             message = f"No row can be answered. {why or 'The data has no rows.'}"
-            raise TuneryError(message, code="no_usable_rows")
+            raise TuneryError(message, code="no_usable_rows", param="data.eval")
         if self._ungraded == self._answered:
             raise TuneryError(
                 f"No row can be graded. {self._why_ungraded} To get the completions alone, leave "
