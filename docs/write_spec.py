@@ -1,7 +1,7 @@
 """Writes the spec reference, from the schema that the API checks specs against."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from pathlib import Path
 from typing import Any
 
@@ -33,18 +33,22 @@ class Reference:
             sections.append(self._section(title, self._root["$defs"][name]))
         return "\n".join([_HEAD, *sections])
 
-    def _name_sections(self, section: Schema, prefix: str) -> None:
-        """Names each section after the first field that leads to it, and its tag in a union."""
+    def _name_sections(self, section: Schema, prefix: str, outer: Set[str] = frozenset()) -> None:
+        """Names each section after the first field that leads to it, and its tag in a union.
+
+        The sections in `outer` are left for the enclosing section to name.
+        """
+        own = {name for each in section["properties"].values() for name in _sections_in(each)}
         for field, schema in section["properties"].items():
             names = list(_sections_in(schema))
             for name in names:
-                if name not in self._titles:
+                if name not in self._titles and name not in outer:
                     inner = self._root["$defs"][name]
                     place = field if len(names) > 1 else prefix + field
                     title = f"{place}: {_tag(inner)}" if len(names) > 1 else place
                     is_taken = title in self._titles.values()  # by the same source outside a list
                     self._titles[name] = f"{title} in a list" if is_taken else title
-                    self._name_sections(inner, f"{_tag(inner) if len(names) > 1 else place}.")
+                    self._name_sections(inner, f"{_tag(inner) if len(names) > 1 else place}.", own)
 
     def _section(self, title: str, section: Schema) -> str:
         rows, repeated = [], {}
@@ -59,7 +63,8 @@ class Reference:
                 cells = [f"`{field}`", self._takes(schema), default, schema["description"]]
                 rows.append(f"| {' | '.join(_cell(cell) for cell in cells)} |")
         lines = [f"## {title}\n", f"{_cell(section['description'])}\n"]
-        lines += ["| Field | Type | Default | Meaning |", "|---|---|---|---|", *rows]
+        if rows:
+            lines += ["| Field | Type | Default | Meaning |", "|---|---|---|---|", *rows]
         lines += [f"\nAs in {_link(at)}: {', '.join(fields)}." for at, fields in repeated.items()]
         return "\n".join(lines) + "\n"
 

@@ -12,6 +12,7 @@ from core.data.measured import in_common
 from core.errors import TuneryError
 from core.evaluation import figures
 from core.evaluation.automatic import add_automatic
+from core.evaluation.by_source import BySource
 from core.evaluation.held_out import MIN_ROWS_FOR_VERDICT
 from core.evaluation.measuring import Side, as_report_error, measure, measure_both
 from core.evaluation.swapped_images import add_swapped_grades, add_swapped_loss
@@ -64,6 +65,7 @@ def evaluate(job: Job, weights: Path | None, say: Reporter) -> Report:
     report.error = new.error or old.error
     if old.answers and new.answers:
         figures.add_answers(report, old.answers, new.answers, job.spec.evaluation.shown)
+        BySource(job.plan, report).add_completions(old.answers, new.answers, after.prompts.rows)
         _grade(after, report, old.answers, new.answers, new.swapped_answers, say)
         if kind := job.plan.evaluation and job.plan.evaluation.completion_kind:
             imitates = bool(job.spec.objective and job.spec.objective.data_kind == "replies")
@@ -71,6 +73,7 @@ def evaluate(job: Job, weights: Path | None, say: Reporter) -> Report:
 
     _decide(job, report)
     report.notes += _cautions(job, report, is_same=is_same)
+    report.notes += BySource(job.plan, report).cautions()
     if weights:
         _complete_the_curve(job, weights, report, say)
     return report
@@ -117,6 +120,7 @@ def _add_scores(
     algorithm, examples, rows = algorithm_of(side.job), side.scored.examples, side.scored.rows
     before, after = (algorithm.measure(HeldOut(examples, s, reference)) for s in (old, new))
     figures.add_measures(report, before, after, rows)
+    BySource(side.job.plan, report).add_measures(before, after, rows)
     if after.desired_sequences is not None and after.desired_sequences.any():
         report.perplexity = figures.perplexity(old, new, after.desired_sequences, rows)
 
@@ -164,11 +168,13 @@ def _grade(
             held_out = [HeldOut(side.prompts.examples, grades=each) for each in both]
             means = [algorithm_of(job).measure(each).means for each in held_out]
             figures.add_grades(report, job.spec, *means)
+            BySource(job.plan, report).add_grades(means[0], means[1], side.prompts.rows)
             free_memory()
         if planned and (graders := job.spec.evaluation.graders):
             both = grades(graders, planned.reward_models, "evaluation.graders")
             means = [grade_means("grade", each) for each in both]
             figures.add_grades(report, job.spec, *means)
+            BySource(job.plan, report).add_grades(means[0], means[1], side.prompts.rows)
     except Exception as error:
         if not job.spec.trains:
             raise

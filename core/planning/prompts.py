@@ -1,6 +1,6 @@
 """Reads, checks and tokenises the held-out prompts that the report's two models complete."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import chain, islice
 
 import numpy as np
@@ -9,7 +9,7 @@ from core.data.chat import ChatFormat
 from core.data.example import BadRow, Example
 from core.data.images.encoding import without_files
 from core.data.measured import PROMPTS, Origins, write_measured
-from core.data.mix import MixedSource, held_out_sources, source_of_rows
+from core.data.mix import MixedSource, held_out_sources, measured_sources, source_of_rows
 from core.data.prepare import TO_SKIP_BAD_ROWS
 from core.data.prompts import PromptEncoder
 from core.data.shapes import to_examples
@@ -22,6 +22,7 @@ from core.graders.automatic import compare
 from core.planning.draft import Draft
 from core.planning.grading import GraderTrials
 from core.planning.references import KIND_SAMPLE, as_written, kind_of, up_to_last_call
+from core.spec.data_summary import CompletionKind
 from core.spec.plan import Plan
 
 
@@ -29,40 +30,42 @@ class HeldOutPrompts:
     """Reads the held-out rows again, because the first pass kept tokens and graders need text."""
 
     def __init__(self, plan: Plan, draft: Draft, rows: np.ndarray) -> None:
-        data, tokenizer, task, self._images = (
-            plan.spec.data,
-            draft.tokenizer,
-            draft.task,
-            draft.images,
-        )
-        assert data
-        self._plan, self._tokenizer, self._task = plan, tokenizer, task
-        self._sources, wanted = held_out_sources(data), set(rows.tolist())
-        whole = chain.from_iterable(map(self._read, self._sources))
-        examples = (without_files(each) if isinstance(each, Example) else each for each in whole)
-        head = [] if plan.spec.evaluation.graders else list(islice(examples, KIND_SAMPLE))
-        needed = islice(chain(head, examples), max(wanted, default=-1) + 1)
-        self._examples = {
-            row: example
-            for row, example in enumerate(needed)
-            if row in wanted and isinstance(example, Example)
-        }
-        self.kind = kind_of([example for example in head if isinstance(example, Example)])
-        if self.kind == "tool_calls":
-            self._examples = {r: up_to_last_call(e) for r, e in self._examples.items()}
+        assert plan.spec.data
+        self._plan, self._tokenizer, self._task = plan, draft.tokenizer, draft.task
+        self._images, self._sources = draft.images, held_out_sources(plan.spec.data)
+        self._examples: dict[int, Example] = {}
+        listed, source_of = measured_sources(plan), source_of_rows(plan, rows)
+        kinds, first_row = [], 0
+        for at, source in enumerate(self._sources):
+            kinds.append(self._read(source, first_row, set(rows[source_of == at].tolist())))
+            if listed:
+                listed[at].completion_kind = kinds[-1]
+                first_row += listed[at].read
+        # Any completion can be compared as text, so that serves sources of several kinds.
+        found = set(filter(None, kinds))
+        self.kind: CompletionKind | None = "text" if len(found) > 1 else next(iter(found), None)
         if not plan.spec.evaluation.graders:  # a document has no prompt, and graders say so
             self._examples = {r: e for r, e in self._examples.items() if e.text is None}
         self.compared = 0  # how many of the written prompts have a reference of that kind
 
-    def _read(self, source: MixedSource) -> Iterator[Example | BadRow]:
-        objective = self._plan.spec.objective
-        return to_examples(
+    def _read(self, source: MixedSource, first_row: int, wanted: set[int]) -> CompletionKind | None:
+        """Keeps the wanted rows of one source, and returns the kind of its completions."""
+        spec = self._plan.spec
+        whole = to_examples(
             source.open(self._task, _said_before).rows,
             source.settings,
             _said_before,
-            takes_pairs=objective is not None and objective.data_kind in JUDGED_KINDS,
+            takes_pairs=spec.objective is not None and spec.objective.data_kind in JUDGED_KINDS,
             takes_images=self._images.takes_images,
         )
+        examples = (without_files(each) if isinstance(each, Example) else each for each in whole)
+        head = [] if spec.evaluation.graders else list(islice(examples, KIND_SAMPLE))
+        kind = kind_of([example for example in head if isinstance(example, Example)])
+        rows = range(first_row, max(wanted, default=-1) + 1)
+        for row, example in zip(rows, chain(head, examples), strict=False):
+            if row in wanted and isinstance(example, Example):
+                self._examples[row] = up_to_last_call(example) if kind == "tool_calls" else example
+        return kind
 
     def keep(self, rows: np.ndarray) -> None:
         """Leaves out all but these rows."""

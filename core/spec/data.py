@@ -126,11 +126,13 @@ READING_OPTIONS = [name for name in SourceOptions.model_fields if name not in ("
 PROMPT_OPTIONS = ("columns", "prompt_template", "system_prompt")
 
 
-class ListedFile(SourceOptions):
-    """An upload, as one of several sources."""
-
+class _Upload(SpecSection):
     file: str = Field(min_length=1, max_length=100)
     """A file id from `POST /v1/files`."""
+
+
+class ListedFile(SourceOptions, _Upload):
+    """An upload, as one of several sources."""
 
 
 class ListedHub(SourceOptions, HubData):

@@ -6,6 +6,7 @@ from core.spec.base import Record
 
 Source = Literal["train", "eval"]
 Side = Literal["chosen", "rejected", "good", "bad"]
+CompletionKind = Literal["labels", "json", "tool_calls", "text"]
 
 
 class RowCounts(Record):
@@ -196,6 +197,8 @@ class SourceSummary(Record):
     """Examples held out."""
     tokens: TokenCounts = TokenCounts()
     """Its tokens in an epoch."""
+    completion_kind: CompletionKind | None = None
+    """What its rows' completions are, which chooses its measures in the report."""
     sha256: str = ""
     """The SHA-256 of its file; for a hub data set, of its rows."""
 

@@ -4,10 +4,10 @@ from typing import Literal
 
 from core.fixes import Fix
 from core.spec.base import Record
+from core.spec.data_summary import CompletionKind
 from core.spec.job import Export
 
 Verdict = Literal["better", "worse", "not_shown"]
-CompletionKind = Literal["labels", "json", "tool_calls", "text"]
 
 
 class Change(Record):
@@ -34,6 +34,17 @@ class HeldOutLoss(Change):
 class HeldOutMeasure(Change):
     """The mean of a measure over the held-out examples. Higher is better, except for the score of a
     grader whose weight is negative."""
+
+
+class SourceFigures(Record):
+    """The report's figures on the held-out examples of one source in a list."""
+
+    name: str
+    """The source's name."""
+    held_out: HeldOutLoss | None = None
+    """The algorithm's loss. Null if none of its examples was measured, and in RL."""
+    measures: dict[str, HeldOutMeasure] = {}
+    """The other figures, by name. Without graders, they are those that suit its completions."""
 
 
 class SwappedImages(Record):
@@ -71,6 +82,8 @@ class SideBySide(Record):
 
     line: int
     """The row's line."""
+    source_name: str | None = None
+    """The name of the row's source, if the data is a list of sources."""
     prompt: str
     """The last message before the completion."""
     reference: str | None
@@ -175,6 +188,8 @@ class Report(Record):
     and `json_equal`; tool calls have `right_function` and `right_arguments`; and other text has
     `similarity` (ROUGE-L) and `exact_match`. `stopped` is the share of completions that end by
     themselves."""
+    sources: list[SourceFigures] = []
+    """The figures of each source, if the held-out rows come from a list of them."""
     general_text: HeldOutLoss | None = None
     """The loss per token on a short general text. A large rise is a sign of forgetting."""
     swapped_images: SwappedImages | None = None
