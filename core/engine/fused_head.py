@@ -4,7 +4,7 @@ This is the only file that imports TRL. It uses some private names, and
 `tests/core/engine/test_seams.py` fails if one of them moves.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +20,10 @@ from core.engine.head import Head, score_targets
 from core.errors import unsupported
 from core.models.heads import unwrapped
 from core.protocol.tasks import Note, Reporter
+
+# Takes the trained positions' hidden states, the head and their targets. Returns three values for
+# each position, which the paths give as its `log_probs`, `entropy` and `is_top1`.
+HeadFunction = Callable[[torch.Tensor, Head, torch.Tensor], tuple[torch.Tensor, ...]]
 
 
 def attach_fused_head(model: Any, temperature: float) -> None:
@@ -77,7 +81,26 @@ def _triton_problem(device: torch.device) -> str | None:
 @contextmanager
 def own_output_head() -> Iterator[None]:
     """Makes TRL's fused head use Tunery's implementation on a CPU, where that is faster."""
+    if utils._ChunkedLogProbFunction is not ChunkedLogProbFunction:  # see `in_place_of_head`
+        yield
+        return
     utils._ChunkedLogProbFunction = SimpleNamespace(apply=_score_targets)
+    try:
+        yield
+    finally:
+        utils._ChunkedLogProbFunction = ChunkedLogProbFunction
+
+
+@contextmanager
+def in_place_of_head(function: HeadFunction) -> Iterator[None]:
+    """Makes TRL's fused head call `function`, for a loss that needs more than log-probabilities."""
+
+    def apply(*arguments: Any) -> tuple[torch.Tensor | None, ...]:
+        hidden, weight, bias, targets, _, _, softcap, scale, *_ = arguments
+        first, second, third = function(hidden, Head(weight, bias, scale, softcap), targets)
+        return first, second, None, None, third, None
+
+    utils._ChunkedLogProbFunction = SimpleNamespace(apply=apply)
     try:
         yield
     finally:
