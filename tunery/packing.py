@@ -25,9 +25,9 @@ _LONGEST_NAME = 500
 def table_with_images(folder: Path) -> Path | None:
     """Returns the table of a folder that holds one table and some images, or else None."""
     tables, has_images = [], False
-    for file in _files_in(folder):
+    for file in files_in(folder):
         has_images = has_images or _is_image(file)
-        if _TEXT_TABLE.search(file.name) or _BINARY_TABLE.search(file.name):
+        if is_table(file):
             tables.append(file)
     nearest = [table for table in tables if len(table.parts) == min(len(t.parts) for t in tables)]
     return nearest[0] if has_images and len(nearest) == 1 else None
@@ -49,7 +49,7 @@ def packed(path: Path) -> Iterator[Path]:
         try:
             images = set(_named_in(table, root)) if _TEXT_TABLE.search(table.name) else set()
             if path.is_dir() and not images:  # The names in Parquet and xlsx cannot be read here.
-                images = set(filter(_is_image, _files_in(root)))
+                images = set(filter(_is_image, files_in(root)))
             if images:
                 _write(archive, root, table, sorted(images))
         except OSError as error:
@@ -103,11 +103,15 @@ def _files_named(text: str, folder: Path, root: Path) -> Iterator[Path]:
                 yield root / Path(path).relative_to(inside)
 
 
-def _files_in(folder: Path) -> Iterator[Path]:
+def files_in(folder: Path) -> Iterator[Path]:
     """Yields the files in a folder and below it, without hidden ones."""
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
         yield from (Path(parent, name) for name in names if not name.startswith((".", "~$")))
+
+
+def is_table(file: Path) -> bool:
+    return bool(_TEXT_TABLE.search(file.name) or _BINARY_TABLE.search(file.name))
 
 
 def _is_image(file: Path) -> bool:

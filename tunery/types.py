@@ -50,6 +50,7 @@ class RowCounts(Result):
 
 class Rejection(Result):
     source: str
+    source_name: str | None = None
     reason: str
     rows: int
     lines: list[int]
@@ -99,6 +100,7 @@ class Span(Result):
 
 class PreviewRow(Result):
     line: int
+    source_name: str | None = None
     spans: list[Span]
     side: str | None
 
@@ -126,11 +128,25 @@ class EvaluationPlan(Result):
     completion_kind: str | None = None
 
 
+class SourceSummary(Result):
+    source: str
+    name: str
+    weight: float
+    shapes: list[str]
+    suggested_columns: dict[str, str] | None
+    read: int
+    rejected: int
+    train: int
+    eval: int
+    tokens: TokenCounts
+
+
 class Plan(Result):
     spec: dict[str, Any]
     shapes: list[str]
     suggested_columns: dict[str, str] | None = None
     rows: RowCounts
+    sources: list[SourceSummary] = []
     rejections: list[Rejection]
     unused: list[UnusedPiece] = []
     tokens: TokenCounts
@@ -297,6 +313,12 @@ class NextStep(Result):
     fixes: list[Fix]
 
 
+class SourceFigures(Result):
+    name: str
+    held_out: Change | None
+    measures: dict[str, Change]
+
+
 class Report(Result):
     verdict: str
     decided_by: str | None
@@ -306,6 +328,7 @@ class Report(Result):
     held_out: Change | None
     perplexity: Change | None
     measures: dict[str, Change]
+    sources: list[SourceFigures] = []
     general_text: Change | None
     answers: list[SideBySide]
     notes: list[str]

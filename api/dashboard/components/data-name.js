@@ -19,14 +19,21 @@ function nameOfFile(id) {
   return names.get(id);
 }
 
+function nameOf(source) {
+  if (typeof source === "string") return nameOfFile(source);
+  if (source.name) return source.name;
+  if (source.file) return nameOfFile(source.file);
+  if (source.predictions) return `the predictions of ${shortId(source.predictions)}`;
+  return source.hub ?? source.path ?? source.sample;
+}
+
 export const sourceOf = ({ spec }) => spec.data?.train ?? spec.data?.eval;
 
-/** What a source of data is called: its file's name, its data set or its path. */
+/** What a source of data is called: its own name, its file's, its data set or its path. */
 export function DataName({ source }) {
   const load = async () => {
-    if (typeof source === "string") return nameOfFile(source);
-    if (source.predictions) return `the predictions of ${shortId(source.predictions)}`;
-    return source.hub ?? source.path ?? source.sample;
+    const [first, ...others] = [source].flat();
+    return (await nameOf(first)) + (others.length ? ` and ${others.length} more` : "");
   };
   return html`
     <span>${useResource(load, [JSON.stringify(source)]).data}</span>

@@ -8,6 +8,7 @@ import { Loaded, Message, Notice, Prose } from "./feedback.js";
 import { Thumbnail } from "./images.js";
 import { Facts, Meter } from "./layout.js";
 import { RowsOnLines } from "./rows.js";
+import { PlannedSources } from "./sources.js";
 
 const LINES_SHOWN = 10;
 const asCode = (name) => `\`${name}\``;
@@ -16,6 +17,7 @@ export function Plan({ plan }) {
   return html`
     <div class="stack plan">
       <${Figures} plan=${plan} />
+      <${PlannedSources} plan=${plan} />
       ${plan.warnings.map(
         (text) => html`
           <${Notice} tone="warn"><${Message} text=${text} fixes=${fixesOf(text, plan.fixes)} /><//>
@@ -120,13 +122,13 @@ function Adapter({ lora: { expert_rank: rank, not_adapted: reasons = {} } }) {
 
 export function Rejections({ plan }) {
   return plan.rejections.map(
-    (each) => html`
-      <${Rejection} key=${`${plan.id} ${each.source} ${each.reason}`} plan=${plan} ...${each} />
+    (each, index) => html`
+      <${Rejection} key=${`${plan.id} ${index}`} plan=${plan} ...${each} />
     `,
   );
 }
 
-function Rejection({ plan, source, reason, rows, lines }) {
+function Rejection({ plan, source, source_name: name, reason, rows, lines }) {
   const [isOpen, setOpen] = useState(false);
   const { data } = plan.spec;
   const noun = source === "eval" && !plan.prediction ? "held-out row" : "row";
@@ -143,7 +145,7 @@ function Rejection({ plan, source, reason, rows, lines }) {
     <${Notice} tone="warn">
       <strong>${plural(rows, noun)} ${plan.prediction ? "left unanswered" : "left out"}.</strong>
       <${Message} text=${reason} fixes=${fixesOf(reason, plan.fixes)} />
-      <small>${rows === 1 ? "Line" : "Lines"} ${where}</small>
+      <small>${rows === 1 ? "Line" : "Lines"} ${where}${name && ` of ${name}`}</small>
       <details onToggle=${({ target }) => setOpen(target.open)}>
         <summary>
           ${lines.length < rows ? `Show the first ${count(lines.length)}` : "Show them"}
@@ -215,9 +217,9 @@ function Preview({ rows }) {
         ; the rest are only read.
       </small>
       ${rows.map(
-        ({ line, side, spans }) => html`
+        ({ line, source_name: name, side, spans }) => html`
           <figure class="preview">
-            <figcaption>Line ${line}${side && ` · ${side}`}</figcaption>
+            <figcaption>Line ${line}${name && ` of ${name}`}${side && ` · ${side}`}</figcaption>
             <pre tabindex="0">${spans.map(span)}</pre>
           </figure>
         `,

@@ -47,6 +47,10 @@ function cloneOf({ submitted_spec: submitted, spec: { resources: current } }) {
 }
 
 function withValue(section, [name, ...rest], value) {
+  if (Array.isArray(section) && name in section) {
+    const item = typeof section[name] === "string" ? { file: section[name] } : section[name];
+    return section.with(name, rest.length ? withValue(item, rest, value) : value);
+  }
   const next = { ...(isObject(section) && section) };
   const inner =
     typeof next[name] === "string" && TAGS[name] ? { [TAGS[name]]: next[name] } : next[name];

@@ -12,7 +12,7 @@
  * @property {string} [tag] The field that tells a tagged union's members apart.
  * @property {Map<string, Shape>} [members] Those members, by their tags.
  * @property {unknown[]} [options] Of a choice; for lines, words that stand for a whole list.
- * @property {Shape} [item] Of a list.
+ * @property {Shape} [item] Of a list, or of a field that also takes a list.
  */
 
 /** @returns {Promise<{shape: Shape, exampleModel: string}>} */
@@ -48,7 +48,11 @@ function shapeOf(schema, named) {
 
 function kindOf(kinds, named) {
   const sections = kinds.filter((kind) => kind.properties);
-  if (sections.length) return unionOf(sections, named);
+  const array = kinds.find(({ type }) => type === "array");
+  if (sections.length) {
+    const item = array && { item: shapeOf(array.items, named) };
+    return { ...unionOf(sections, named), ...item };
+  }
   const options = kinds.flatMap(constants);
   const open = kinds.filter((kind) => !constants(kind).length);
   if (!open.length) return { kind: "choice", options };
