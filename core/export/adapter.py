@@ -13,7 +13,8 @@ from core.folders import MANIFEST
 from core.models import sources
 from core.models.config import load_config, load_tokenizer, skeleton
 from core.models.families import is_encoder
-from core.models.heads import model_class
+from core.models.heads import model_class, sequence_head
+from core.models.labels import LABEL_FIELDS, label_names
 from core.models.loading import load_base
 from core.models.lora import fitted_config, load_adapter, renamed_key
 from core.models.parts import any_layer, fused_experts
@@ -28,6 +29,7 @@ from core.models.quantization import (
 from core.models.weight_files import needs_dequantizing
 from core.models.writing.diffusion import both_ways_options
 from core.spec.job import JobSpec
+from core.spec.objective import scores_sequences
 from core.spec.report import ExportCheck
 from core.spec.weights import EightBit, FourBit
 from core.workspace.evidence import Evidence, digest
@@ -74,7 +76,7 @@ def check(job: Job, folder: Path, start: Evidence, trained: Evidence) -> ExportC
         dtype=plan.dtype,
         quantization=record.quantization,
         config_overrides=record.config_overrides,
-        pad_id=load_tokenizer(export).pad_token_id if plan.start.head == "score" else None,
+        pad_id=load_tokenizer(export).pad_token_id if scores_sequences(plan.start.head) else None,
         **loading_options(plan, device),
     )
     *_, renames = fitted_config(base, folder)
@@ -108,8 +110,13 @@ def _loading_code(job: Job) -> list[str]:
     head, config = job.plan.start.head, load_config(base, {})
     loader = model_class(head, config).__name__
     if head == "score":
-        options |= {"num_labels": 1, "pad_token_id": job.tokenizer.pad_token_id}
-        options |= {"ignore_mismatched_sizes": True} if config.num_labels > 2 else {}
+        options = {name: value for name, value in options.items() if name not in LABEL_FIELDS}
+        options["num_labels"] = 1
+    if head == "labels":
+        options["id2label"] = dict(enumerate(label_names(job.plan.start)))
+    if scores_sequences(head):
+        options["pad_token_id"] = job.tokenizer.pad_token_id
+        options |= {"ignore_mismatched_sizes": True} if sequence_head(config) else {}
     lines = [
         "from peft import PeftModel",
         f"from transformers import {loader}, AutoTokenizer, GenerationConfig",

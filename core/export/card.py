@@ -8,8 +8,10 @@ import jinja2
 
 from core.export.card_report import as_text, evaluation_section
 from core.export.entry import Usage
+from core.export.images import ASKING_WITH_IMAGE
 from core.models.provenance import Provenance
 from core.models.writing.diffusion import SAMPLING
+from core.spec.objective import scores_sequences
 from core.spec.report import ExportCheck, Report
 from core.workspace.job import Job
 
@@ -17,7 +19,8 @@ _LIBRARIES = ("tunery", "torch", "transformers", "peft", "trl", "bitsandbytes")
 _CARD = """\
 ---
 library_name: {{ usage.library }}
-pipeline_tag: {{ "text-classification" if scores else "text-generation" }}
+pipeline_tag: {{ "text-classification" if scores else
+    "image-text-to-text" if plan.images else "text-generation" }}
 {% if not base.is_local %}
 base_model: {{ base.name | quoted }}
 {% endif %}
@@ -41,7 +44,8 @@ tags: [tunery, {{ spec.algorithm.name }}]
 {% endfor %} → this job ({{ spec.algorithm.name }}) |
 {% endif %}
 {% for role, name, model in plan.frozen_models("training") %}
-| {{ role.name | capitalize }} {{ name | text }} | {{ (model.parent or model.base.name) | text }} |
+| {{ role.name | capitalize }}{{ " " ~ name | text if name != role.name }} \
+| {{ (model.parent or (model.adapter or model.base).name) | text }} |
 {% endfor %}
 | Base | {{ base.name | text }} |
 | Base revision | {{ base.revision }} |
@@ -76,6 +80,17 @@ tags: [tunery, {{ spec.algorithm.name }}]
 _PYTHON = """\
 {{ loading }}
 tokenizer = AutoTokenizer.from_pretrained(folder)
+{% if plan.start.head == "labels" %}
+{% if spec.data and spec.data.prompt_template %}
+text = {{ spec.data.prompt_template | quoted }}  # with a row's columns filled in
+{% else %}
+text = "Hello"
+{% endif %}
+inputs = tokenizer(text, truncation=True, max_length={{ spec.training.max_length }}, \
+return_tensors="pt")
+logits = model(**inputs.to(model.device)).logits
+print(model.config.id2label[logits.argmax().item()])
+{% else %}
 messages = [{% if system %}{"role": "system", "content": {{ system | quoted }}}, {% endif %}\
 {"role": "user", "content": "Hello"}]
 {% if scores %}
@@ -88,6 +103,7 @@ print(model(**inputs.to(model.device)).logits.item())
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
 output = model.generate(**inputs.to(model.device), max_new_tokens=32)
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+{% endif %}
 {% endif %}
 """
 
@@ -110,14 +126,15 @@ def write_card(job: Job, folder: Path, usage: Usage, check: ExportCheck, report:
 def python_snippet(job: Job, loading: list[str]) -> str:
     """Returns code that runs the model once, after `loading`, which sets `folder` and `model`."""
     system = job.spec.data and job.spec.data.system_prompt
-    code = _render(_PYTHON, job, loading="\n".join(loading), system=system, unmasking=SAMPLING)
+    template = "{{ loading }}\n" + ASKING_WITH_IMAGE if job.plan.images else _PYTHON
+    code = _render(template, job, loading="\n".join(loading), system=system, unmasking=SAMPLING)
     return code.removesuffix("\n")
 
 
 def _render(template: str, job: Job, **values: object) -> str:
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters |= {"text": as_text, "quoted": lambda s: json.dumps(s, ensure_ascii=False)}
-    scores = job.plan.start.head == "score"
+    scores = scores_sequences(job.plan.start.head)
     return environment.from_string(template).render(
         job=job, plan=job.plan, spec=job.spec, base=job.base, scores=scores, **values
     )

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from core.spec.report import Report
 
 SHOWN_ANSWERS, SHOWN_CHARACTERS = 5, 300
+SHOWN_LABELS = 100
 
 
 def evaluation_section(report: Report) -> str:
     """Returns Markdown that starts with a blank line, or nothing if nothing was measured."""
-    parts = ["\n".join(part(report)) for part in (_summary, _figures, _remarks, _answers)]
+    sections = (_summary, _figures, _remarks, _labels, _answers)
+    parts = ["\n".join(section(report)) for section in sections]
     body = "\n\n".join(filter(None, parts))
     return body and f"\n## Evaluation\n\n{body}\n"
 
@@ -54,6 +56,16 @@ def _remarks(report: Report) -> Iterator[str]:
         yield f"- The evaluation failed: {as_text(report.error.message)}"
     yield from (f"- {as_text(note)}" for note in report.notes)
     yield from (f"- What to try next: {as_text(step.message)}" for step in report.next_steps)
+
+
+def _labels(report: Report) -> Iterator[str]:
+    if report.labels:
+        yield "| Label, the lowest F1 first | Examples | Precision | Recall | F1 | Mistaken for |"
+        yield "|---|---|---|---|---|---|"
+    for each in report.labels[:SHOWN_LABELS]:
+        shares = " | ".join(f"{share:.3f}" for share in (each.precision, each.recall, each.f1))
+        mistake = as_text(each.mistaken_for or "")
+        yield f"| {as_text(each.name)} | {each.rows} | {shares} | {mistake} |"
 
 
 def _answers(report: Report) -> Iterator[str]:

@@ -6,9 +6,12 @@ from typing import Any
 import torch
 
 from core.errors import TuneryError
+from core.export.images import processor_fault
 from core.models.config import load_tokenizer, own_stop_ids
+from core.models.labels import label_names
 from core.models.probe import Probe, mean_kl
 from core.spec.job import Export
+from core.spec.objective import scores_sequences
 from core.spec.plan import ModelSource, Plan
 from core.spec.report import ExportCheck
 from core.workspace.evidence import Evidence
@@ -51,8 +54,20 @@ def check_model(
 ) -> ExportCheck:
     """Checks the tokenizer and the outputs of an export that transformers has loaded."""
     _check_tokenizer(name, export, plan, model)
+    if plan.start.head == "labels":
+        named = model.config.id2label
+        if [named[number] for number in sorted(named)] != label_names(plan.start):
+            raise failed(name, "does not have the names of the job's labels")
     log_probs = Probe(trained.probe).log_probs(model)
-    return compare(name, log_probs, str(model.device), start, trained)
+    result = compare(name, log_probs, str(model.device), start, trained)
+    if fault := processor_fault(export, plan, model.config):
+        raise failed(name, fault)
+    if start.on_image and (seen := trained.on_image):
+        log_probs = Probe(seen.probe, seen.image_inputs).log_probs(model)
+        with_image = compare(name, log_probs, result.device, start.on_image, seen)
+        result.kl_with_image = with_image.kl_export
+        result.conclusive |= with_image.conclusive
+    return result
 
 
 def loading_options(plan: Plan, device: str) -> dict[str, Any]:
@@ -76,7 +91,7 @@ def _check_tokenizer(name: Export, export: ModelSource, plan: Plan, model: Any) 
         raise failed(name, "has no chat template")
     if end_of_turn != plan.vocabulary.stop_ids[0]:
         raise failed(name, f"gives {plan.vocabulary.terminator} another id than training did")
-    if plan.start.head == "score":
+    if scores_sequences(plan.start.head):
         if model.config.get_text_config().pad_token_id != tokenizer.pad_token_id:
             raise failed(name, "would score a padded row at its padding")
     elif end_of_turn not in own_stop_ids([source], model.config):

@@ -6,18 +6,21 @@ from typing import Any
 
 from core.models import sources
 from core.models.config import load_config, mapped_layout
-from core.models.heads import has_score_head
+from core.models.heads import sequence_head
 from core.models.quantization import stored_settings
 from core.models.weight_files import WeightFiles
 from core.models.writing.configs import read_json
 from core.models.writing.whole_model import copied_files
+from core.spec.objective import scores_sequences
 from core.spec.plan import ModelSource, Plan
 
 # The config's fields that any job may change, and those that a new head changes.
 _FREE = {"dtype", "torch_dtype", "eos_token_id", "use_cache", "tie_word_embeddings"}
+_OF_SCORES = {"architectures", "id2label", "label2id", "pad_token_id", "problem_type"}
 _OF_HEAD = {
     "tokens": set(),
-    "score": {"architectures", "id2label", "label2id", "pad_token_id"},
+    "score": _OF_SCORES,
+    "labels": _OF_SCORES,
     "masks": {"is_causal"},
 }
 
@@ -31,7 +34,7 @@ def layout_faults(base: ModelSource, export: ModelSource, plan: Plan) -> Iterato
     config = load_config(base, {})
     if not mapped_layout(base):  # such a base is exported as a transformers class
         yield from _config_faults(base, folder, plan)
-    if head == "score" and not has_score_head(config):
+    if scores_sequences(head) and not sequence_head(config):
         return  # the new head replaces the tensors of the old ones
     before, after = WeightFiles(base).pieces, WeightFiles(export).pieces
     if missing := sorted(before.keys() - after.keys()):
@@ -55,7 +58,8 @@ def _config_faults(base: ModelSource, folder: Path, plan: Plan) -> Iterator[str]
     free = _FREE | _OF_HEAD[plan.start.head] | {"quantization_config"}
     # A config override may be written under another key, and loading the export has already shown
     # that it applies. So with overrides, only the model's class is compared.
-    paths = [("architectures",), ("model_type",)] if plan.start.config_overrides else before
+    is_overridden = plan.start.config_overrides.keys() - free
+    paths = [("architectures",), ("model_type",)] if is_overridden else before
     for path in paths:
         is_free = not free.isdisjoint(path) or "vocab_size" in path[-1]
         if not is_free and after.get(path) != before.get(path):

@@ -1,12 +1,14 @@
 """Decides what a job starts from. A job on an earlier job starts exactly where that one ended."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from core.errors import unsupported
 from core.fixes import propose
 from core.models import sources
 from core.models.config import load_config
 from core.models.families import is_encoder
+from core.models.labels import label_names
 from core.models.lora import stored_lora
 from core.models.resolving import ModelQuery, ResolvedModel, job_output, resolve_model
 from core.planning import inheritance
@@ -27,6 +29,7 @@ def resolve_lineage(spec: JobSpec, task: PlanTask, note: Callable[[str], None]) 
         quantization=spec.quantization,
     )
     model = resolve_model(query, task.access)
+    is_classifier = model.start.head == "labels"
     if model.is_adapter:
         lineage = _from_adapter(spec, task, model, note)
     else:
@@ -45,7 +48,7 @@ def resolve_lineage(spec: JobSpec, task: PlanTask, note: Callable[[str], None]) 
             "algorithm.reference",
             'The chain in `model` does not record its first model. Use "parent".',
         )
-    return lineage
+    return replace(lineage, is_classifier=is_classifier)
 
 
 def _from_whole_model(spec: JobSpec, task: PlanTask, model: ResolvedModel) -> StartingWeights:
@@ -86,7 +89,11 @@ def _from_adapter(
     if own_lora is None:  # The adapter was made elsewhere.
         assert start.adapter
         own_lora = stored_lora(sources.small_files(start.adapter))
-    choice = inheritance.after_adapter(spec, own_lora, quantized, own_head, note)
+    named = spec.objective.named_labels if spec.objective and own_head == "labels" else None
+    changes_labels = named is not None and named != label_names(start)
+    choice = inheritance.after_adapter(
+        spec, own_lora, quantized, own_head, note, changes_labels=changes_labels
+    )
     if choice.trains_on:
         start.adapter_quantization = choice.quantization
         return inheritance.settled(start, choice.lora, choice.quantization)

@@ -67,7 +67,8 @@ class Start(Record):
     remote_code_of: str | None = None
     """The repository whose own code the operator lets run for this model."""
     head: Head = "tokens"
-    """What the job's model outputs: the next token, one score, or the tokens under masks."""
+    """What the job's model outputs: the next token, one score, a score for each label, or the
+    tokens under masks."""
     ancestors: list[Ancestor] = []
     """The jobs that made these weights, oldest first."""
     origin: ModelSource | None = None
@@ -148,6 +149,8 @@ class Plan(DataSummary):
     """The chat template, the stop tokens and any added tokens."""
     reward_models: dict[str, Start] = {}
     """In RL, the weights of each reward model, by its grader's name."""
+    teachers: dict[str, Start] = {}
+    """In distillation, the weights of the teacher, under the name `teacher`."""
     diffusion: Denoiser | None = None
     """For a diffusion model, its family, its mask token and how to sample from it."""
     steps: int
