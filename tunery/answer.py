@@ -44,6 +44,16 @@ class Answer:
     """The row's columns."""
     line: int | None = None
     """The row's line in its file."""
+    episode: list[dict[str, Any]] = field(default_factory=list)
+    """With an environment, all messages after the prompt. `completion` is then the model's last."""
+    turns: list[dict[str, Any]] = field(default_factory=list)
+    """The same or, without an environment, the completion as one message."""
+    transcript: str = ""
+    """The episode as one text."""
+    ending: str | None = None
+    """With an environment, `done` or the limit that ended the episode."""
+    environment_reward: float | None = None
+    """The sum of the rewards that the environment's class gave."""
 
     @classmethod
     def from_payload(cls, attributes: dict[str, Any]) -> Self:

@@ -94,4 +94,5 @@ def _spread(count: int, most: int) -> list[int]:
 
 
 def _as_shown(answer: Answer) -> ShownAnswer:
-    return ShownAnswer(text=shortened(answer.completion), stopped=answer.finished, scores={})
+    text = answer.transcript or answer.completion
+    return ShownAnswer(text=shortened(text), stopped=answer.finished, scores={})

@@ -43,6 +43,23 @@ class Answer:
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
     opening: str = ""  # the marker with which the prompt opened the reasoning, if that is known
     reference_calls: list[FunctionCall] = field(default_factory=list)  # the reference's tool calls
+    # With an environment: the episode's messages after the prompt, `done` or the limit that ended
+    # it, and the sum of a class's rewards. `completion` is then its last, and `tokens` counts all.
+    episode: list[dict[str, Any]] = field(default_factory=list)
+    ending: str | None = None
+    environment_reward: float | None = None
+
+    @property
+    def turns(self) -> list[dict[str, Any]]:
+        """The messages after the prompt: those of the episode, or else the one completion."""
+        alone = {"role": "assistant", "content": self.text, "completion": self.whole}
+        return self.episode or [alone]
+
+    @property
+    def transcript(self) -> str:
+        """The episode after the prompt, each message under its role. Empty if there is none."""
+        texts = (f"[{t['role']}]\n{t.get('completion', t['content'])}" for t in self.episode)
+        return "\n\n".join(texts)
 
     @property
     def whole(self) -> str:

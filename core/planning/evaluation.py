@@ -64,9 +64,9 @@ def plan_evaluation(plan: Plan, draft: Draft, held_out: Origins, shape: Shape, l
     planned.prompts = len(lengths)
     if spec.best_needs_completions:
         _check_best_metric(plan)
-        _fit_grading_in_training(plan, max(lengths) + spec.max_new_tokens, draft, shape, load)
+        _fit_grading_in_training(plan, max(lengths) + spec.tokens_after_prompt, draft, shape, load)
     if lengths:
-        _fit_answering(plan, max(lengths) + spec.max_new_tokens, draft.device, shape, load)
+        _fit_answering(plan, max(lengths) + spec.tokens_after_prompt, draft.device, shape, load)
 
 
 def _check_has_rows(plan: Plan) -> None:
@@ -89,7 +89,7 @@ def _plan_prompts(plan: Plan, rows: np.ndarray, draft: Draft) -> list[int]:
     spec, asked = plan.spec, plan.spec.evaluation
     context = context_length(draft.model.config) or 2**40
     if spec.sampling:
-        longest = spec.training.max_length - spec.max_new_tokens
+        longest = spec.training.max_length - spec.tokens_after_prompt
         if not asked.graders:  # The held-out examples are prompts already.
             return [min(plan.lengths.max, longest)] * len(rows)
         return HeldOutPrompts(plan, draft, rows).write(longest, draft.note)

@@ -25,7 +25,7 @@ MOST_AUTO_EPOCHS = FEWEST_STEPS  # so that `auto` ends that warning even at one 
 def max_length(spec: JobSpec, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int:
     """Returns the most tokens that one sequence may have."""
     is_given = "max_length" in spec.training.model_fields_set
-    new_tokens = spec.sampling.max_new_tokens if spec.sampling else 0
+    new_tokens = spec.tokens_after_prompt if spec.sampling else 0
     asked = spec.training.max_length + (0 if is_given else new_tokens + _preamble(spec, tokenizer))
     context = context_length(config) or asked
     if spec.training.whole_context and not is_given:
@@ -35,6 +35,12 @@ def max_length(spec: JobSpec, config: PreTrainedConfig, tokenizer: PreTrainedTok
             "training.max_length",
             f"The model's context is {context} tokens. Lower this, or extend the context in "
             "config_overrides.",
+        )
+    if new_tokens >= min(asked, context) and spec.environment:
+        raise unsupported(
+            "algorithm.environment.max_tokens",
+            f"An episode may add {new_tokens} tokens to its prompt, and both must together fit in "
+            f"{min(asked, context)} tokens (training.max_length). Lower this, or raise that.",
         )
     if new_tokens >= min(asked, context):
         raise unsupported(

@@ -111,7 +111,7 @@ class _Clock:
             at_once = self.plan.sampled_at_once or rows
             return seconds + self._write(rows, at_once, algorithm.sampled_tokens)
         completions = rows * sampling.group_size
-        written = completions * sampling.max_new_tokens
+        written = completions * sampling.sampled_tokens_at_most
         learning = (passes * sampling.update_epochs + reference) * self._read(rows, written)
         at_once = self.plan.sampled_at_once or completions
         learning += self._encode(rows, 1 + passes * sampling.update_epochs + reference)
@@ -162,7 +162,9 @@ class _Clock:
     def _write(self, completions: int, at_once: int, tokens: int | None = None) -> float:
         """Returns the time to sample completions of `tokens`, or else of the length limit."""
         side_by_side = min(completions, at_once)
-        tokens = self.plan.spec.max_new_tokens if tokens is None else tokens
+        spec = self.plan.spec
+        most = spec.sampling.sampled_tokens_at_most if spec.sampling else spec.max_new_tokens
+        tokens = most if tokens is None else tokens
         rounds = math.ceil(completions / at_once) * tokens
         if self.plan.diffusion:  # each pass reads the prompt and all of the masks
             side_by_side *= self.plan.lengths.p50

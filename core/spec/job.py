@@ -7,6 +7,7 @@ from pydantic import Discriminator, Field, SerializeAsAny, Tag, model_validator
 from core.spec.algorithms import AlgorithmSpec, Predict, Sft
 from core.spec.base import SpecSection, invalid
 from core.spec.data import DataSpec
+from core.spec.environment import EnvironmentSpec
 from core.spec.evaluation import EvaluationSpec, KeepBest
 from core.spec.objective import Objective, Reference
 from core.spec.reinforcement import Online
@@ -228,6 +229,16 @@ class JobSpec(SpecSection):
     def sampling(self) -> Online | None:
         """The objective's sampling settings and graders, if it is reinforcement learning."""
         return self.objective.sampling if self.objective else None
+
+    @property
+    def environment(self) -> EnvironmentSpec | None:
+        """The environment, if the model plays episodes of several turns."""
+        return self.sampling.played_in if self.sampling else None
+
+    @property
+    def tokens_after_prompt(self) -> int:
+        """The most tokens that a completion, or a whole episode, adds to its prompt."""
+        return self.sampling.tokens_after_prompt if self.sampling else self.max_new_tokens
 
     @property
     def max_new_tokens(self) -> int:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 from pydantic import Field
 
 from core.spec.base import invalid
+from core.spec.environment import TOKENS_FOR_EACH_RESULT, EnvironmentSpec
 from core.spec.graders import Graders
 from core.spec.objective import Anchored
 
@@ -24,7 +25,8 @@ class Online(Anchored):
     group_size: int = Field(8, ge=2, le=1024)
     """How many completions are sampled for each prompt."""
     max_new_tokens: int = Field(256, ge=1, le=2**20)
-    """The most tokens in a completion, including its thinking and its end-of-turn token."""
+    """The most tokens in a completion, including its thinking and its end-of-turn token. In an
+    episode, each turn has this limit."""
     temperature: float = Field(1.0, ge=0.01, le=10)
     """The sampling temperature. The loss uses it too."""
     top_p: float = Field(1.0, gt=0, le=1)
@@ -57,6 +59,25 @@ class Online(Anchored):
     @property
     def sampling(self) -> Self:
         return self
+
+    @property
+    def played_in(self) -> EnvironmentSpec | None:
+        """The environment, if the model plays episodes of several turns."""
+        return None
+
+    @property
+    def tokens_after_prompt(self) -> int:
+        """The most tokens that a completion, or a whole episode, adds to its prompt."""
+        if (environment := self.played_in) is None:
+            return self.max_new_tokens
+        each_turn = self.max_new_tokens + TOKENS_FOR_EACH_RESULT
+        return environment.max_tokens or environment.max_turns * each_turn
+
+    @property
+    def sampled_tokens_at_most(self) -> int:
+        """The most of those tokens that the model writes itself."""
+        turns = self.played_in.max_turns if self.played_in else 1
+        return min(turns * self.max_new_tokens, self.tokens_after_prompt)
 
     @property
     def sequences_per_example(self) -> int:
