@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from core.spec.base import Record
+from core.spec.environment import EnvironmentPlan
 
 Source = Literal["train", "eval"]
 Side = Literal["chosen", "rejected", "good", "bad"]
@@ -233,6 +234,8 @@ class DataSummary(Record):
     """The first rows, with their trained spans marked."""
     grader_preview: list[GraderPreview] = []
     """In RL, the graders' scores on the first rows."""
+    environment: EnvironmentPlan | None = None
+    """In RL with an environment, the tools that its prompts offer."""
     tokenizer_sha256: str | None = None
     """The SHA-256 of the tokenizer's vocabulary. Two jobs' losses can be compared only if it is the
     same."""
