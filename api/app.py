@@ -18,6 +18,7 @@ from api.routes import (
     chat,
     connections,
     dashboard,
+    disk,
     file_rows,
     files,
     history,
@@ -96,7 +97,7 @@ def create_app(service: Service) -> FastAPI:
         chat,
         connections,
     )
-    for resource in (*of_jobs, sweeps, queue, workers, users, hub_tokens, keys, webhooks):
+    for resource in (*of_jobs, sweeps, queue, workers, disk, users, hub_tokens, keys, webhooks):
         app.include_router(resource.router, prefix="/v1")
     for resource in (openai_jobs, openai_graders):
         app.include_router(resource.router, prefix="/v1")

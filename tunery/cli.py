@@ -12,9 +12,11 @@ from tunery.commands import (
     backup,
     base,
     chat,
+    disk,
     doctor,
     files,
     following,
+    hub_token,
     jobs,
     login,
     output,
@@ -43,11 +45,11 @@ _SECTIONS: dict[str, list[base.Command | typer.Typer]] = {
         *(jobs.report, chat.chat, predicting.predict, predicting.evaluate),
         *(artifacts.download, artifacts.push),
     ],
-    "Set up": [login.login, login.logout, doctor.doctor],
+    "Set up": [login.login, login.logout, hub_token.hub_token, doctor.doctor],
     "Run the service": [
         *(service.serve, service.api, service.worker),
         *(team.users, team.keys, team.workers),
-        *(backup.backup, backup.restore),
+        *(disk.du, disk.prune, backup.backup, backup.restore),
     ],
 }
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from tunery import downloads
 from tunery.client_base import POLL_SECONDS, Spec, idempotency_header
+from tunery.client_box import BoxMethods
 from tunery.client_graders import GraderMethods
 from tunery.client_predictions import PredictionMethods
 from tunery.errors import (
@@ -53,7 +54,7 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 Messages = str | Sequence[Mapping[str, Any]]
 
 
-class Client(GraderMethods, PredictionMethods):
+class Client(GraderMethods, PredictionMethods, BoxMethods):
     """A client of a Tunery service. Any method that takes a job also takes its id.
 
     `url` and `api_key` default to TUNERY_URL and TUNERY_API_KEY, then to what `tunery login` has

@@ -9,6 +9,7 @@ import { useStore } from "./lib/store.js";
 import { html, render, useErrorBoundary } from "./lib/ui.js";
 import { ChatPage } from "./pages/chat.js";
 import { ComparePage } from "./pages/compare/page.js";
+import { DiskPage } from "./pages/disk.js";
 import { FilesPage } from "./pages/files.js";
 import { JobPage } from "./pages/job/page.js";
 import { JobsPage } from "./pages/jobs.js";
@@ -25,6 +26,7 @@ const PAGES = new Map([
   ["compare", ComparePage],
   ["chat", ChatPage],
   ["files", FilesPage],
+  ["disk", DiskPage],
   ["keys", KeysPage],
   ["users", UsersPage],
 ]);

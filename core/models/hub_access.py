@@ -99,7 +99,8 @@ def _restrict_unless_public(repository: Repository, token: str, param: str | Non
         if _is_refusal(error) and (error := _ask(repository, token)) is None:
             repository.restrict()
             return
-        if repository.cached_revisions():  # the operator put it there, for the whole team
+        # If more than its card is cached already, the whole team has it.
+        if any(repository.cached.glob("snapshots/*/*config.json")):
             return
         if wait is None or _is_refusal(error):
             raise _refusal(repository, token, error, param)

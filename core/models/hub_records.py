@@ -123,6 +123,8 @@ def noting_downloads(name: str, repo_type: RepoType = "model") -> Iterator[None]
         if repository:
             for revision in repository.cached_revisions() - before:
                 repository.note_download(revision)
+            for revision in before if repo_type == "dataset" else ():  # no plan pins one of them
+                repository.note_use(revision)
 
 
 def note_use(name: str, revision: str) -> None:

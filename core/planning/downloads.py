@@ -33,8 +33,8 @@ def check_room_to_download(plan: Plan, task: PlanTask) -> None:
         besides = f", checkpoints and exports {written / 2**30:.2f} GiB more" if written else ""
         raise TuneryError(
             f"Downloading the weights needs {download / 2**30:.2f} GiB{besides}, and the disk of "
-            f"the model cache has {free / 2**30:.2f} GiB free. Free some space (`hf cache ls` "
-            "lists the cached models), or set HF_HOME on the worker to a larger disk.",
+            f"the model cache has {free / 2**30:.2f} GiB free. Free some space (`tunery du` "
+            "shows what uses it), or set HF_HOME on the worker to a larger disk.",
             code="disk_full",
         )
 

@@ -18,7 +18,7 @@ import tunery
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
 from tests.support.stack import Stack
-from tunery import Client, downloads
+from tunery import Client, downloads, types_box
 from tunery import types as results
 
 SAMPLE = {"model": "some/model", "data": {"train": {"sample": "tickets"}}}
@@ -46,7 +46,7 @@ def lossy_with_worker(service):
 
 @on_api
 def test_the_result_types_agree_with_the_schema(api):
-    schemas = httpx.get(f"{api.url}/openapi.json").json()["components"]["schemas"]
+    schemas = api.http.get(f"{api.url}/openapi.json").json()["components"]["schemas"]
     names = {str: "string", int: "integer", float: "number", bool: "boolean", dict: "object"}
     names |= {list: "array", type(None): "null"}
     checked = set()
@@ -80,6 +80,8 @@ def test_the_result_types_agree_with_the_schema(api):
     others += ["Prediction", "PredictionSummary"]
     for name in [*views, *others]:
         check(getattr(results, name), schemas[name + "View" * (name in views)], name)
+    for name, view in (("DiskUsage", ""), ("PruneResult", ""), ("HubToken", "View")):
+        check(getattr(types_box, name), schemas[name + view], name)
     assert checked == set(results.Result.__subclasses__()) - {results.ChatPiece}
 
 

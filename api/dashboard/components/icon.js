@@ -6,6 +6,7 @@ const PATHS = {
   compare: "M4 4v16h16M8 7c2 6 5 8 12 9M11 5c2 4 4 5 9 6",
   chat: "M4 5h16v11H10l-4 4v-4H4z",
   files: "M6 3h8l5 5v13H6zM14 3v5h5",
+  disk: "M4 13l3-8h10l3 8v6H4zM4 13h16M16 16h.01",
   keys: "M11 13l9-9M17 7l3 3M12 16a4 4 0 1 1-8 0 4 4 0 0 1 8 0",
   users: "M16 8a4 4 0 1 1-8 0 4 4 0 0 1 8 0M4 21c1-8 15-8 16 0",
   code: "M9 7l-5 5 5 5M15 7l5 5-5 5",

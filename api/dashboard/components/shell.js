@@ -12,6 +12,7 @@ const SECTIONS = [
   { section: "compare", label: "Compare", icon: "compare" },
   { section: "chat", label: "Chat", icon: "chat" },
   { section: "files", label: "Files", icon: "files" },
+  { section: "disk", label: "Disk", icon: "disk" },
   { section: "keys", label: "Keys", icon: "keys" },
   { section: "users", label: "Users", icon: "users", isForAdmins: true },
 ];

@@ -20,6 +20,7 @@ const ROUTES = [
   [/GET \/v1\/users lists them/, "The Users page lists them"],
   [/GET \/v1\/workers lists them/, "The Queue page lists them"],
   [/GET \/v1\/(\w+) lists them/, "Choose one from the list of $1"],
+  [/(with )?`tunery hub-token set`/, "on the Keys page"],
   [/ in GET \/v1\/models/, " any more"],
   [
     /Give a file id from POST \/v1\/files, .*?…\}\./,

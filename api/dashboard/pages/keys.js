@@ -1,6 +1,7 @@
 import { Action, Copy } from "../components/buttons.js";
 import { confirmDanger, openDialog } from "../components/dialog.js";
 import { Loaded } from "../components/feedback.js";
+import { HubTokenCard } from "../components/hub-token.js";
 import { Ago, Card, Code, Facts, PageHeader } from "../components/layout.js";
 import { Pager, Table, usePages } from "../components/table.js";
 import { post, remove } from "../lib/api.js";
@@ -122,6 +123,7 @@ export function KeysPage() {
         <//>
         <${Pager} pages=${pages} />
       <//>
+      <${HubTokenCard} />
       <${Card} title="Your usage">
         <${Facts} items=${[["Device hours", decimal(me.usage.device_hours)], ...usage]} />
       <//>

@@ -1,0 +1,1 @@
+"""Measuring what uses the disk, and freeing it."""
