@@ -1,18 +1,42 @@
 """Stops `train` on a table such as `text,label`, and offers to map its columns."""
 
+import json
 import shlex
 import sys
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 from tunery.commands import output
 from tunery.errors import TuneryError
 
+if TYPE_CHECKING:
+    from tunery.types import Plan
 
-def offer(suggested: dict[str, str]) -> None:
+Place = tuple[Any, ...]  # the keys that lead to the section of a spec that takes the mapping
+_DATA = ("data",)
+
+
+def suggestions(plan: "Plan") -> dict[Place, dict[str, str]]:
+    """Returns the mappings that a plan suggests, for all of its data or for sources in a list."""
+    found: dict[Place, dict[str, str] | None] = {_DATA: plan.suggested_columns}
+    for field in ("train", "eval"):
+        sources = (source for source in plan.sources if source.source == field)
+        found |= {("data", field, at): each.suggested_columns for at, each in enumerate(sources)}
+    return {place: columns for place, columns in found.items() if columns}
+
+
+def offer(suggested: dict[str, str], place: Place = _DATA) -> None:
     """Returns if the user accepts the mapping on a terminal, or else raises with the flags."""
     prompt, completion = suggested["prompt"], suggested["completion"]
-    finding = (
+    section = ".".join(map(str, place))
+
+    def flag(role: str, column: str) -> str:
+        if place == _DATA:
+            return f"--{role}-column {shlex.quote(column)}"
+        return "--set " + shlex.quote(f"{section}.columns.{role}={json.dumps(column)}")
+
+    finding = ("" if place == _DATA else f"In {section}: ") + (
         f"Without a mapping, the model would only learn to continue the column '{prompt}', and "
         f"would never see '{completion}'."
     )
@@ -24,9 +48,9 @@ def offer(suggested: dict[str, str]) -> None:
         finding = ""
     raise TuneryError(
         f"{finding} Nothing was submitted.\n".lstrip()
-        + f"To train it to answer, add: --prompt-column {shlex.quote(prompt)} "
-        f"--completion-column {shlex.quote(completion)}\n"
-        f"For language modelling on the text alone, add: --text-column {shlex.quote(prompt)}",
+        + f"To train it to answer, add: {flag('prompt', prompt)} "
+        f"{flag('completion', completion)}\n"
+        f"For language modelling on the text alone, add: {flag('text', prompt)}",
         code="mapping_needed",
-        param="data.columns",
+        param=f"{section}.columns",
     )

@@ -4,7 +4,7 @@ import json
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from tunery.commands import output, tables
+from tunery.commands import output, sources, tables
 from tunery.commands.base import is_sweep_id
 from tunery.commands.output import Styled, coloured, figure, safe, say, size, styled
 from tunery.commands.wording import as_commands, with_flags
@@ -20,6 +20,7 @@ def show_plans(plans: "dict[str, Plan]", rows: int) -> None:
     """Prints the first plan in full. For a sweep, it adds a line for each plan, by label."""
     label, first = next(iter(plans.items()))
     tables.fields({"Plan of": label} | _summary(first))
+    sources.show_planned(first)
     if first.steps and first.lora and (reasons := first.lora.model_dump().get("not_adapted")):
         say(styled("Not adapted: ", bold=True), _by_reason(reasons))  # a table would cut it short
     if any(span.trained for row in first.preview[:rows] for span in row.spans):
@@ -44,7 +45,8 @@ def warnings_of(plans: "dict[str, Plan]") -> list[str]:
     labels: dict[str, list[str]] = {}
     for label, plan in plans.items():
         left_out = [
-            f"Left out of data.{each.source}, at line {', '.join(map(str, each.lines[:5]))}"
+            f"Left out of {each.source_name or f'data.{each.source}'}, "
+            f"at line {', '.join(map(str, each.lines[:5]))}"
             f"{f' and {each.rows - 5:,} more' * (each.rows > 5)}: {each.reason}"
             for each in plan.rejections
         ]
@@ -125,7 +127,14 @@ def _use_of(plan: "Plan") -> str:
 
 
 def _show_row(row: "PreviewRow") -> None:
-    say(styled(f"Line {row.line}" + (f", {row.side}" if row.side else ""), bold=True))
+    say(
+        styled(
+            f"Line {row.line}"
+            + (f" of {row.source_name}" if row.source_name else "")
+            + (f", {row.side}" if row.side else ""),
+            bold=True,
+        )
+    )
     parts = []
     for span in row.spans:
         text, half = span.text, SPAN_CHARACTERS // 2
@@ -205,7 +214,7 @@ def show_report(report: "Report", answers: int) -> None:
     say(styled("Verdict: ", bold=True), coloured(verdict), why)
     if report.caveat:
         say(styled(report.caveat, bold=True))
-    if figures := figures_of(report):
+    if figures := figures_of(report) | sources.figures_of(report):
         say()
         tables.table(
             ["FIGURE", "BEFORE", "AFTER", "CHANGE, 95% INTERVAL", "ROWS", "VERDICT"],

@@ -4,6 +4,7 @@ import { Empty, Message, Notice, Prose } from "../../components/feedback.js";
 import { Verdict } from "../../components/job-parts.js";
 import { Card } from "../../components/layout.js";
 import { Scores } from "../../components/plan.js";
+import { changesBySource } from "../../components/sources.js";
 import { Table } from "../../components/table.js";
 import { post } from "../../lib/api.js";
 import { count, figure, NONE, signed, words } from "../../lib/format.js";
@@ -125,6 +126,7 @@ function changesIn(report) {
       change,
     ]),
     ["Loss on general text", report.general_text],
+    ...changesBySource(report, (name) => MEASURES[name] ?? words(name)),
   ];
   return all.filter(([, change]) => change).map(([id, change]) => ({ id, ...change }));
 }
