@@ -18,6 +18,7 @@ from core.graders.plugin_calls import PluginCalls, is_async
 from core.spec.graders import DEFAULT_CONCURRENCY, MAX_CONCURRENCY, PythonGrader
 
 GROUP = "tunery.graders"
+_FILE_MODULE = "tunery_grader"
 Source = Path | EntryPoint
 
 
@@ -82,14 +83,26 @@ def load_plugin(grader: PythonGrader, source: Source) -> tuple[PluginCalls, dict
 
 
 def module_hash(module: Any) -> str:
-    """Returns the SHA-256 of the file that a plug-in's module was loaded from."""
-    return hashlib.sha256(module.__loader__.get_data(module.__file__)).hexdigest()
+    """Returns the SHA-256 of a plug-in's file, followed by the files that it has imported from its
+    own package or, if it is in none, those beside it whose names start with `_`."""
+    package, folder = module.__name__.partition(".")[0], Path(module.__file__).parent
+
+    def is_own(name: str, file: str) -> bool:
+        is_helper = module.__name__ == _FILE_MODULE and name.startswith("_")
+        return name.partition(".")[0] == package or (is_helper and Path(file).parent == folder)
+
+    digest = hashlib.sha256(module.__loader__.get_data(module.__file__))
+    for name, other in sorted(sys.modules.items()):
+        file = getattr(other, "__dict__", {}).get("__file__")
+        if file and other is not module and is_own(name, file):
+            digest.update(other.__loader__.get_data(file))
+    return digest.hexdigest()
 
 
 def run_file(path: Path) -> Any:
     """Runs a plug-in's file, and returns it as a module."""
     sys.path.append(str(path.parent))  # for its helpers; last, so that it hides no library
-    spec = importlib.util.spec_from_file_location("tunery_grader", path)
+    spec = importlib.util.spec_from_file_location(_FILE_MODULE, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

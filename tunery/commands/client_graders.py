@@ -130,10 +130,20 @@ def with_graders(client: "Client", spec: dict[str, Any], graders: list[Any]) -> 
     algorithm = {"name": algorithm} if isinstance(algorithm, str) else algorithm
     sections = [algorithm, _part(algorithm, "objective"), spec.get("evaluation")]
     named = [each for section in sections for each in _part(section, "graders") or []]
-    own = [_part(each, "name") for each in named if _part(each, "type") == "client"]
-    new = [each for each in graders if each.get("type") != "client" or each.get("name") not in own]
+    own, new = _client_names(named), []
+    for grader in graders:
+        # A whole grader as JSON says more than NAME=FILE does, so it stands for both.
+        has_more = any(each != grader and each.items() >= grader.items() for each in graders)
+        if not any(name in own or has_more for name in _client_names([grader])):
+            new.append(grader)
     if not new:
         return spec
+    unserved = [name for name in own if name not in _client_names(graders)]
+    if unserved and (added := _client_names(new)):
+        raise UsageError(
+            f"The spec's grader is called '{unserved[0]}', and --grader gives '{added[0]}'. Use "
+            "the same name, or give both."
+        )
     if _part(algorithm, "graders") or _takes_graders(client, _part(algorithm, "name")):
         key, section = "algorithm", algorithm
     else:
@@ -150,6 +160,10 @@ def _takes_graders(client: "Client", algorithm: Any) -> bool:
     schemas = client.request("GET", "/../openapi.json")["components"]["schemas"]
     sections = [each.get("properties", {}) for each in schemas.values()]
     return any("graders" in s and s.get("name", {}).get("const") == algorithm for s in sections)
+
+
+def _client_names(graders: list[Any]) -> list[Any]:
+    return [_part(each, "name") for each in graders if _part(each, "type") == "client"]
 
 
 def _part(section: Any, key: str) -> Any:
