@@ -12,6 +12,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch.utils._pytree import tree_leaves, tree_map
 from transformers.utils import ModelOutput
 
@@ -54,21 +55,29 @@ class _KeptFeatures:
         self._patches = [(vars(m), "forward", forward) for m, forward in faster if forward]
         self._bytes = 0
         self.weights = _weights_of_tower(model)
-        self.by_key: OrderedDict[str, _Encoded] = OrderedDict()
+        self._adapted = [module for module in modules if isinstance(module, BaseTunerLayer)]
+        self._by_key: OrderedDict[tuple[str, bool], _Encoded] = OrderedDict()
 
-    def get(self, key: str, encode: partial[_Encoded]) -> _Encoded:
-        if key not in self.by_key:
+    def peek(self, image: PlacedImage) -> _Encoded | None:
+        return self._by_key.get(self._key(image))
+
+    def _key(self, image: PlacedImage) -> tuple[str, bool]:
+        """A reference policy may turn off an adapter that a parent job trained on the tower."""
+        return image.key, any(layer.disable_adapters for layer in self._adapted)
+
+    def get(self, image: PlacedImage, encode: partial[_Encoded]) -> _Encoded:
+        if (key := self._key(image)) not in self._by_key:
             for tower in self._towers:
                 tower.eval()
             with torch.no_grad(), applied(self._patches):
                 found = encode()
             on_host = tree_map(torch.Tensor.cpu, found.features)
-            self.by_key[key] = _Encoded(on_host, found.output_class, found.grid)
-            self._bytes += _size(self.by_key[key])
-        self.by_key.move_to_end(key)
-        while self._bytes > MOST_KEPT_BYTES and len(self.by_key) > 1:
-            self._bytes -= _size(self.by_key.popitem(last=False)[1])
-        return self.by_key[key]
+            self._by_key[key] = _Encoded(on_host, found.output_class, found.grid)
+            self._bytes += _size(self._by_key[key])
+        self._by_key.move_to_end(key)
+        while self._bytes > MOST_KEPT_BYTES and len(self._by_key) > 1:
+            self._bytes -= _size(self._by_key.popitem(last=False)[1])
+        return self._by_key[key]
 
 
 _kept: WeakKeyDictionary[Any, _KeptFeatures] = WeakKeyDictionary()  # by backbone
@@ -107,7 +116,9 @@ def prepare_to_train(model: Any) -> None:
         if torch.is_grad_enabled():
             states = outputs.last_hidden_state
             trained = (p for tower in towers for p in tower.parameters() if p.requires_grad)
-            outputs.last_hidden_state = states + 0 * sum(p.sum().to(states) for p in trained)
+            outputs.last_hidden_state = states + sum(
+                p.flatten()[:0].sum().to(states) for p in trained
+            )
 
     inner.base_model.register_forward_hook(add_zero)
 
@@ -155,7 +166,7 @@ class ImageFeed:
         return self.backbone.get_rope_index(ids, attention_mask=mask, **inputs)[0]
 
     def _grid(self, image: PlacedImage) -> Tensors:
-        known = self._encoded.get(image.key) or (self._kept and self._kept.by_key.get(image.key))
+        known = self._encoded.get(image.key) or (self._kept and self._kept.peek(image))
         if known:
             return known.grid
         if image.key not in self._read:
@@ -170,7 +181,7 @@ class ImageFeed:
         for image in images:
             if image.key not in self._encoded:
                 encode = partial(self._encode, image)
-                found = self._kept.get(image.key, encode) if self._kept else encode()
+                found = self._kept.get(image, encode) if self._kept else encode()
                 self._encoded[image.key] = found
         parts = [self._encoded[image.key] for image in images]
         move = partial(torch.Tensor.to, device=self.backbone.device)

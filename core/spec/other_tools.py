@@ -145,6 +145,11 @@ EQUIVALENTS = [
         both="gradient_checkpointing",
         note="By default it is on only if the memory needs it.",
     ),
+    Equivalent(
+        "training.train_vision_tower",
+        llama_factory="freeze_vision_tower freeze_multi_modal_projector",
+        note="It trains the tower and its projector. By default both are frozen.",
+    ),
     Equivalent("training.eval_every", "evals_per_epoch", both="eval_steps eval_strategy"),
     Equivalent("training.checkpoint_every", "saves_per_epoch", both="save_steps save_strategy"),
     Equivalent("training.keep_checkpoints", both="save_total_limit"),

@@ -201,8 +201,8 @@ class Job:
         if self.plan.diffusion:
             write_denoiser(self.plan.diffusion, folder)
         self.tokenizer.save_pretrained(folder)
-        for path in sources.cached_side_files(self.base):  # so that `AutoProcessor` loads from here
-            if path.name.endswith("processor_config.json"):
+        for path in sources.cached_side_files(self.base) if self.plan.images else []:
+            if path.name.endswith("processor_config.json"):  # for `AutoProcessor`
                 shutil.copyfile(path, folder / path.name)
         (folder / "README.md").unlink(missing_ok=True)  # peft's empty model card
         base = self.base

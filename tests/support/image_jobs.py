@@ -8,6 +8,13 @@ from core.models.processor import load_processor
 from tests.support.images import asking, drawn
 
 COLOURS = ("red", "green", "blue")
+GRPO = {
+    "name": "grpo",
+    "group_size": 4,
+    "max_new_tokens": 6,
+    "beta": 0.1,
+    "graders": [{"type": "regex", "pattern": "e", "include_thinking": True}],
+}
 
 
 def picture(number):
