@@ -7,10 +7,13 @@ import os
 import re
 import shutil
 import tempfile
+import unicodedata
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
+from typing import Literal
 
 from tunery.errors import TuneryError
 
@@ -20,6 +23,7 @@ _BINARY_TABLE = re.compile(r"\.(parquet|xlsx)$", re.IGNORECASE)
 _END_OF_NAME = re.compile(_IMAGE_SUFFIX + r"""(?= *(?:\\*["']|[,;|\t\r\n]|$))""")
 _BEFORE_NAME = re.compile(r"^|(?<=[',;|\t])")
 _LONGEST_NAME = 500
+_UNICODE_FORMS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
 
 
 def table_with_images(folder: Path) -> Path | None:
@@ -92,15 +96,18 @@ def _named_in(table: Path, root: Path) -> Iterator[Path]:
 
 
 def _files_named(text: str, folder: Path, root: Path) -> Iterator[Path]:
-    spellings = {text}
+    """Yields the file, if any, that a text names as a path from `folder` or from `root`."""
+    names = [text]
     with suppress(ValueError):
-        spellings.add(json.loads(f'"{text}"'))
-    for name in spellings:
-        for base in {folder, root}:
-            path = os.path.normpath(base.absolute() / name.replace("\\", "/"))
-            inside = Path(os.path.normpath(root.absolute()))
-            if Path(path).is_relative_to(inside) and os.path.isfile(path):  # noqa: PTH113 (Path's raises for a long name)
-                yield root / Path(path).relative_to(inside)
+        names.append(json.loads(f'"{text}"'))
+    inside = Path(os.path.normpath(root.absolute()))
+    # macOS writes accents as separate characters, and other systems do not.
+    for name, base, form in product(dict.fromkeys(names), (folder, root), _UNICODE_FORMS):
+        spelled = unicodedata.normalize(form, name.replace("\\", "/"))
+        path = Path(os.path.normpath(base.absolute() / spelled))
+        if path.is_relative_to(inside) and os.path.isfile(path):  # noqa: PTH113 (Path's raises for a long name)
+            yield root / path.relative_to(inside)
+            return
 
 
 def files_in(folder: Path) -> Iterator[Path]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from core.data.chat import ChatFormat
 from core.data.example import CALL_ID, ITEM, Example, Message, Origin, Path, Unused
+from core.data.images.marks import MARKER
 from core.data.shapes.leftovers import USE_PAIRS
 from core.data.shapes.tools import has_undeclared_null
 from core.data.shapes.values import is_blank
@@ -85,6 +86,10 @@ _NULL_ARGUMENTS = (
     "a tool call is trained with null arguments. Arrow and `datasets` add such nulls when they pad "
     "each call with the keys of the others. Remove them, or give the rows a `tools` column: nulls "
     "that its schemas do not declare are dropped."
+)
+_MARKER_AS_TEXT = (
+    f"a prompt holds {MARKER}, and no image goes with it, so the model reads that as text. "
+    "If the rows have a column of images, name it in data.columns.images."
 )
 
 
@@ -210,6 +215,8 @@ def _cautions(
     example: Example, messages: list[Message], origins: list[Origin], trained: list[int]
 ) -> Iterator[str]:
     """Yields a warning for each thing that is trained although the author may not have meant it."""
+    if any(message["role"] == "user" and MARKER in message["content"] for message in messages):
+        yield _MARKER_AS_TEXT
     for index in (index for index in trained if index < len(messages)):
         if origins[-1].role == "completion" and origins[index].role in ("prompt", "messages"):
             yield _REPLIES_IN_PROMPT

@@ -18,7 +18,7 @@ from core.models import sources
 from core.spec.plan import ModelSource
 
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
-_REMEMBERED_SIZES = 4096
+_REMEMBERED_SIZES = 65_536
 
 
 class Expansion(NamedTuple):
@@ -51,10 +51,11 @@ class ImageProcessor:
 
     def _expansion(self, size: tuple[int, int]) -> Expansion:
         """Returns the tokens of an image of this width and height, which alone decide them."""
-        made = self._run(Image.new("RGB", size), do_rescale=False, do_normalize=False)
+        quick = {"do_rescale": False, "do_normalize": False, "resample": Image.Resampling.NEAREST}
+        made = self._run(Image.new("RGB", size), **quick)
         [ids] = made["input_ids"].tolist()
         text = self.processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        return Expansion(text, ids.count(self.slot_id))
+        return Expansion(sys.intern(text), ids.count(self.slot_id))  # Many sizes share one text.
 
     def _run(self, picture: Image.Image, **more: Any) -> Any:
         return self.processor(

@@ -16,6 +16,7 @@ from core.serving.finding import Finder, Model
 from core.serving.loading import Loader
 from core.serving.sizing import dtype_on, peak_bytes
 from core.serving.writing import CompletionStream, not_a_number, write
+from core.sizing.vision import Tower
 from core.spec.chat import DEFAULT_MAX_TOKENS, ChatRequest, ScoreRequest
 from core.spec.plan import Head
 
@@ -30,6 +31,7 @@ class _Work:
     rows: int
     run: Callable[[Any, Send, IsWanted], Done]
     block: int = 0  # for diffusion, the positions of a row that one pass predicts
+    tower: Tower | None = None  # if the request has images
 
 
 class Answerer:
@@ -52,7 +54,7 @@ class Answerer:
             else:
                 work = _chatting(model, request)
         sizes = {
-            d.id: peak_bytes(d, model, work.tokens, work.rows, work.block)
+            d.id: peak_bytes(d, model, work.tokens, work.rows, work.block, work.tower)
             for d in self._devices.values()
         }
         fitting = {id: size for id, size in sizes.items() if size <= self._devices[id].memory_bytes}
@@ -118,7 +120,8 @@ def _chatting(model: Model, request: ChatRequest) -> _Work:
         sampler = model.denoiser.changed(request.diffusion).sampler
         masks = min(sampler.reply_length or left, left)
         return _Work(model, len(prompt) + masks, request.n, run, min(sampler.block_size, masks))
-    return _Work(model, len(prompt) + max_tokens, request.n, run)
+    tower = model.images.tower(encoder, spans)
+    return _Work(model, len(prompt) + max_tokens, request.n, run, tower=tower)
 
 
 def _check_settings(model: Model, request: ChatRequest) -> None:

@@ -2,14 +2,18 @@
 
 from functools import cache, partial
 
+from PIL import Image
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from core.data.example import ImageSpan
 from core.data.images.encoding import ImageEncoder
 from core.data.images.store import ImageStore
 from core.errors import TuneryError
 from core.models.processor import load_processor
 from core.models.vision import why_no_images
 from core.protocol.chat import Trained
+from core.sizing.vision import Tower
+from core.spec.data_summary import ImageSummary
 from core.spec.plan import Start
 
 
@@ -45,3 +49,15 @@ class ModelImages:
             slot_id=getattr(self._outline.config, "image_token_id", None),
             refusal=self._refusal,
         )
+
+    def tower(self, encoder: ImageEncoder, spans: list[ImageSpan]) -> Tower | None:
+        """Returns the vision tower's sizes for a request's images, or None if it has none."""
+        if not spans:
+            return None
+        slots = {span["key"]: encoder.expansion(span["key"]).slots for span in spans}
+        largest = max(slots, key=slots.__getitem__)
+        images = ImageSummary(
+            distinct=len(slots), tokens=sum(slots.values()), most_tokens=slots[largest]
+        )
+        inputs = encoder.store.processor.inputs(Image.new("RGB", encoder.sizes[largest]))
+        return Tower.of(self._outline, inputs, images, trains=False)

@@ -10,6 +10,7 @@ from core.sizing.memory import (
     unmasking_bytes,
 )
 from core.sizing.precision import AMPERE, VOLTA
+from core.sizing.vision import Tower
 from core.spec.hardware import Device
 from core.spec.weights import DTYPE_BYTES, Dtype
 
@@ -29,10 +30,13 @@ def dtype_on(device: Device, model: Model) -> Dtype:
     return model.trained_dtype if is_fast.get(model.trained_dtype) else "float32"
 
 
-def peak_bytes(device: Device, model: Model, tokens: int, rows: int, block: int = 0) -> int:
+def peak_bytes(
+    device: Device, model: Model, tokens: int, rows: int, block: int = 0, tower: Tower | None = None
+) -> int:
     """Estimates the peak memory for serving `rows` sequences of `tokens` tokens each.
 
-    For diffusion, `block` is how many positions of each row one pass predicts.
+    For diffusion, `block` is how many positions of each row one pass predicts. A prompt with
+    images has a `tower`.
     """
     shape, dtype = model.shape, dtype_on(device, model)
     size, calibration = DTYPE_BYTES[dtype], CALIBRATIONS[device.kind]
@@ -43,7 +47,8 @@ def peak_bytes(device: Device, model: Model, tokens: int, rows: int, block: int 
     loading = converted * shape.stored_bytes + 4 * shape.largest_linear + model.adapter_bytes
     loading += 2 * size * shape.largest_experts
 
-    at_once = tokens if model.start.head == "score" else min(tokens, PREFILL_TOKENS)
+    piece = PREFILL_TOKENS + (tower.slots if tower else 0)  # A piece never ends inside an image.
+    at_once = tokens if model.start.head == "score" else min(tokens, piece)
     # A prompt that is read in chunks needs a mask, and attention may then hold all its scores.
     holds_scores = model.attention == "eager" or at_once < tokens
     # A recurrent layer briefly needs about as much as it would keep in training.
@@ -58,6 +63,8 @@ def peak_bytes(device: Device, model: Model, tokens: int, rows: int, block: int 
     if block:  # no cache: each pass reads every row whole
         answering = rows * unmasking_bytes(shape, model.attention, tokens, block)
         answering += size * shape.largest_linear
+    if tower:
+        answering += tower.working_bytes(size) + size * tower.all_slots * shape.hidden
     if model.start.adapter:  # trained token rows are written into a copy of the head
         answering += size * shape.outputs * shape.hidden
     return int(calibration.process_bytes + calibration.margin * (held + max(loading, answering)))

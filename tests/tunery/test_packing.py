@@ -2,6 +2,7 @@
 
 import json
 import os
+import unicodedata
 import zipfile
 
 import pytest
@@ -33,6 +34,7 @@ TABLES = {
     "windows": ("a.json", json.dumps([name.replace("/", "\\") for name in NAMES])),
     "csv": ("a.csv", "q,image\r\n" + "".join(f'"A, b", "{name}"\r\n' for name in NAMES)),
     "semicolons": ("a.csv", "".join(f"x;{name};y\n" for name in NAMES)),
+    "macos": ("a.tsv", unicodedata.normalize("NFD", "\t".join(NAMES))),
     "list in csv": ("a.csv", 'x,"' + json.dumps(NAMES).replace('"', '""') + '"'),
 }
 

@@ -164,7 +164,12 @@ def _example(line: int, cells: Cells, data: DataSpec, leftovers: Leftovers) -> E
         _keep_earlier_replies_as_context(messages, origins)
     column = _image_column(cells)
     unused = list(leftovers.of_row(cells, turns))
-    files = images.attach(turns, cells.ledger, column, cells.read_file)
+    try:
+        files = images.attach(turns, cells.ledger, column, cells.read_file)
+    except images.NotSupplied as error:
+        without = propose("data.columns.images", "", '"images": "" in data.columns')
+        fix = " To train without the column, set " + without + "."
+        raise ParseError(str(error) + fix if column else str(error)) from None
     return Example(
         line,
         shape,

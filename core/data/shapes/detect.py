@@ -218,10 +218,11 @@ def _find_caption(roles: _Roles) -> None:
 
 
 def _is_only_images(roles: _Roles) -> bool:
-    """Whether each prompt is the row's images alone. Any other text column might be its request."""
+    """Whether each prompt is the row's images alone. It is unclear beside unknown columns."""
     free = [c for c in roles.sample.columns if c not in roles.columns.values()]
-    is_clear = roles.has(*_REPLY_ROLES) or all(map(names.is_bookkeeping, free))
-    return roles.has("images") and is_clear
+    completion = names.fold(roles.columns.get("completion", ""))
+    is_caption = completion in CAPTIONS or not roles.mapped.isdisjoint(_REPLY_ROLES)
+    return roles.has("images") and (is_caption or all(map(names.is_bookkeeping, free)))
 
 
 def _is_structured(value: Any) -> bool:
@@ -308,7 +309,7 @@ def _missing_roles(roles: _Roles, free: list[str]) -> list[str]:
     free.sort(key=lambda column: column not in chats)
     if not roles.columns and (chats or len(free) == 1):
         return ["messages" if chats else "text"]
-    is_caption = roles.has("images") and len(free) == 1
+    is_caption = roles.has("images") and len(free) == 1 and not roles.has(*_REPLY_ROLES)
     request = [] if roles.template or roles.has("messages", "prompt") or is_caption else ["prompt"]
     replies = ["chosen", "rejected"] if roles.has("chosen", "rejected") else ["completion"]
     return request + [role for role in replies if not roles.has(role, "ranked")]

@@ -38,6 +38,10 @@ _OTHER_MEDIA = {
 }
 
 
+class NotSupplied(ParseError):
+    """An image is named, but did not come with the data."""
+
+
 @lru_cache(maxsize=4096)
 def unsupported_medium(name: str) -> str | None:
     """Returns "audio" or "video" if a key, a column or a part's type is named after one."""
@@ -182,12 +186,12 @@ def _file(source: str, read_file: ReadFile | None) -> ImageFile:
     if source.startswith("data:") or _BARE_BASE64.match(source):
         return ImageFile("An image", _from_base64(source))
     if _WEB_ADDRESS.match(source):
-        raise ParseError(
+        raise NotSupplied(
             "An image is given by a web address, and web addresses are not fetched. Download it, "
             "and give it as a data URL. Training data can also be a zip of a table and its images."
         )
     if read_file is None:
-        raise ParseError(
+        raise NotSupplied(
             "An image is given by a path, and no files came with the data. Give it as a data URL, "
             "or upload a zip of the table and its images. The command line makes that zip for you."
         )

@@ -3,13 +3,16 @@
 import base64
 import io
 import json
+from types import SimpleNamespace
 
 import pytest
+import transformers
 from PIL import Image
 
 from core.data.measured import PROMPTS
 from core.data.token_file import read_tokens
 from core.errors import TuneryError
+from core.models.processor import ImageProcessor
 from core.workspace.job import Job
 from tests.support.images import asking, data_url, drawn, image_row
 from tests.support.rig import further
@@ -117,6 +120,35 @@ def test_a_bad_image_is_a_bad_row_with_its_line(rig, published):
         plan.rejections, ["not a JPEG", "1000 x 2", "own token"], strict=True
     ):
         assert words in rejection.reason
+
+
+def test_a_marker_without_an_image_is_warned_of(rig, tiny):
+    plan = rig.plan(tiny(), [{"prompt": "<image>Which?", "completion": "red", "file": "a.png"}])
+    assert any("no image goes with it" in warning for warning in plan.warnings)
+
+
+@pytest.mark.parametrize(
+    ("kind", "own", "expected"),
+    [
+        (
+            "Idefics3",
+            {"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 256}},
+            (1, 5),
+        ),
+        (
+            "Qwen2VL",
+            {"patch_size": 16, "size": {"shortest_edge": 2**20, "longest_edge": 2**24}},
+            (1024, 1536),
+        ),
+        ("Gemma4", {}, (1, 70 * 9)),
+    ],
+)
+def test_the_bound_keeps_a_processor_from_enlarging_the_image(kind, own, expected):
+    images = getattr(transformers, f"{kind}ImageProcessorPil")(**own)
+    whole = SimpleNamespace(image_processor=images, image_token="<image>")
+    settings = ImageProcessor(whole, 0, max_side=512).settings
+    made = images([drawn(size=(512, 512))], return_tensors="pt", **settings)
+    assert made["pixel_values"].shape[:2] == expected
 
 
 def test_jobs_that_cannot_take_images_refuse_them(rig, tiny, published):

@@ -11,6 +11,7 @@ from core.data.images.store import ImageStore
 from core.errors import TuneryError
 from core.models import sources
 from core.models.processor import load_processor
+from core.protocol.chat import Question
 from core.spec.chat import ChatRequest
 from tests.support import predictions
 from tests.support.images import asking, data_url, drawn, saved
@@ -84,6 +85,17 @@ def test_unusable_images_are_refused_before_a_model_is_loaded(rig, tiny, publish
     ]:
         refusal = desk.refusal(published("qwen3.5"), messages=[message])
         assert refusal.param == "messages" and words in refusal.message
+
+
+def test_the_memory_of_a_request_grows_with_its_image(rig, published):
+    answerer, model = Desk(rig).answerer, str(published("qwen3.5"))
+
+    def needed(*parts):
+        request = ChatRequest(model=model, messages=[asking(*parts)])
+        return answerer.prepare(Question(request=request)).memory_bytes["cpu"]
+
+    pixels = 2 * 3 * 4 * 1024**2  # two frames of float32
+    assert needed(drawn(size=(1024, 1024))) > needed("x" * 1024) + pixels
 
 
 def test_only_images_may_make_a_request_large():

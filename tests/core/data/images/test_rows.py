@@ -6,9 +6,12 @@ import json
 import pytest
 
 from core.data import limits
-from core.data.example import BadRow
+from core.data.example import BadRow, Row
 from core.data.images.marks import key_of, keys_in, shown
+from core.data.prepare import in_batches
+from core.data.shapes import to_examples
 from core.errors import TuneryError
+from core.spec.data import DataSpec
 from tests.support.images import asking, data_url, drawn, saved
 from tests.support.rows import assistant, convert, one, system, user
 
@@ -82,6 +85,8 @@ def test_a_table_of_captions_needs_no_prompt_column():
     assert "empty" in convert(row, row | {"image": ""})[1].reason
     with pytest.raises(TuneryError, match="which column"):
         convert(row | {"label": "warm"})
+    with pytest.raises(TuneryError, match='"prompt": "Frage"'):
+        convert({"image": URL, "Frage": "Was?", "answer": "rot"})
 
 
 def test_rows_with_and_without_images_mix():
@@ -128,3 +133,11 @@ def test_faults_make_a_bad_row_that_names_them(fault):
 def test_a_large_image_is_refused_before_it_is_decoded(monkeypatch):
     monkeypatch.setattr(limits, "MAX_IMAGE_BYTES", len(RED) - 1)
     assert "larger than the limit" in convert(chat(TEXT, image=URL))[0].reason
+
+
+def test_few_rows_are_held_at_once_if_their_images_are_large():
+    fields = {"image": data_url(bytes(4 * limits.MIB)), "question": "What?", "answer": "red"}
+    rows = (Row(line, fields) for line in range(1, 1000))
+    batch = next(in_batches(to_examples(rows, DataSpec(train="file"), print)))
+    assert len(batch) == 4 and next(rows).line < 10
+    assert batch[0].columns["image"] == "<image>"
