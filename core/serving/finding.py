@@ -13,6 +13,7 @@ from core.errors import TuneryError, unsupported
 from core.folders import MANIFEST, inside_roots, read_manifest, sha256_of
 from core.models import hub_access, sources
 from core.models.config import (
+    IS_CLASSIFIER,
     context_length,
     load_config,
     own_stop_ids,
@@ -135,6 +136,8 @@ class Finder:
         except TuneryError as error:
             error.param = "model"
             raise
+        if start.head == "labels":
+            raise unsupported("model", f"'{name}' {IS_CLASSIFIER}.")
         if start.head == "score":
             raise unsupported(
                 "model", f"'{name}' is a reward model, and writes no text. POST /v1/scores."
