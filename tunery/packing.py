@@ -87,7 +87,9 @@ def _named_in(table: Path, root: Path) -> Iterator[Path]:
     opened = gzip.open if table.suffix.lower() == ".gz" else open
     with opened(table, "rb") as file:
         is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    with opened(table, "rt", encoding="utf-16" if is_utf16 else "utf-8", errors="replace") as lines:
+    with opened(
+        table, "rt", encoding="utf-16" if is_utf16 else "utf-8-sig", errors="replace"
+    ) as lines:
         for line in lines:
             for end in _END_OF_NAME.finditer(line):
                 text = line[max(end.end() - _LONGEST_NAME, 0) : end.end()].rpartition('"')[2]

@@ -46,7 +46,7 @@ def test_a_folder_is_trained_on_and_the_model_is_shown_images(embedded, publishe
     ]
     assert tokens[1] - tokens[0] == 4 + 2  # with the tokens that open and close an image
 
-    page = visit(embedded, f"jobs/{job_id}/plan")
+    page = visit(embedded, f"jobs/{job_id}?tab=plan")
     assert is_drawn(page.get_by_role("img", name="64 x 48").first)
     page.goto(f"{embedded.url}/#/chat?model={job_id}")
     page.get_by_label("Most tokens").fill("2")
