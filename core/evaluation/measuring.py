@@ -8,16 +8,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from core.algorithms import algorithm_of
 from core.algorithms.base import score_once
-from core.algorithms.measures import ScoreBatch, SequenceScores
+from core.algorithms.measures import SequenceScores
 from core.data.general_text import general_examples
 from core.data.measured import PROMPTS, Measured, read_measured
 from core.engine.batches import Examples, collate
 from core.engine.vision import keep_features
 from core.errors import TuneryError, explain
 from core.evaluation.answering import generate
-from core.evaluation.scoring import scorer
+from core.evaluation.scoring import score_held_out, scorer
 from core.evaluation.swapped_images import with_images_swapped
 from core.graders import Answer
 from core.models.config import context_length
@@ -46,7 +45,7 @@ class Side:
     def of(cls, model_ref: ModelRef, job: Job) -> "Side":
         held_out, objective = read_measured(job.task.prepared), job.spec.objective
         nothing = held_out.only(np.arange(0))
-        are_prompts = objective is None or objective.data_kind == "prompts"
+        are_prompts = objective is None or objective.sampling is not None
         prompts = held_out if objective and are_prompts else nothing  # RL uses them all
         if (job.task.prepared / PROMPTS).is_dir():
             prompts = read_measured(job.task.prepared / PROMPTS)
@@ -116,8 +115,8 @@ def _measure(model: Any, side: Side, say: Reporter) -> Measurement:
     if job.images:
         keep_features(model)
 
-    def scored(score: Callable[[ScoreBatch], SequenceScores]) -> SequenceScores:
-        scores = _in_less_memory(lambda part: score(scorer(model, job, budget // part)))
+    def scored(score: Callable[[int], SequenceScores]) -> SequenceScores:
+        scores = _in_less_memory(lambda part: score(budget // part))
         if not np.isfinite(scores.values).all():
             raise TuneryError(
                 f"The output of {side.model_ref.name} is NaN or infinite: its weights are damaged, "
@@ -128,12 +127,14 @@ def _measure(model: Any, side: Side, say: Reporter) -> Measurement:
         return scores
 
     if len(side.scored):
-        found.scored = scored(partial(algorithm_of(job).score, side.scored.examples))
+        score = partial(score_held_out, model, job, say=say)
+        found.scored = scored(partial(score, side.scored.examples))
         if swapped := side.swapped(side.scored):
-            found.swapped_scored = scored(partial(algorithm_of(job).score, swapped))
+            found.swapped_scored = scored(partial(score, swapped))
     if side.reads_general_text:
         texts = general_examples(job.tokenizer, context_length(model.config) or 512)
-        found.general = scored(partial(score_once, collate(texts, job.tokenizer.pad_token_id)))
+        batch = collate(texts, job.tokenizer.pad_token_id)
+        found.general = scored(lambda tokens: score_once(batch, scorer(model, job, tokens)))
     if len(side.prompts):
         prompts = list(side.prompts.examples)
         try:

@@ -69,12 +69,14 @@ class Learner:
         *,
         mean_over: MeanOver,
         only_rows: list[int] | None = None,
+        forward: Callable[[Batch], Outputs] | None = None,
     ) -> None:
         """Adds the gradient of the batch's mean loss, and adds the loss's metrics to `metrics`.
 
         A micro-batch is weighted by its share of the batch's tokens or sequences, so the gradient
         does not depend on how the batch is cut. If `only_rows` is given, the other rows are known
-        to have a loss of 0: they count towards the mean, and do not run.
+        to have a loss of 0: they count towards the mean, and do not run. `forward` runs each
+        micro-batch in place of the learner's own.
         """
         self.model.train()
         items = count_items(batch, mean_over)
@@ -85,7 +87,7 @@ class Learner:
         for micro_batch, counts in self.passes.micro_batches(batch):
             share = counts * count_items(micro_batch, mean_over) / items
             with self.passes.path.training(self.model):
-                outputs = self.forward(micro_batch)
+                outputs = (forward or self.forward)(micro_batch)
                 loss = loss_function(micro_batch, outputs)
                 value, metrics = loss.value, loss.metrics
                 if (aux_loss := outputs.tensors.get("aux_loss")) is not None:

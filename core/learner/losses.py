@@ -43,7 +43,7 @@ class Outputs:
 
     @property
     def scores(self) -> torch.Tensor:
-        """One score for each sequence, from the `score` head."""
+        """One score for each sequence from the `score` head, or its logits from `labels`."""
         return self.tensors["scores"]
 
 

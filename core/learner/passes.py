@@ -14,6 +14,7 @@ from core.learner.settings import LearnerSettings
 from core.models.unmasking import logits_at
 from core.sizing.peak import keep_heap, release_heap
 from core.spec.diffusion import Denoiser
+from core.spec.objective import scores_sequences
 
 
 class Passes:
@@ -49,8 +50,8 @@ class Passes:
         """Runs one micro-batch. With `routed`, the outputs also hold the routers' `aux_loss`."""
         settings = self._settings
         with self.autocast():
-            if settings.head == "score":
-                tensors = {"scores": self.path.score(model, batch).logits[:, 0].float()}
+            if scores_sequences(settings.head):
+                tensors = {"scores": self.path.score(model, batch).logits.squeeze(1).float()}
             elif settings.head == "masks":
                 assert settings.denoiser
                 tensors = fill_masks(model, batch, settings.denoiser).tensors
@@ -63,7 +64,7 @@ class Passes:
         self, batch: Batch, forward: Callable[[Batch], Outputs], names: tuple[str, ...]
     ) -> Outputs:
         """Returns the named outputs of the whole batch on the CPU, the same on every rank."""
-        is_per_token = self._settings.head != "score"
+        is_per_token = not scores_sequences(self._settings.head)
         sequences, positions = batch["input_ids"].shape
         found = torch.zeros(len(names), sequences, positions if is_per_token else 1)
         for micro_batch, counts in self.micro_batches(batch):

@@ -10,8 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from core.errors import TuneryError
 from core.models.config import load_config, mapped_layout, skeleton
 from core.models.delta_kernels import settle_delta_kernels
-from core.models.families import read_both_ways
-from core.models.heads import has_score_head, model_class, score_modules
+from core.models.heads import fit_head, model_class, new_modules
 from core.models.parts import is_inside, layer_names, name_of
 from core.models.quantization import (
     bnb_config,
@@ -44,13 +43,13 @@ def load_base(
 ) -> PreTrainedModel:
     """Loads a base model as the class that its checkpoint names.
 
-    `device` is one device, or SPREAD. With a `score` head, `pad_id` marks where a sequence ends.
+    `device` is one device, or SPREAD. For a head that scores sequences, `pad_id` marks their end.
     With `offload_to`, each layer stays on the disk until it runs, and layers that transformers has
     to convert are written to that folder.
     """
     config = load_config(source, config_overrides or {})
     outline = skeleton(source, config, head)
-    new = [] if has_score_head(config) else score_modules(outline)
+    new = new_modules(load_config(source, {}), outline)
     fit_head(config, head, pad_id)
     options: dict[str, Any] = {
         "dtype": getattr(torch, dtype),
@@ -136,16 +135,6 @@ def _layers_on_disk(model: PreTrainedModel) -> dict[str, str]:
     rest = [name for name in model.state_dict() if not is_inside(name, layers)]
     rest += [name for name, _ in model.named_buffers() if not is_inside(name, layers)]
     return dict.fromkeys(rest, "cpu") | dict.fromkeys(layers, "disk")
-
-
-def fit_head(config: PreTrainedConfig, head: Head, pad_id: int | None) -> None:
-    """Changes the config as the head needs."""
-    if head == "masks":
-        read_both_ways(config)
-    if head == "score":
-        config.num_labels = 1
-        if pad_id is not None:
-            config.get_text_config().pad_token_id = pad_id
 
 
 def _attention_of_parts(config: PreTrainedConfig, attention: Attention) -> Any:

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from core.models.heads import head_of, unwrapped
 from core.models.vision import Tensors, for_tower, named_by, token_types
 from core.spec.diffusion import Denoiser
+from core.spec.objective import scores_sequences
 
 PROBE_TOKENS = 128
 _BEFORE_IMAGE = 8  # the tokens of a row that a probe keeps before its image
@@ -114,10 +115,10 @@ class Probe:
     def log_probs(self, model: Any) -> torch.Tensor:
         """Returns the model's log-probabilities as [positions, vocabulary], in float32 on the CPU.
 
-        For a reward model it returns the scores, as [scores, 1].
+        For a reward model it returns the scores, as [texts, 1], and for a classifier its logits.
         """
         model.eval()
-        if head_of(unwrapped(model)) == "score":
+        if scores_sequences(head_of(unwrapped(model))):
             texts = [
                 ids[:end] for ids, at in self.sequences for end in (at[len(at) // 2] + 1, None)
             ]

@@ -90,6 +90,7 @@ class Load:
     reference: Literal["adapter", "model"] | None = None  # what the reference policy copies
     reward_model_bytes: int = 0
     sampled_at_once: int = 0
+    kept_tokens: int = 0  # what each episode holds in caches besides its slot: see `TurnSampler`
     block: int = 0  # for diffusion, the positions of each completion that one pass predicts
     tower: Tower | None = None  # set if the rows have images
     devices: int = 1
@@ -263,6 +264,8 @@ def _sampling_bytes(shape: Shape, load: Load) -> float:
     read_ahead = min(max(load.tokens, load.longest), load.sampled_at_once * load.longest)
     working += cache_bytes(shape, load.dtype, read_ahead)
     each += shape.activations.state_bytes
+    if load.kept_tokens:
+        each += cache_bytes(shape, load.dtype, load.kept_tokens)
     if load.kind == "cpu" and load.sampled_at_once >= FEWEST_ROWS_TO_PACK and not load.quantization:
         dense = shape.linear_parameters - shape.expert_parameters + shape.outputs * shape.hidden
         working += min(dense * DTYPE_BYTES[load.dtype], MOST_PACKED_BYTES)

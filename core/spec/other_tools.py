@@ -106,7 +106,7 @@ EQUIVALENTS = [
         "data.train",
         "datasets pretraining_dataset",
         "dataset dataset_dir",
-        note="It takes one file or hub data set, and the format of the rows is detected.",
+        note="It takes one source or a list of them, and the format of the rows is detected.",
     ),
     Equivalent("data.eval", "test_datasets", "eval_dataset"),
     Equivalent("data.eval_fraction", "val_set_size", "val_size"),

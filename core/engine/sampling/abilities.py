@@ -60,6 +60,11 @@ class SamplerAbilities:
             return limits
         return replace(limits, prefill_tokens=whole)
 
+    def can_continue(self) -> bool:
+        """Returns whether several tokens can be added to a cache, as a later turn's are."""
+        notice = "The sampler reads each turn's whole prompt again, since in pieces {}."
+        return self._passes("pieces", self._probe.why_not_pieces, notice)
+
     def may_replay(self) -> bool:
         """Returns whether a CUDA graph is worth trying. Each graph is probed as it is made."""
         return "graphs" not in self._found.faults and can_replay(self._model)
