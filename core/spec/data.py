@@ -65,7 +65,7 @@ class Columns(SpecSection):
     messages: str | None = None
     """A whole conversation, in OpenAI or ShareGPT form."""
     text: str | None = None
-    """A plain document. All of its tokens are trained on."""
+    """A plain document, all of whose tokens are trained on. For a classifier, the text to label."""
     system: str | None = None
     """The system message."""
     input: str | None = None
@@ -81,7 +81,7 @@ class Columns(SpecSection):
     ranked: str | None = None
     """A list of completions, best first."""
     label: str | None = None
-    """Whether the completion is good (true) or bad (false)."""
+    """Whether the completion is good (true) or bad (false). For a classifier, the text's label."""
     images: str | None = None
     """One image or a list of them: data URLs, paths inside a zip, or Parquet's image values."""
 

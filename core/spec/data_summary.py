@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from core.spec.base import Record
 from core.spec.environment import EnvironmentPlan
+from core.spec.labels import LabelCount
 
 Source = Literal["train", "eval"]
 Side = Literal["chosen", "rejected", "good", "bad"]
@@ -159,7 +160,9 @@ class PreviewRow(Record):
     spans: list[Span]
     """The sequence, in order."""
     side: Side | None = None
-    """Its place in a pair, or its label."""
+    """Its place in a pair, or whether it is labelled good or bad."""
+    label: str | None = None
+    """For a classifier, its label."""
 
 
 class GraderPreview(Record):
@@ -217,6 +220,9 @@ class DataSummary(Record):
     """The counts of rows and examples."""
     sources: list[SourceSummary] = []
     """The figures of each source, if `data.train` or `data.eval` is a list."""
+    labels: list[LabelCount] = []
+    """A classifier's labels in the order of its outputs, and then any that only held-out rows
+    have."""
     rejections: list[Rejection] = []
     """The rows left out, by reason. The first 100 reasons are listed."""
     unused: list[UnusedPiece] = []

@@ -26,9 +26,9 @@ class EvaluationSpec(SpecSection):
     """Graders that score the completions of both models. If there are any, they decide the
     verdict. If there are none, the report gives the measures that suit the data."""
     max_rows: int | None = Field(None, ge=1, le=10**12)
-    """The most held-out examples to measure, drawn with `training.seed`. If null, it is 200, or a
-    fifth of the rows that are trained on if that is more. An `evaluate` job measures all by
-    default."""
+    """The most held-out examples to measure, drawn with `training.seed`. If null, it is 200 (for a
+    classifier 5,000), or a fifth of the rows that are trained on if that is more. An `evaluate` job
+    measures all by default."""
     answers: int | None = Field(None, ge=0, le=10**6)
     """For how many held-out prompts each model generates a completion. If null, it depends on the
     length of training: 100 to 500 with graders (all, in an `evaluate` job) or if the rows' own
@@ -61,8 +61,9 @@ class KeepBest(SpecSection):
     grader's `reward/NAME`. With `evaluation.graders`, it can be `grade` or `grade/NAME`. Without
     them, it can be a measure that suits the data: `exact_match`, `json_valid`, `json_equal`,
     `right_function`, `right_arguments` or `similarity`. For those and for grades, training
-    generates the report's completions at each measurement. If null, it is `loss`, or `reward` in
-    RL."""
+    generates the report's completions at each measurement. A classifier has `accuracy`, `macro_f1`
+    and `loss`, and distillation also has `agreement`. If null, it is `reward` in RL, `accuracy` for
+    a classifier, and otherwise `loss`."""
     patience: int | None = Field(None, ge=1, le=10**9)
     """Stop after this many held-out measurements in a row without a new best. If null, training
     runs to the end."""

@@ -50,6 +50,12 @@ ROLES = [
         ("evaluation.graders.*.model",),
         Frozen("report", "score", "reward_models"),
     ),
+    Role(
+        "teacher",
+        "model",
+        ("algorithm.teacher", "algorithm.objective.teacher"),
+        Frozen("training", "tokens", "teachers"),
+    ),
     Role("training data", "data", ("data.train", "data.train.*", "data.train.*.file")),
     Role("held-out data", "data", ("data.eval", "data.eval.*", "data.eval.*.file")),
 ]
