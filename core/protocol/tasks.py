@@ -11,6 +11,7 @@ from core.errors import TuneryError, explain
 from core.fixes import Fix
 from core.spec.base import Record
 from core.spec.data import DataSpec
+from core.spec.environment import Ending
 from core.spec.hardware import Device, MeasuredPeak
 from core.spec.plan import Plan
 
@@ -163,6 +164,17 @@ class TrainingStarted(BaseModel):
     step: int
 
 
+class EpisodeTurn(Record):
+    """One message of an episode."""
+
+    role: Literal["assistant", "user", "tool"]
+    """`assistant` is the model. The others are the environment."""
+    content: str
+    """The message's text. For the model, it is all that was sampled."""
+    name: str | None = None
+    """For a tool's result, the tool's name."""
+
+
 class Rollout(Record):
     """A completion that RL sampled, and its scores."""
 
@@ -174,6 +186,10 @@ class Rollout(Record):
     """The weighted sum of the scores."""
     scores: dict[str, float]
     """Each grader's score, by name."""
+    turns: list[EpisodeTurn] = []
+    """With an environment, the whole episode after the prompt. `completion` is then its last."""
+    ending: Ending | None = None
+    """With an environment, `done` or the limit that ended the episode."""
 
 
 class StepDone(BaseModel):
