@@ -17,14 +17,16 @@ MAX_JOBS = 100
 # These fields hold prose, which may contain commas or look like a number. It is taken literally,
 # unless it is in quotes.
 _PROSE = re.compile(
-    r"name|metadata\..+|data\.(system_prompt|prompt_template|delimiter|sheet)"
+    r"name|metadata\..+"
+    r"|data\.((train|eval)\.\d+\.)?(system_prompt|prompt_template|delimiter|sheet)"
     r"|special_tokens\.(bos|eos|pad)|.+\.graders\.\d+\.(name|pattern|reference|input|formula)"
     r"|trackers\.\d+\.(name|project|entity|experiment|tags\..+)"
 )
 _IN_QUOTES = r"""("([^"\\]|\\.)*"|'([^']|'')*')"""
 _QUOTED = re.compile(rf"{_IN_QUOTES}(\s*,\s*({_IN_QUOTES}|null))*")
 _NAMES = re.compile(
-    r"(.+\.)?(model|base_model|baseline|revision)|data\.(train|eval|columns)(\..+)?"
+    r"(.+\.)?(model|base_model|baseline|revision)|data\.columns(\..+)?"
+    r"|data\.(train|eval)(?!\.\d+\.(weight|max_rows)$)(\..+)?"
 )
 # The sections that a spec may give as one word, and the field that this word is.
 _SHORTHANDS = {"algorithm": "name", "algorithm.objective": "name", "quantization": "method"}
