@@ -6,6 +6,7 @@ from core.fixes import Fix
 from core.spec.base import Record
 from core.spec.data_summary import CompletionKind
 from core.spec.job import Export
+from core.spec.labels import LabelResult
 
 Verdict = Literal["better", "worse", "not_shown"]
 
@@ -163,11 +164,11 @@ class Report(Record):
     otherwise `not_shown`."""
     decided_by: str | None = None
     """The figure that decides the verdict. It is `grade` if `evaluation` names graders, `reward` in
-    RL, `accuracy` for DPO and KTO against a named baseline, and otherwise `loss`. Null if that
-    figure is missing."""
+    RL, `accuracy` for a classifier and for DPO and KTO against a named baseline, and otherwise
+    `loss`. Null if that figure is missing."""
     caveat: str | None = None
     """What must be read with the verdict: it is set if the loss improved, but the measure that
-    suits the data stayed poor or got worse."""
+    suits the data stayed poor or got worse, or if a classifier is poor."""
     next_steps: list[NextStep] = []
     """What the curves say to try next. It is empty if they look healthy, and in older reports."""
     completion_kind: CompletionKind | None = None
@@ -176,8 +177,8 @@ class Report(Record):
     compared: Compared | None = None
     """The two models. Null if no model was measured."""
     held_out: HeldOutLoss | None
-    """The algorithm's loss: per trained token for SFT, else per example. Null if nothing was held
-    out, and in RL."""
+    """The algorithm's loss: per trained token for SFT, else per example. In distillation it is the
+    KL divergence from the teacher. Null if nothing was held out, and in RL."""
     perplexity: HeldOutLoss | None = None
     """The perplexity of the held-out completions. For preferences, only the chosen or good ones
     count."""
@@ -190,6 +191,9 @@ class Report(Record):
     themselves."""
     sources: list[SourceFigures] = []
     """The figures of each source, if the held-out rows come from a list of them."""
+    labels: list[LabelResult] = []
+    """For a classifier, the figures of each held-out label, the lowest F1 first. Its `measures` are
+    `accuracy` and `macro_f1`."""
     general_text: HeldOutLoss | None = None
     """The loss per token on a short general text. A large rise is a sign of forgetting."""
     swapped_images: SwappedImages | None = None
