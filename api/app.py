@@ -14,6 +14,7 @@ from api.http.polls import QuickPolls
 from api.openai import grader_routes as openai_graders
 from api.openai import routes as openai_jobs
 from api.routes import (
+    aliases,
     artifacts,
     chat,
     connections,
@@ -97,7 +98,18 @@ def create_app(service: Service) -> FastAPI:
         chat,
         connections,
     )
-    for resource in (*of_jobs, sweeps, queue, workers, disk, users, hub_tokens, keys, webhooks):
+    for resource in (
+        *of_jobs,
+        aliases,
+        sweeps,
+        queue,
+        workers,
+        disk,
+        users,
+        hub_tokens,
+        keys,
+        webhooks,
+    ):
         app.include_router(resource.router, prefix="/v1")
     for resource in (openai_jobs, openai_graders):
         app.include_router(resource.router, prefix="/v1")

@@ -14,7 +14,11 @@ os.environ |= {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "tr
 # Tiny models gain nothing from threads, and test processes run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
 
-pytest_plugins = ["tests.support.service_fixtures", "tests.support.store_fixtures"]
+pytest_plugins = [
+    "tests.support.command_line",
+    "tests.support.service_fixtures",
+    "tests.support.store_fixtures",
+]
 
 
 def pytest_runtest_setup():

@@ -8,6 +8,7 @@ import typer
 from typer.core import TyperGroup
 
 from tunery.commands import (
+    aliases,
     artifacts,
     backup,
     base,
@@ -22,7 +23,9 @@ from tunery.commands import (
     output,
     plans,
     predicting,
+    rerunning,
     service,
+    sharing,
     streams,
     submitting,
     team,
@@ -35,6 +38,7 @@ _SECTIONS: dict[str, list[base.Command | typer.Typer]] = {
         submitting.train,
         submitting.tune,
         submitting.submit,
+        rerunning.rerun,
         submitting.plan,
         plans.plans,
         files.files,
@@ -45,6 +49,7 @@ _SECTIONS: dict[str, list[base.Command | typer.Typer]] = {
         *(jobs.report, chat.chat, predicting.predict, predicting.evaluate),
         *(artifacts.download, artifacts.push),
     ],
+    "Name and share": [aliases.aliases, sharing.rename, sharing.share],
     "Set up": [login.login, login.logout, hub_token.hub_token, doctor.doctor],
     "Run the service": [
         *(service.serve, service.api, service.worker),

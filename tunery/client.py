@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tunery import downloads
+from tunery.client_aliases import AliasMethods
 from tunery.client_base import POLL_SECONDS, Spec, idempotency_header
 from tunery.client_box import BoxMethods
 from tunery.client_graders import GraderMethods
@@ -54,8 +55,8 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 Messages = str | Sequence[Mapping[str, Any]]
 
 
-class Client(GraderMethods, PredictionMethods, BoxMethods):
-    """A client of a Tunery service. Any method that takes a job also takes its id.
+class Client(AliasMethods, GraderMethods, PredictionMethods, BoxMethods):
+    """A client of a Tunery service. Any method that takes a job also takes its id or alias.
 
     `url` and `api_key` default to TUNERY_URL and TUNERY_API_KEY, then to what `tunery login` has
     stored, then to the service on this box. `timeout` is the longest silence within one request.
@@ -152,7 +153,7 @@ class Client(GraderMethods, PredictionMethods, BoxMethods):
                 raise WaitTimeout(now)
             time.sleep(min(POLL_SECONDS, left))
             with waiting_until(deadline, now):
-                now = self.job(job)
+                now = self.job(now)
             yield now
 
     def wait(self, job: Job | str, *, timeout: float | None = None) -> Job:
@@ -171,6 +172,7 @@ class Client(GraderMethods, PredictionMethods, BoxMethods):
         With `follow`, it yields them as they happen until the job ends. A broken stream resumes
         after its last event, so each comes once.
         """
+        job, _ = self._pinned(job)
         path, outage = _of(job, "events"), Outage(self._transport)
         while follow and not self.job(job).has_ended:
             headers = {"Accept": "text/event-stream"} | ({"Last-Event-ID": after} if after else {})
@@ -198,7 +200,7 @@ class Client(GraderMethods, PredictionMethods, BoxMethods):
         """Yields the log from its start, in pieces, until the job ends."""
         decoder, size = codecs.getincrementaldecoder("utf-8")(errors="replace"), 0
         for now in self.watch(job):
-            more = self._log_from(job, size)
+            more = self._log_from(now, size)
             size += len(more)
             if text := decoder.decode(more, final=now.has_ended):
                 yield text
@@ -229,7 +231,7 @@ class Client(GraderMethods, PredictionMethods, BoxMethods):
         return self._control(job, "retry", was_retried)
 
     def change(self, job: Job | str, **changes: Any) -> Job:
-        """Sets `priority`, `time_limit_seconds` or `shared`."""
+        """Sets `name`, `priority`, `time_limit_seconds` or `shared`."""
         return Job(**self.request("PATCH", _of(job), json=changes))
 
     def delete(self, job: Job | str) -> None:
@@ -245,6 +247,7 @@ class Client(GraderMethods, PredictionMethods, BoxMethods):
     def artifact(self, job: Job | str, name: str | None = None) -> Artifact:
         """Returns one artifact: by default the first there is of merged, adapter and
         predictions."""
+        job, name = self._pinned(job, name)
         made = {artifact.name: artifact for artifact in self.artifacts(job)}
         for wanted in [name] if name else ["merged", "adapter", "predictions"]:
             if wanted in made:
@@ -268,6 +271,7 @@ class Client(GraderMethods, PredictionMethods, BoxMethods):
         Called again, it resumes where it stopped. It raises if a file there has other content,
         unless `overwrite` is set.
         """
+        job, artifact = self._pinned(job, artifact)
         found = self.artifact(job, artifact)
         downloads.check_no_other_model(Path(to), found.files)
         base = _of(job, "artifacts", found.name)
@@ -308,8 +312,8 @@ class Client(GraderMethods, PredictionMethods, BoxMethods):
     def _control(self, job: Job | str, action: str, took_effect: Callable[[Job, Job], bool]) -> Job:
         before = self.job(job)
         return self._transport.once(
-            lambda: Job(**self._transport.send("POST", _of(job, action))),
-            lambda: now if took_effect(before, now := self.job(job)) else None,
+            lambda: Job(**self._transport.send("POST", _of(before, action))),
+            lambda: now if took_effect(before, now := self.job(before)) else None,
         )
 
     def _log_from(self, job: Job | str, start: int) -> bytes:

@@ -194,6 +194,13 @@ class QueuePlace(Result):
     estimated_start: int | None
 
 
+class ResolvedAlias(Result):
+    param: str
+    alias: str
+    version: int
+    model: str
+
+
 class Job(Result):
     id: str
     name: str | None
@@ -206,6 +213,7 @@ class Job(Result):
     progress: Progress
     error: Error | None
     spec: dict[str, Any]
+    resolved_aliases: list[ResolvedAlias] = []
     plan: Plan | None
     code_hashes: dict[str, str] = {}
     attempts: int
@@ -389,6 +397,30 @@ class Checkpoint(Result):
     tag: str | None
     is_best: bool
     bytes: int
+    created_at: int
+
+
+class Alias(Result):
+    name: str
+    version: int
+    model: str
+    job_id: str
+    job_name: str | None
+    step: int | None
+    owner: str
+    shared: bool
+    created_at: int
+    updated_at: int
+
+
+class AliasVersion(Result):
+    version: int
+    model: str
+    job_id: str
+    step: int | None
+    restores: int | None
+    is_available: bool
+    set_by: str
     created_at: int
 
 

@@ -7,6 +7,7 @@ import { useRoute } from "./lib/router.js";
 import { Me, session } from "./lib/session.js";
 import { useStore } from "./lib/store.js";
 import { html, render, useErrorBoundary } from "./lib/ui.js";
+import { AliasesPage } from "./pages/aliases.js";
 import { ChatPage } from "./pages/chat.js";
 import { ComparePage } from "./pages/compare/page.js";
 import { DiskPage } from "./pages/disk.js";
@@ -25,6 +26,7 @@ const PAGES = new Map([
   ["new", NewJobPage],
   ["compare", ComparePage],
   ["chat", ChatPage],
+  ["aliases", AliasesPage],
   ["files", FilesPage],
   ["disk", DiskPage],
   ["keys", KeysPage],

@@ -5,7 +5,9 @@ from typing import Annotated
 
 from fastapi import Depends, Path, Request
 from fastapi.security import HTTPBearer
+from starlette.concurrency import run_in_threadpool
 
+from api.http.job_names import JobName, look_up
 from api.views.queue import QueueView
 from core.service import Service
 from core.store.accounts import require_admin
@@ -46,4 +48,22 @@ Admin = Annotated[User, Depends(_admin)]
 TheQueue = Annotated[QueueView, Depends(_queue_view)]
 Notify = Annotated[Callable[[], None], Depends(_notify)]
 SweepId = Annotated[str, Path(description="The sweep's id.")]
-JobId = Annotated[str, Path(description="The job's id.")]
+
+
+async def _named_job(
+    request: Request, job_id: Annotated[str, Path(description="The job's id, or an alias.")]
+) -> JobName:
+    if job_id.startswith("job-"):
+        return JobName(job_id)
+    return await run_in_threadpool(look_up, request.app.state.service, request.state.user, job_id)
+
+
+# For routes that concern a job's weights, since an alias may point at one of its checkpoints.
+NamedJob = Annotated[JobName, Depends(_named_job)]
+
+
+async def _job_id(named: NamedJob) -> str:
+    return named.job_id
+
+
+JobId = Annotated[str, Depends(_job_id)]

@@ -21,7 +21,7 @@ from api.schemas.jobs import Page
 from api.views.job_filters import METADATA_FILTER, labels_in, narrowed
 from core.errors import TuneryError, unsupported
 from core.service import Service
-from core.store import aliases, jobs, states
+from core.store import aliases, jobs, openai_names, states
 from core.store.accounts import find, find_own
 from core.store.database import Transaction
 from core.store.tables import File, Job, JobLabel, User
@@ -44,12 +44,12 @@ def create_fine_tuning_job(
     """Translate the request into a job spec, and submit it. An unsupported setting is a 400."""
     named = asked.model_dump(include={"training_file", "validation_file"}, exclude_none=True)
     with service.database.read() as tx:
-        model = aliases.resolve(tx, user, asked.model)
+        aliases.resolve(tx, user, asked.model)  # refuses a wrong model before files are read
         files = {field: find(tx, user, File, file_id, field) for field, file_id in named.items()}
     summaries = {
         field: FileSummary.at(service.storage.file(file.id)) for field, file in files.items()
     }
-    spec = to_spec(asked, model, summaries)
+    spec = to_spec(asked, summaries)
     reinforcement = asked.method.reinforcement
     with service.database.write() as tx:
         try:
@@ -58,7 +58,7 @@ def create_fine_tuning_job(
             raise in_their_terms(error) from None
         job.openai = {
             "model": asked.model,
-            "alias": aliases.make(job, asked.model, asked.suffix),
+            openai_names.KEY: openai_names.make(job, asked.model, asked.suffix),
             "grader": reinforcement and reinforcement.grader.shown(),
         }
         if reinforcement and reinforcement.grader.has_threshold:

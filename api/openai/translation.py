@@ -46,7 +46,7 @@ def method_of(spec: JobSpec) -> MethodType | None:
     return methods.get(spec.algorithm.name)
 
 
-def to_spec(asked: FineTuningRequest, model: str, files: dict[str, FileSummary]) -> JobSpec:
+def to_spec(asked: FineTuningRequest, files: dict[str, FileSummary]) -> JobSpec:
     """Returns the job spec for an OpenAI request.
 
     Its `tunery` field may override the defaults, but may not contradict OpenAI's own fields.
@@ -56,7 +56,7 @@ def to_spec(asked: FineTuningRequest, model: str, files: dict[str, FileSummary])
         own["algorithm"] = {"name": own["algorithm"]}
     defaults = _defaults(asked, files["training_file"].rows)
     chosen = _overridden(_overridden(defaults, _DEFAULTS[asked.method.type]), own)
-    said = {path: value for path, value in _said(asked, model).items() if value is not None}
+    said = {path: value for path, value in _said(asked).items() if value is not None}
     for path, value in said.items():
         if _holds(own, path):
             raise _contradiction(path, "OpenAI's own fields set this too. Leave one out.")
@@ -130,12 +130,12 @@ def _auto_epochs(rows: int) -> int:
     return 3 if rows * 3 <= 25_000 else max(25_000 // rows, 1)
 
 
-def _said(asked: FineTuningRequest, model: str) -> Json:
+def _said(asked: FineTuningRequest) -> Json:
     """Returns the request's values by spec field. None means `auto` or left out."""
     given = asked.settings
     compute, reinforcement = given.get("compute_multiplier"), asked.method.reinforcement
     return {
-        "model": model,
+        "model": asked.model,
         "name": asked.suffix or None,
         "data.train": asked.training_file,
         "data.eval": asked.validation_file,

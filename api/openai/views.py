@@ -13,7 +13,7 @@ from core.spec.algorithms import kind_of
 from core.spec.job import JobSpec
 from core.spec.stored import from_stored
 from core.spec.trackers import Wandb
-from core.store import aliases, checkpoints, references
+from core.store import checkpoints, openai_names, references
 from core.store.database import Transaction
 from core.store.tables import Checkpoint, Job, Json, Metric
 
@@ -32,7 +32,7 @@ def job_views(tx: Transaction, jobs: Sequence[Job]) -> list[FineTuningJob]:
 def model_of(job: Job) -> str | None:
     if job.status != "succeeded" or not kind_of(job.spec).makes_model:
         return None
-    return job.openai["alias"] if job.openai else job.id
+    return job.openai[openai_names.KEY] if job.openai else job.id
 
 
 def _job_view(job: Job, tokens: int | None, now: float) -> FineTuningJob:
@@ -46,8 +46,8 @@ def _job_view(job: Job, tokens: int | None, now: float) -> FineTuningJob:
         "status": _STATUSES.get(job.status, job.status),
         "tunery_status": job.status,
         "error": _error(job),
-        "training_file": files.get("data.train", ""),
-        "validation_file": files.get("data.eval"),
+        "training_file": files.get("data.train") or files.get("data.train.0.file", ""),
+        "validation_file": files.get("data.eval") or files.get("data.eval.0.file"),
         "result_files": results.ids_of(job),
         "method": _method(job, spec, common),
         "hyperparameters": common,
@@ -132,10 +132,11 @@ def checkpoint_views(tx: Transaction, job: Job) -> list[FineTuningCheckpoint]:
 
 
 def _checkpoint_view(tx: Transaction, job: Job, saved: Checkpoint) -> FineTuningCheckpoint:
-    metric, alias = tx.get(Metric, (job.id, saved.step)), job.openai and job.openai["alias"]
+    metric = tx.get(Metric, (job.id, saved.step))
+    name = job.openai and openai_names.of_checkpoint(job.openai[openai_names.KEY], saved.step)
     return FineTuningCheckpoint(
         id=saved.id,
-        fine_tuned_model_checkpoint=aliases.of_checkpoint(alias, saved.step) if alias else saved.id,
+        fine_tuned_model_checkpoint=name or saved.id,
         fine_tuning_job_id=job.id,
         step_number=saved.step,
         metrics={"step": saved.step} | (renamed(metric.values) if metric else {}),

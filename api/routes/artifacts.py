@@ -9,7 +9,8 @@ from fastapi.responses import FileResponse, StreamingResponse
 from sqlalchemy import select
 
 from api.http import downloads
-from api.http.dependencies import Caller, JobId, TheService
+from api.http.dependencies import Caller, JobId, NamedJob, TheService
+from api.http.job_names import JobName
 from api.http.paging import After, LongLimit, page, position
 from api.schemas.jobs import (
     ArtifactFile,
@@ -68,7 +69,7 @@ def tag_checkpoint(
 def delete_checkpoint(
     job_id: JobId, checkpoint_id: CheckpointId, service: TheService, user: Caller
 ) -> Deleted:
-    """Delete a checkpoint of a job that has ended. Refused while another job may need it."""
+    """Delete a checkpoint of a job that has ended. Refused while an alias or a job needs it."""
     with service.database.write() as tx:
         job = find_own(tx, user, Job, job_id)
         checkpoints.delete(tx, service.storage, job, _checkpoint(tx, job, checkpoint_id))
@@ -84,14 +85,16 @@ def _checkpoint(tx: Transaction, job: Job, checkpoint_id: str) -> Checkpoint:
 
 @router.get("/artifacts")
 def list_artifacts(
-    job_id: JobId,
+    named: NamedJob,
     service: TheService,
     user: Caller,
     after: Annotated[str | None, Query(description="The last name of the page before.")] = None,
     limit: LongLimit = 100,
 ) -> Page[ArtifactView]:
-    """List the exports, which appear when the job succeeds, and then the checkpoints."""
-    artifacts = _artifacts(service, user, job_id)
+    """List the exports, which appear when the job succeeds, and then the checkpoints. The alias
+    of a checkpoint has only that one."""
+    artifacts = _artifacts(service, user, named.job_id)
+    artifacts = {name: each for name, each in artifacts.items() if _is_of(named, name)}
     if after is not None and after not in artifacts:
         raise _missing("artifact", after, list(artifacts))
     rest = list(artifacts.values())[list(artifacts).index(after) + 1 if after else 0 :]
@@ -104,34 +107,45 @@ def list_artifacts(
     responses={200: {"content": {"application/x-tar": {}}}},
 )
 def download_artifact(
-    job_id: JobId, name: Name, request: Request, service: TheService, user: Caller
+    named: NamedJob, name: Name, request: Request, service: TheService, user: Caller
 ) -> StreamingResponse:
     """Download an artifact as a tar that unpacks into one folder of this name. `Range` works."""
-    artifact = whole_artifact(service, user, job_id, name)
+    artifact = _named_artifact(service, user, named, name)
     sizes = {file.name: file.bytes for file in artifact.files}
     parts = downloads.tar_parts(Folder(artifact.path), name, sizes, artifact.created_at)
     headers = {
         "ETag": f'"{hashlib.sha256(artifact.model_dump_json().encode()).hexdigest()}"',
-        "Content-Disposition": f'attachment; filename="{job_id}-{name}.tar"',
+        "Content-Disposition": f'attachment; filename="{named.job_id}-{name}.tar"',
     }
     return downloads.stream(parts, request.headers, "application/x-tar", headers)
 
 
 @router.get("/artifacts/{name}/{file:path}", response_class=FileResponse)
 def download_artifact_file(
-    job_id: JobId,
+    named: NamedJob,
     name: Name,
     file: Annotated[str, Path(description="A name from the artifact's `files`.")],
     service: TheService,
     user: Caller,
 ) -> FileResponse:
     """Download one file of an artifact. `Range` works."""
-    artifact = whole_artifact(service, user, job_id, name)
+    artifact = _named_artifact(service, user, named, name)
     names = [entry.name for entry in artifact.files]
     if file not in names:
         raise _missing("file", file, names)
     path = Folder(artifact.path) / file
     return FileResponse(path, media_type="application/octet-stream", filename=path.name)
+
+
+def _is_of(named: JobName, artifact: str) -> bool:
+    """Returns whether an artifact holds the weights that a job's id or an alias names."""
+    return named.step is None or artifact == f"checkpoint-{named.step}"
+
+
+def _named_artifact(service: Service, user: User, named: JobName, name: str) -> ArtifactView:
+    if not _is_of(named, name):
+        named.refuse_checkpoint(f"'{name[:100]}'", f"Ask for checkpoint-{named.step}")
+    return whole_artifact(service, user, named.job_id, name)
 
 
 def _artifacts(service: Service, user: User, job_id: str) -> dict[str, ArtifactView]:

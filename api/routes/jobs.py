@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Body, Depends, Header, Query, Request
 from sqlalchemy import select
 
-from api.http.dependencies import Caller, JobId, Notify, TheQueue, TheService
+from api.http.dependencies import Caller, JobId, NamedJob, Notify, TheQueue, TheService
 from api.http.paging import After, Limit, newest_first
 from api.schemas.examples import SpecBody
 from api.schemas.jobs import Deleted, JobChange, JobView, Page
@@ -16,7 +16,7 @@ from core.errors import TuneryError
 from core.spec.evaluation import Reevaluation
 from core.spec.report import Report
 from core.spec.stored import from_stored
-from core.store import jobs, states
+from core.store import aliases, jobs, states
 from core.store.accounts import find, find_own
 from core.store.database import Transaction
 from core.store.tables import Job, JobStatus, User
@@ -108,7 +108,7 @@ Control = Annotated[Callable[[Change], JobView], Depends(_control)]
 
 @router.patch("/{job_id}")
 def change_job(change: JobChange, control: Control) -> JobView:
-    """Change a job's priority or time limit, or share it with the team."""
+    """Rename a job, change its priority or time limit, or share it with the team."""
     return control(lambda tx, job: jobs.change(tx, job, change.model_dump(exclude_unset=True)))
 
 
@@ -140,18 +140,19 @@ def retry_job(control: Control) -> JobView:
 @router.delete("/{job_id}")
 def delete_job(job_id: JobId, service: TheService, user: Caller) -> Deleted:
     """Delete a job that has ended, with its checkpoints and artifacts. This is refused while
-    another job starts from it or uses it as a grader."""
+    an alias points at it, or another job starts from it or uses it as a grader."""
     with service.database.write() as tx:
         jobs.delete_job(tx, service.storage, find_own(tx, user, Job, job_id))
     return Deleted(id=job_id, object="job")
 
 
 @router.get("/{job_id}/report")
-def get_report(job_id: JobId, service: TheService, user: Caller) -> Report:
+def get_report(named: NamedJob, service: TheService, user: Caller) -> Report:
     """Get a job's report: the verdict, each held-out figure before and after with its interval,
     completions side by side, and the check of each export."""
+    named.refuse_checkpoint("the report", "Evaluate the alias to get one of its own")
     with service.database.read() as tx:
-        job = find(tx, user, Job, job_id)
+        job = find(tx, user, Job, named.job_id)
     if job.report is None:
         message = f"A job has a report once it has succeeded. This one's status is {job.status}."
         raise TuneryError(message, code="not_found")
@@ -160,7 +161,7 @@ def get_report(job_id: JobId, service: TheService, user: Caller) -> Report:
 
 @router.post("/{job_id}/evaluate")
 def evaluate_job(
-    job_id: JobId,
+    named: NamedJob,
     service: TheService,
     user: Caller,
     queue_view: TheQueue,
@@ -170,9 +171,14 @@ def evaluate_job(
 ) -> JobView:
     """Run a job's evaluation again, on the same held-out rows and against the same starting model.
     The response is a new job, which gets its own report."""
+    changes = changes or Reevaluation()
+    alias = None if changes.checkpoint else named.alias
+    changes = changes.model_copy(update={"checkpoint": changes.checkpoint or named.checkpoint_id})
     with service.database.write() as tx:
-        job = find(tx, user, Job, job_id)
-        again = jobs.evaluate_again(tx, user, job, changes or Reevaluation(), idempotency_key)
+        job = find(tx, user, Job, named.job_id)
+        again = jobs.evaluate_again(tx, user, job, changes, idempotency_key)
+        if alias and not again.resolved_aliases:
+            aliases.record(tx, again, {"model": alias})
         views = job_views(tx, user, [again])
     notify()
     return queue_view.with_positions(views)[0]

@@ -19,7 +19,8 @@ class ModelView(Record):
     owned_by: str
     """The owner of its job; `system` for a base model."""
     kind: Kind
-    """What it is. An `alias` is the `ft:` name of a job or a checkpoint that is listed too."""
+    """What it is. An `alias` is another name of a job or a checkpoint: one that a user has set, or
+    the `ft:` name that OpenAI's routes gave it."""
     job_id: str | None
     """The job that made it."""
     name: str | None

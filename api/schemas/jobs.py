@@ -5,6 +5,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from api.schemas.aliases import ResolvedAlias
 from core.fixes import Fix
 from core.protocol.tasks import Progress, Rollout
 from core.scheduling.snapshot import WaitReason as Reason
@@ -57,7 +58,7 @@ class Deleted(Record):
 
     id: str
     """Its id."""
-    object: Literal["file", "job", "checkpoint", "user", "webhook"]
+    object: Literal["file", "job", "checkpoint", "alias", "user", "webhook"]
     """Its kind."""
     deleted: Literal[True] = True
     """Always true."""
@@ -121,6 +122,8 @@ class JobChange(Section):
 
     model_config = ConfigDict(json_schema_extra={"examples": [{"priority": "high"}]})
 
+    name: str | None = Field(None, min_length=1, max_length=200, pattern=r"^[^\x00]*$")
+    """Its display name. Null removes it."""
     priority: Priority = "normal"
     """As in `resources.priority`."""
     time_limit_seconds: int | None = Field(None, ge=1, le=10**9)
@@ -179,7 +182,7 @@ class JobView(Record):
     object: Literal["job"] = "job"
     """The kind of object."""
     name: str | None
-    """The spec's name."""
+    """Its display name."""
     metadata: dict[str, str]
     """The spec's labels."""
     owner: str
@@ -200,6 +203,8 @@ class JobView(Record):
     """The spec with its defaults. Once planned, inherited and `auto` values are resolved too."""
     submitted_spec: dict[str, Any]
     """Only the fields that were given. Submit this, with changes, for a job like this one."""
+    resolved_aliases: list[ResolvedAlias]
+    """The aliases that the spec was submitted with. Both specs have ids in their place."""
     plan: PlanWithFixes | None
     """What it trains on, and how. Null until it is planned. While the job waits for its parent,
     this is provisional: it is made again from the parent's result."""

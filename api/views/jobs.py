@@ -76,6 +76,7 @@ def _view(tx: Transaction, job: Any, lineage: Lineage) -> JobView:
         "priority": PRIORITY_NAMES[job.priority],
         "time_limit_seconds": job.time_limit_seconds,
     }
+    resources = spec.resources.model_copy(update=changeable)
     seconds = job.seconds_used
     if job.status == "running" and job.attempt_started_at:
         seconds += max(tx.now - job.attempt_started_at, 0)
@@ -90,8 +91,9 @@ def _view(tx: Transaction, job: Any, lineage: Lineage) -> JobView:
         "queue": None,
         "progress": job.progress,
         "error": job.error and error_view(job.error),
-        "spec": spec.model_copy(update={"resources": spec.resources.model_copy(update=changeable)}),
+        "spec": spec.model_copy(update={"name": job.name, "resources": resources}),
         "submitted_spec": job.spec,
+        "resolved_aliases": job.resolved_aliases or [],
         "plan": plan,
         "lineage": lineage,
         "trackers": [tracker_view(feed) for feed in feeds.of_job(tx, job)],

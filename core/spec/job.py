@@ -134,7 +134,7 @@ class JobSpec(SpecSection):
 
     model: str = Field(min_length=1, max_length=1000)
     """The model to start from: a model or a PEFT adapter (a hub id, or a folder under
-    `TUNERY_MODEL_ROOTS`), or the id of a job or a checkpoint."""
+    `TUNERY_MODEL_ROOTS`), or the id or alias of a job or a checkpoint."""
     revision: str | None = Field(None, min_length=1, max_length=200)
     """A branch, tag or commit of a hub `model`. The plan pins the commit."""
     base_model: str | None = Field(None, min_length=1, max_length=1000)

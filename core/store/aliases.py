@@ -1,60 +1,95 @@
-"""The `ft:` names of the models that were made through OpenAI's routes."""
+"""Finds aliases, and resolves a model's names to ids. `alias_changes.py` sets them."""
 
-import re
 from copy import deepcopy
 
-from sqlalchemy import select
+from sqlalchemy import Select, select
 
-from core.errors import TuneryError
+from core.errors import TuneryError, did_you_mean
 from core.spec.inputs import inputs_of
+from core.store import openai_names, states
 from core.store.accounts import visible_to
 from core.store.database import Transaction
-from core.store.tables import Checkpoint, Job, Json, User
-
-_ALIAS = re.compile(r"(?P<name>ft:.*:(?P<job>[0-9a-f]{24}))(:ckpt-step-(?P<step>[0-9]{1,10}))?")
-_HOSTED = re.compile(r"(gpt-[0-9]|chatgpt-|o[0-9](-|$)|(text-)?(davinci|curie|babbage|ada)\b)[^/]*")
-_OPEN_MODEL = "Name an open model, such as Qwen/Qwen3-4B-Instruct-2507"
-OF_JOB = Job.openai["alias"].as_string()
+from core.store.tables import Alias, Job, Json, User
 
 
-def make(job: Job, model: str, suffix: str | None) -> str:
-    """Returns a job's alias, `ft:base:owner:suffix:id`. Training from an alias keeps its base."""
-    base = model.split(":")[1] if model.startswith("ft:") else model.rstrip("/").rpartition("/")[2]
-    parts = [base[:100], job.owner.name, suffix or "", job.id.removeprefix("job-")]
-    return ":".join(["ft", *(re.sub(r"[^\w.-]", "-", part) for part in parts)])
+def visible(user: User) -> Select[Alias]:
+    """Returns a query for the user's own aliases, and those whose job the user may see."""
+    return select(Alias).join(Alias.job).where((Alias.owner_id == user.id) | visible_to(user, Job))
 
 
-def of_checkpoint(alias: str, step: int) -> str:
-    return f"{alias}:ckpt-step-{step}"
+def is_visible(tx: Transaction, user: User, name: str) -> bool:
+    return tx.scalar(visible(user).where(Alias.name == name)) is not None
+
+
+def find(tx: Transaction, user: User, name: str) -> Alias:
+    """Returns an alias that the user may see, or raises."""
+    if alias := tx.scalar(visible(user).where(Alias.name == name)):
+        return alias
+    known = tx.scalars(visible(user).with_only_columns(Alias.name).limit(1000))
+    nearest = did_you_mean(name[:100], known)
+    message = f"There is no alias '{name[:100]}'.{nearest} GET /v1/aliases lists them."
+    raise TuneryError(message, code="not_found")
+
+
+def usable(tx: Transaction, user: User, name: str) -> Alias | None:
+    """Returns the alias of this name, if there is one and the user may see its job."""
+    return tx.scalar(select(Alias).join(Alias.job).where(Alias.name == name, visible_to(user, Job)))
 
 
 def resolve(tx: Transaction, user: User, model: str, param: str = "model") -> str:
-    """Returns the id of the job or checkpoint behind an alias. Other names come back unchanged."""
-    if _HOSTED.fullmatch(model):
-        message = f"'{model[:100]}' is OpenAI's, and its weights are closed. {_OPEN_MODEL}."
-        raise TuneryError(message, code="model_not_found", param=param)
-    if not model.startswith("ft:"):
+    """Returns the id behind an alias or an `ft:` name, or else the name itself.
+
+    It refuses the names of OpenAI's own models.
+    """
+    resolved = _resolve(tx, user, model, param)
+    openai_names.refuse_hosted(resolved, param)
+    return resolved
+
+
+def resolved_in(tx: Transaction, user: User, spec: Json) -> Json:
+    """Returns a copy of the spec with ids in place of its models' aliases and `ft:` names."""
+    spec = deepcopy(spec)
+    for model in inputs_of(spec, "model"):
+        model.section[_field(model.param)] = _resolve(tx, user, model.value, model.param)
+    return spec
+
+
+def record(tx: Transaction, job: Job, given: Json) -> None:
+    """Notes on a new job what each alias in the spec that it was given stands for."""
+    used = []
+    for model in inputs_of(given, "model"):
+        if alias := tx.get(Alias, model.value):
+            use = {"alias": alias.name, "version": alias.version, "model": alias.model}
+            used.append(use | {"param": model.param})
+            message = f"The alias {alias.name} (version {alias.version}) stands for {alias.model}."
+            states.add_event(tx, job, "alias", message, "info", **used[-1])
+    job.resolved_aliases = used
+
+
+def was_submitted_with(tx: Transaction, job: Job, given: Json) -> bool:
+    """Returns whether a job was submitted with this spec, even if its aliases have since moved."""
+    then = {(use["param"], use["alias"]): use["model"] for use in job.resolved_aliases or []}
+    spec = deepcopy(given)
+    for model in inputs_of(spec, "model"):
+        model.section[_field(model.param)] = then.get((model.param, model.value), model.value)
+    return job.spec == spec or job.spec == resolved_in(tx, job.owner, spec)
+
+
+def _resolve(tx: Transaction, user: User, model: str, param: str) -> str:
+    if model.startswith("ft:"):
+        return openai_names.resolve(tx, user, model, param)
+    if tx.get(Alias, model) is None:
         return model
-    if match := _ALIAS.fullmatch(model):
-        is_job = (Job.id == f"job-{match['job']}") & (match["name"] == OF_JOB)
-        query = select(Job.id)
-        if match["step"]:
-            query = select(Checkpoint.id).join(Job).where(Checkpoint.step == int(match["step"]))
-        if found := tx.scalar(query.where(is_job, visible_to(user, Job))):
-            return found
+    if alias := usable(tx, user, model):
+        return alias.model
+    # Passed on, the name would be looked for on the hub, where it might be another model's.
     raise TuneryError(
-        f"There is no model '{model[:200]}' in GET /v1/models. A checkpoint may have been pruned, "
-        "and a model that was tuned at OpenAI has to be trained again here.",
+        f"There is no model '{model}' that you may use. An alias works for the team only while "
+        "its job is shared.",
         code="model_not_found",
         param=param,
     )
 
 
-def resolved_in(tx: Transaction, user: User, spec: Json) -> Json:
-    """Returns a copy of the spec with ids in place of its models' `ft:` names."""
-    spec = deepcopy(spec)
-    for model in inputs_of(spec, "model"):
-        if model.value.startswith("ft:"):
-            field = model.param.rpartition(".")[2]
-            model.section[field] = resolve(tx, user, model.value, model.param)
-    return spec
+def _field(param: str) -> str:
+    return param.rpartition(".")[2]

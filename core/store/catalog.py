@@ -10,11 +10,11 @@ from sqlalchemy import exists, select
 from core.errors import TuneryError
 from core.protocol.chat import Trained
 from core.protocol.tasks import Parent
-from core.store import aliases, references
+from core.store import openai_names, references
 from core.store.accounts import visible_to
 from core.store.database import Transaction
 from core.store.storage import Storage
-from core.store.tables import Artifact, Checkpoint, Job, User
+from core.store.tables import Alias, Artifact, Checkpoint, Job, User
 
 LISTED_JOBS = 1000
 Kind = Literal["base", "job", "checkpoint", "alias"]
@@ -38,7 +38,7 @@ def is_trained(model: str) -> bool:
 
 
 def entries(tx: Transaction, user: User, named: str | None = None) -> list[Entry]:
-    """Returns the base models, and then the newest jobs, each with its checkpoints.
+    """Returns the base models, the newest jobs, each with its checkpoints, and the aliases.
 
     `named` is a job's or a checkpoint's id, and limits the list to that job.
     """
@@ -47,7 +47,7 @@ def entries(tx: Transaction, user: User, named: str | None = None) -> list[Entry
         *(Job.id, Job.name, Job.finished_at, User.name.label("owner")),
         Job.spec["model"].as_string().label("model"),
         Job.spec["algorithm", "name"].as_string().label("algorithm"),
-        aliases.OF_JOB.label("alias"),
+        openai_names.OF_JOB.label("openai_name"),
         ((Job.status == "succeeded") & is_exported).label("has_result"),
     )
     planned = columns.join(User).where(visible_to(user, Job), Job.needs.is_not(None))
@@ -66,12 +66,24 @@ def entries(tx: Transaction, user: User, named: str | None = None) -> list[Entry
         own = [Entry(job.id, "job", job.finished_at, *about)] if job.has_result else []
         for row in sorted(saved[job.id], key=lambda row: -row.step):
             own.append(Entry(row.id, "checkpoint", row.created_at, *about, row.step))
-        found += own + [_under_alias(entry, job.alias) for entry in own if job.alias]
-    return found
+        found += own + [
+            _under_openai_name(each, job.openai_name) for each in own if job.openai_name
+        ]
+    return found + _aliases(tx, user, named)
 
 
-def _under_alias(entry: Entry, alias: str) -> Entry:
-    name = alias if entry.step is None else aliases.of_checkpoint(alias, entry.step)
+def _aliases(tx: Transaction, user: User, named: str | None) -> list[Entry]:
+    algorithm = Job.spec["algorithm", "name"].as_string()
+    columns = select(Alias, Job.name, algorithm).join(Alias.job).order_by(Alias.name)
+    query = columns.where(visible_to(user, Job), *([references.is_job_of(named)] if named else []))
+    return [
+        Entry(a.name, "alias", a.updated_at, a.owner.name, a.job_id, name, kind or "sft", a.step)
+        for a, name, kind in tx.execute(query)
+    ]
+
+
+def _under_openai_name(entry: Entry, name: str) -> Entry:
+    name = name if entry.step is None else openai_names.of_checkpoint(name, entry.step)
     return replace(entry, id=name, kind="alias")
 
 

@@ -2,18 +2,18 @@
 
 from functools import partial
 
-from sqlalchemy import exists, func, select
+from sqlalchemy import select
 
 from core.errors import TuneryError
 from core.folders import remove
 from core.protocol.tasks import CheckpointSaved, Manifest
 from core.spec.job import TrainingSpec
 from core.spec.stored import from_stored
-from core.store import deleting, dependencies, states, usage
+from core.store import deleting, dependencies, protection, states, usage
 from core.store.database import Transaction
 from core.store.policy import current_policy
 from core.store.storage import Storage
-from core.store.tables import Attempt, Checkpoint, Dependency, Job, new_id
+from core.store.tables import Alias, Attempt, Checkpoint, Dependency, Job, new_id
 
 
 def newest_first(tx: Transaction, job_id: str) -> list[Checkpoint]:
@@ -64,7 +64,7 @@ def prune(
     """Drops all but the newest `keep` checkpoints, counting those up to step `up_to`.
 
     It also keeps the best, the one at step `spared`, those of `training.keep_epochs`, and any that
-    is tagged or that another job needs.
+    is tagged or that an alias or another job names.
     """
     needed = dependencies.needed_checkpoints(tx, job.id)
     # Checkpoints after `up_to` are damaged, and must not push out the good ones.
@@ -103,8 +103,11 @@ def delete(tx: Transaction, storage: Storage, job: Job, checkpoint: Checkpoint) 
         message = f"The job is {job.status}, and may have to resume from this. Let it end first."
         raise TuneryError(message, code="conflict")
     needs_it = Dependency.checkpoint_id == checkpoint.id
+    names_it = Alias.checkpoint_id == checkpoint.id
     if checkpoint.step == result_step(job):
         needs_it |= Dependency.checkpoint_id.is_(None)
+        names_it |= Alias.checkpoint_id.is_(None)
+    deleting.check_aliases(tx, job, names_it)
     given_up = deleting.check_dependents(tx, job, needs_it)
     storage.discard(tx, storage.home / checkpoint.path)
     deleting.detach(tx, given_up, checkpoint.id)
@@ -113,16 +116,13 @@ def delete(tx: Transaction, storage: Storage, job: Job, checkpoint: Checkpoint) 
 
 
 def expire(tx: Transaction, storage: Storage, most: int = 200) -> None:
-    """Drops the checkpoints of jobs that ended long ago, except best, tagged and needed ones."""
+    """Drops the checkpoints of jobs that ended long ago, except the protected ones."""
     days = current_policy(tx).checkpoint_expiry_days
     if days is None:
         return
-    named = Dependency.checkpoint_id.is_(None) | (Dependency.checkpoint_id == Checkpoint.id)
-    is_needed = exists().where(Dependency.needed_id == Job.id, named)
-    is_old = Checkpoint.tag.is_(None) & (Job.finished_at <= tx.now - days * 24 * 3600)
-    is_not_best = Checkpoint.step != func.coalesce(Job.progress["best_step"].as_integer(), 0)
-    expired = select(Checkpoint, Job).join(Job).where(is_old, is_not_best, ~is_needed).limit(most)
-    for checkpoint, job in tx.execute(expired).all():
+    is_old = Job.finished_at <= tx.now - days * 24 * 3600
+    expired = select(Checkpoint, Job).join(Job).where(is_old, ~protection.is_protected_checkpoint())
+    for checkpoint, job in tx.execute(expired.limit(most)).all():
         drop(tx, storage, checkpoint)
         usage.recount_bytes(tx, job)
         message = f"The checkpoint at step {checkpoint.step} expired, after {days:g} days."

@@ -6,9 +6,20 @@ from core.errors import TuneryError
 from core.store import dependencies, states
 from core.store.accounts import visible_to
 from core.store.database import Transaction
-from core.store.tables import Dependency, File, Job, PlanRequest, User
+from core.store.tables import Alias, Dependency, File, Job, PlanRequest, User
 
 _JOBS_NAMED = 3
+
+
+def check_aliases(tx: Transaction, job: Job, *conditions: ColumnElement[bool]) -> None:
+    """Raises if an alias points at this job, or at the part that `conditions` select."""
+    named = select(Alias).where(Alias.job_id == job.id, *conditions).order_by(Alias.name)
+    if alias := tx.scalar(named.limit(1)):
+        is_own = alias.owner_id == job.owner_id
+        whose = "" if is_own else f", which belongs to {alias.owner.name},"
+        fix = "Move or delete it first" if is_own else "Ask its owner or an admin to move it"
+        message = f"The alias {alias.name}{whose} points at {alias.model}, and needs this. {fix}."
+        raise TuneryError(message, code="conflict")
 
 
 def check_dependents(tx: Transaction, job: Job, *conditions: ColumnElement[bool]) -> list[Job]:
@@ -52,8 +63,8 @@ def detach(tx: Transaction, children: list[Job], deleted_id: str) -> None:
 
 def file_warning(tx: Transaction, user: User, file: File) -> str | None:
     """Returns a warning if jobs have used the file. It names only jobs that the user can see."""
-    data = Job.spec["data"]
-    uses = (data["train"].as_string() == file.id) | (data["eval"].as_string() == file.id)
+    data = Job.spec["data"]  # As text, a list of sources holds the id too.
+    uses = data["train"].as_string().contains(file.id) | data["eval"].as_string().contains(file.id)
     query = select(Job.id, visible_to(user, Job)).where(uses).order_by(Job.number.desc())
     found = tx.execute(query).all()
     if not found:

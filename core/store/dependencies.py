@@ -6,7 +6,7 @@ from sqlalchemy import ColumnElement, Select, exists, select
 from sqlalchemy.orm import aliased
 
 from core.store.database import Transaction
-from core.store.tables import Dependency, Job, PlanRequest
+from core.store.tables import Alias, Dependency, Job, PlanRequest
 
 Basis = frozenset[tuple[str, int | None]]
 
@@ -53,8 +53,12 @@ def a_dependent(tx: Transaction, job_id: str) -> str | None:
 
 
 def needed_checkpoints(tx: Transaction, job_id: str) -> set[str | None]:
-    """Returns the ids of the job's checkpoints that others need. None stands for its result."""
-    return set(tx.scalars(select(Dependency.checkpoint_id).where(Dependency.needed_id == job_id)))
+    """Returns the ids of the job's checkpoints that other jobs or aliases need.
+
+    None stands for its result.
+    """
+    by_jobs = select(Dependency.checkpoint_id).where(Dependency.needed_id == job_id)
+    return set(tx.scalars(by_jobs.union(select(Alias.checkpoint_id).where(Alias.job_id == job_id))))
 
 
 def of_jobs(tx: Transaction, job_ids: Collection[str]) -> dict[str, list[Dependency]]:

@@ -5,7 +5,7 @@ from sqlalchemy import delete, select
 from core.errors import TuneryError
 from core.store.accounts import FIRST_KEY, new_secret, set_secret
 from core.store.database import Transaction
-from core.store.tables import ApiKey, File, Job, Json, PlanRequest, User, new_id
+from core.store.tables import Alias, ApiKey, File, Job, Json, PlanRequest, User, new_id
 
 
 def find_user(tx: Transaction, caller: User, named: str, param: str | None = None) -> User:
@@ -41,11 +41,11 @@ def change_user(tx: Transaction, user: User, changes: Json) -> None:
 
 def delete_user(tx: Transaction, user: User) -> None:
     _spare_the_first_admin(tx, user)
-    for table in (Job, File):
-        if owned := tx.scalar(select(table.id).where(table.owner_id == user.id).limit(1)):
+    for table, name in ((Alias, Alias.name), (Job, Job.id), (File, File.id)):
+        if owned := tx.scalar(select(name).where(table.owner_id == user.id).limit(1)):
             raise TuneryError(
-                f"{user.name} still owns {owned}. Delete their jobs and files first, or keep them "
-                "and set is_active to false.",
+                f"{user.name} still owns {owned}. Delete their aliases, jobs and files first, or "
+                "keep them and set is_active to false.",
                 code="conflict",
             )
     tx.execute(delete(PlanRequest).where(PlanRequest.owner_id == user.id))

@@ -146,6 +146,13 @@ def _result_of(tx: Transaction, storage: Storage, job: Job) -> Parent:
     is_result = (Checkpoint.job_id == job.id) & (Checkpoint.step == result_step(job))
     checkpoint = tx.scalar(select(Checkpoint.path).where(is_result))
     weights = folders.get("adapter") or (storage.home / checkpoint if checkpoint else None)
+    if not (weights or "merged" in folders):
+        raise TuneryError(
+            f"{job.id} has only a GGUF file, which Tunery cannot load. Name the model that it was "
+            f"made from: {job.spec['model']}.",
+            code="invalid_reference",
+            param="model",
+        )
     return Parent(
         id=job.id,
         weights=weights or folders["merged"],

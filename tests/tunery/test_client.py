@@ -76,6 +76,7 @@ def test_the_result_types_agree_with_the_schema(api):
         return names.get(typing.get_origin(kind) or kind, "object")
 
     views = ["File", "Plan", "Job", "Event", "Metric", "Artifact", "Checkpoint", "Sweep"]
+    views += ["Alias", "AliasVersion"]
     others = ["Report", "QueueEntry", "PlanEntry", "ChatCompletion"]
     others += ["Prediction", "PredictionSummary"]
     for name in [*views, *others]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TextIO
 import typer
 
 from tunery.commands import output, streams
+from tunery.commands.naming import Names
 from tunery.commands.wording import as_commands, with_flags
 from tunery.errors import JobCancelled, JobFailed, TuneryError, WaitTimeout
 
@@ -22,8 +23,10 @@ if TYPE_CHECKING:
 Command = Callable[..., None]
 REFUSED, USAGE, FAILED, CANCELLED, TIMED_OUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 3, 4, 5, 130, 141
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
-JobId = Annotated[str, typer.Argument(metavar="JOB", help="A job's id.")]
-JobIds = Annotated[list[str], typer.Argument(metavar="JOB", help="Ids of jobs, or of a sweep.")]
+JobId = Annotated[str, typer.Argument(metavar="JOB", help="A job's id, its start, or an alias.")]
+JobIds = Annotated[
+    list[str], typer.Argument(metavar="JOB", help="Jobs or sweeps, by id, its start, or alias.")
+]
 
 
 class UsageError(TuneryError):
@@ -51,13 +54,16 @@ def group(help: str, **settings: Any) -> typer.Typer:
 
 
 def command(function: Command) -> Command:
-    """Adds --json to a command, and turns expected errors into a message and an exit code."""
+    """Adds --json to a command, and turns expected errors into a message and an exit code.
+
+    It also expands the aliases and id prefixes among the command's arguments.
+    """
 
     @functools.wraps(function)
     def run(*, as_json: bool, **arguments: Any) -> None:
         output.is_json |= as_json
         try:
-            function(**arguments)
+            function(**_expanded(function, arguments))
         except TuneryError as error:
             fail(error)
         except KeyboardInterrupt:
@@ -69,6 +75,16 @@ def command(function: Command) -> Command:
             fail(TuneryError(f"{place}{error.strerror or error}.", code="os_error"))
 
     return with_options(run, {"as_json": Json}, default=False)
+
+
+def _expanded(function: Command, arguments: dict[str, Any]) -> dict[str, Any]:
+    names = Names(functools.cache(connect))
+    metavars = {
+        name: getattr(details, "metavar", None)
+        for name, annotation in function.__annotations__.items()
+        for details in getattr(annotation, "__metadata__", ())
+    }
+    return {name: names.expand(metavars.get(name), given) for name, given in arguments.items()}
 
 
 def with_options(function: Command, options: dict[str, Any], default: object) -> Command:

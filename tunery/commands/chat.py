@@ -24,7 +24,7 @@ Messages = list[dict[str, Any]]
 
 def chat(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A job, a checkpoint, a hub id or a folder.")
+        str, typer.Argument(metavar="MODEL", help="A job, checkpoint, alias, hub id or a folder.")
     ],
     prompt: Annotated[
         str | None,

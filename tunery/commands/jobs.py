@@ -21,7 +21,7 @@ def jobs(
     status: Annotated[list[str] | None, typer.Option(help="Only this status. Repeatable.")] = None,
     owner: Annotated[str | None, typer.Option(help="Only this user's.")] = None,
     name: Annotated[str | None, typer.Option(help="Only those with this name.")] = None,
-    sweep: Annotated[str | None, typer.Option(help="Only this sweep's.")] = None,
+    sweep: Annotated[str | None, typer.Option(metavar="SWEEP", help="Only this sweep's.")] = None,
     label: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="Only with this metadata.")
     ] = None,
@@ -49,10 +49,19 @@ def _row(job: "Job") -> list[Any]:
 def show(job: JobId) -> None:
     """Show a job, and its artifacts."""
     client = base.connect()
-    found, artifacts = client.job(job), client.artifacts(job)
-    checkpoints = client.checkpoints(job)
-    output.emit(found.model_dump() | {"artifacts": artifacts, "checkpoints": checkpoints})
+    found = client.job(job)
+    artifacts, checkpoints = client.artifacts(found), client.checkpoints(found)
+    aliases = list(client.aliases(found))
+    parts = {"artifacts": artifacts, "checkpoints": checkpoints, "aliases": aliases}
+    output.emit(found.model_dump() | parts)
     views.show_job(client, found)
+    if aliases or found.resolved_aliases:
+        output.say()
+    for used in found.resolved_aliases:
+        output.say(f"Its {used.param} was given as {used.alias} (version {used.version}).")
+    for alias in aliases:
+        target = "its result" if alias.step is None else f"its step {alias.step}"
+        output.say(f"The alias {alias.name} points at {target}.")
     if artifacts:
         ids = {checkpoint.name: checkpoint.id for checkpoint in checkpoints}
         output.say()
@@ -151,7 +160,8 @@ def _control(
     client = base.connect()
 
     def changed(job: "Job") -> "Job":
-        job = act(client, job) if job.id in ids or applies(job) else job
+        is_of_sweep = job.metadata.get("sweep") in ids and job.id not in ids
+        job = act(client, job) if applies(job) or not is_of_sweep else job
         output.say(f"{job.id} is {views.state_of(job) if job.stopping else job.status}.")
         return job
 

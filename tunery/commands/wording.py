@@ -12,6 +12,8 @@ _KEYWORDS = ("null", "true", "false")
 # The command for each route that a message may name. Routes are public, and sentences may change.
 _COMMANDS = {
     r"GET /v1/(jobs|files|plans)": r"`tunery \1`",
+    r"GET /v1/aliases": "`tunery alias list`",
+    r"GET /v1/aliases/\{name\}/history": "`tunery alias history NAME`",
     r"GET /v1/(users|workers|keys)": r"`tunery \1 list`",
     r"GET /v1/jobs/\{id\}/checkpoints": "`tunery show JOB`",
     r"POST /v1/files": "`tunery files upload` or a local file",

@@ -5,6 +5,7 @@ const PATHS = {
   jobs: "M9 6h11M9 12h11M9 18h11M4.5 6h.01M4.5 12h.01M4.5 18h.01",
   compare: "M4 4v16h16M8 7c2 6 5 8 12 9M11 5c2 4 4 5 9 6",
   chat: "M4 5h16v11H10l-4 4v-4H4z",
+  alias: "M4 4h8l8 8-8 8-8-8zM8.5 8.5h.01",
   files: "M6 3h8l5 5v13H6zM14 3v5h5",
   disk: "M4 13l3-8h10l3 8v6H4zM4 13h16M16 16h.01",
   keys: "M11 13l9-9M17 7l3 3M12 16a4 4 0 1 1-8 0 4 4 0 0 1 8 0",

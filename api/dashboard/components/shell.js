@@ -11,6 +11,7 @@ const SECTIONS = [
   { section: "jobs", label: "Jobs", icon: "jobs" },
   { section: "compare", label: "Compare", icon: "compare" },
   { section: "chat", label: "Chat", icon: "chat" },
+  { section: "aliases", label: "Aliases", icon: "alias" },
   { section: "files", label: "Files", icon: "files" },
   { section: "disk", label: "Disk", icon: "disk" },
   { section: "keys", label: "Keys", icon: "keys" },

@@ -17,6 +17,7 @@ const ROUTES = [
   [/POST \S+\/evaluate runs it again/, "Evaluate again, on the Report tab, repeats it"],
   [/see GET \S+\/checkpoints/, "see the job's Checkpoints tab"],
   [/Give an `id` from GET \/v1\/keys/, "Choose one from the list of keys"],
+  [/ from GET \/v1\/aliases\S+\/history/, ""],
   [/GET \/v1\/users lists them/, "The Users page lists them"],
   [/GET \/v1\/workers lists them/, "The Queue page lists them"],
   [/GET \/v1\/(\w+) lists them/, "Choose one from the list of $1"],

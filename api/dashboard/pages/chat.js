@@ -11,7 +11,7 @@ import { setQuery } from "../lib/router.js";
 import { html, useEffect, useLayoutEffect, useRef, useShown, useState } from "../lib/ui.js";
 
 const SIDES = { base: "Base", tuned: "Tuned" };
-const GROUPS = { job: "Jobs", checkpoint: "Checkpoints", base: "Base models" };
+const GROUPS = { alias: "Aliases", job: "Jobs", checkpoint: "Checkpoints", base: "Base models" };
 
 /** The models on offer, and the pair to start with: by default, the newest job and its start. */
 async function loadModels(asked, signal) {
@@ -129,7 +129,7 @@ function useFollowing(turns) {
 
 function titleIn(listed, id) {
   const model = listed.find((each) => each.id === id);
-  if (!model?.job_id) return modelName(id);
+  if (!model?.job_id || model.kind === "alias") return modelName(id);
   const jobOf = ({ job_id, name }) => ({ id: job_id, name });
   const title = distinctTitle(jobOf(model), listed.map(jobOf));
   return model.kind === "checkpoint" ? `${title}, step ${model.step}` : title;

@@ -3,6 +3,7 @@
 Times are Unix seconds, since SQLite drops time zones. Paths are relative to TUNERY_HOME.
 """
 
+from core.store.tables.aliases import Alias, AliasVersion
 from core.store.tables.base import (
     Base,
     DeliveryStatus,
@@ -32,6 +33,8 @@ from core.store.tables.sweeps import Sweep, SweepStatus, Trial
 from core.store.tables.team import ApiKey, File, MemoryPeak, StoredPolicy, User, Worker
 
 __all__ = [
+    "Alias",
+    "AliasVersion",
     "ApiKey",
     "Artifact",
     "Attempt",

@@ -46,7 +46,8 @@ class Job(Base):
     status: Mapped[JobStatus]
     priority: Mapped[int]
     spec: Mapped[Json]  # as submitted
-    openai: Mapped[Json | None]  # if it came by OpenAI's routes: `model`, `grader` and `alias`
+    resolved_aliases: Mapped[list[Json] | None]  # the aliases that the ids in `spec` were given as
+    openai: Mapped[Json | None]  # from OpenAI's routes: `model`, `grader` and the `ft:` name
     client_handlers: Mapped[Json | None]  # see job_handlers.py
     code_hashes: Mapped[Json | None]  # the SHA-256 of its plug-ins and its owner's functions
     needs: Mapped[Json | None]  # copied from the plan, so that scheduling reads no plans

@@ -78,8 +78,11 @@ def test_a_database_of_schema_0006_keeps_its_rows_and_gains_the_peaks(empty):
         command.upgrade(alembic_config(connection), "0006")
     before = dump(empty)
     migrate(empty)
-    plans = [row | {"started_at": None} for row in before["plans"]]
-    assert dump(empty) == before | {"plans": plans, "memory_peaks": [], "sweeps": [], "trials": []}
+    after = dump(empty)
+    assert before.keys() | {"memory_peaks"} <= after.keys()
+    for table, rows in after.items():  # a new table is empty, and a new column is null
+        pairs = zip(rows, before.get(table, []), strict=True)
+        assert rows == [dict.fromkeys(new) | old for new, old in pairs], table
     with empty.write() as tx:
         peaks.record(tx, CARD.name, 80 * GIB, 81 * GIB)
         assert peaks.recent(tx, [CARD])[0].peak_bytes == 81 * GIB

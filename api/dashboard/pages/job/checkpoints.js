@@ -1,3 +1,4 @@
+import { askForAlias } from "../../components/alias-parts.js";
 import { Action, IconAction, LinkButton } from "../../components/buttons.js";
 import { confirmDanger, openDialog } from "../../components/dialog.js";
 import { Empty, Loaded } from "../../components/feedback.js";
@@ -85,6 +86,11 @@ export function Checkpoints({ job }) {
         <${Action} run=${() => askForTag(`${list}/${each.id}`, each, pages.reload)}>Tag<//>
       `
     }
+    <${IconAction}
+      icon="alias"
+      label="Set an alias for ${each.name}"
+      run=${() => askForAlias(`step ${count(each.step)}`, each.id)}
+    />
     <${IconAction}
       icon="download"
       label="Download ${each.name}"

@@ -1,3 +1,4 @@
+import { askForAlias } from "../../components/alias-parts.js";
 import { Action, IconAction, LinkButton } from "../../components/buttons.js";
 import { confirmDanger, openDialog } from "../../components/dialog.js";
 import { patch, post, remove } from "../../lib/api.js";
@@ -19,6 +20,12 @@ export function Controls({ job, reload }) {
           Predict
         <//>
         <${LinkButton} href=${href("new", { model: job.id })} icon="play">Train on<//>
+      `
+    }
+    ${
+      hasModel(job) &&
+      html`
+        <${Action} icon="alias" run=${() => askForAlias(titleOf(job), job.id)}>Set alias<//>
       `
     }
     <${LinkButton} href=${href("new", { clone: job.id })} icon="copy">Clone<//>
@@ -133,6 +140,10 @@ function askForChanges(job, done) {
       </div>
     `;
   const body = html`
+    <label class="field">
+      <span>Name</span>
+      <input name="name" maxlength="200" defaultValue=${job.name ?? ""} />
+    </label>
     <label class="toggle">
       <input type="checkbox" name="shared" defaultChecked=${job.shared} />
       Share with the team, along with its first rows, log and weights
@@ -141,6 +152,7 @@ function askForChanges(job, done) {
   `;
   function submit(fields) {
     const change = { shared: "shared" in fields };
+    if (fields.name !== (job.name ?? "")) change.name = fields.name || null;
     if (queueing && fields.priority !== priority) change.priority = fields.priority;
     if (queueing && fields.limit !== `${limit ?? ""}`)
       change.time_limit_seconds = Number(fields.limit) || null;

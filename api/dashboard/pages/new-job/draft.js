@@ -36,9 +36,10 @@ export function withSuitableEpochs(before, spec) {
 }
 
 /** The spec as it was submitted, with what Settings has changed since. */
-function cloneOf({ submitted_spec: submitted, spec: { resources: current } }) {
+function cloneOf({ submitted_spec: submitted, name: title, spec: { resources: current } }) {
   const { sweep, ...labels } = submitted.metadata ?? {}; // a clone is no part of the sweep
   let spec = withValue(submitted, ["metadata"], Object.keys(labels).length ? labels : undefined);
+  spec = withValue(spec, ["name"], title ?? undefined);
   for (const [name, usual] of Object.entries({ priority: "normal", time_limit_seconds: null })) {
     if (current[name] === (submitted.resources?.[name] ?? usual)) continue;
     spec = withValue(spec, ["resources", name], current[name] ?? undefined);
