@@ -41,7 +41,7 @@ const TABS = [
 async function loadJob(id, signal, before) {
   const job = await get(`jobs/${id}`, { signal });
   if (job.status !== "succeeded") return job;
-  return { ...job, report: before?.report ?? (await get(`jobs/${id}/report`, { signal })) };
+  return { ...job, report: before?.report ?? (await get(`jobs/${job.id}/report`, { signal })) };
 }
 
 export function JobPage({ id, query }) {
