@@ -23,6 +23,7 @@ class Sequence:
     trained: list[bool] = field(default_factory=list)
     about: dict[str, Any] = field(default_factory=dict)  # its `side`; in RL, what graders read
     images: list[ImageSpan] = field(default_factory=list)
+    task: str = ""  # what tells it apart from others with the same tokens, such as an episode's row
 
     def extend(self, ids: list[int], *, trained: bool) -> None:
         first_of_all = not self.ids

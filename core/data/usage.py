@@ -75,7 +75,10 @@ _UNGRADED_REPLY = (
     'Add a grader that does, such as "exact" or "numeric".',
 )
 _READ_IN_PART = "Graders read other keys of the same column, and the model sees none of it."
-_FOR_PLUGINS = "The model never sees such columns. Only a plug-in grader may read them."
+_FOR_PLUGINS = (
+    "The model never sees such columns. Only a plug-in grader, a client grader or an "
+    "environment may read them."
+)
 _REPLIES_IN_PROMPT = (
     "the prompt holds turns of the assistant, and they are trained like the "
     "completion. If they are only examples or context, set "
@@ -98,6 +101,7 @@ class UsageTracker:
 
     def __init__(self, kind: DataKind, chat: ChatFormat, graders: list[Grader]) -> None:
         self.kind = kind
+        self.has_environment = False  # which gets every column, as a plug-in does
         self.report = UsageReport()
         self._drops = TemplateDrops(chat)
         self._graded = lru_cache(maxsize=256)(lambda columns: grader_inputs(graders, columns))
@@ -136,7 +140,7 @@ class UsageTracker:
     def _with_graders(self, piece: Unused, graded: GraderInputs) -> Unused:
         if len(piece.path) > 1:
             return piece
-        if graded.plugins:
+        if graded.plugins or self.has_environment:
             return piece._replace(reason=_FOR_PLUGINS)
         if self.kind == "prompts":
             return piece._replace(fix=piece.fix + " " + _how_to_grade(piece.path))
@@ -174,7 +178,7 @@ class UsageTracker:
             if reference["role"] == "assistant" and example.label is not False:
                 left = [message for message in left if message is not reference]
                 origin = origin_of[id(reference)]
-                if not (graded.reply or graded.plugins):
+                if not (graded.reply or graded.plugins or self.has_environment):
                     yield Unused(origin.path, *_UNGRADED_REPLY)
                 elif "reasoning_content" in reference or "tool_calls" in reference:
                     path = origin.keys.get("reasoning_content", (*origin.path, "tool_calls"))
