@@ -12,7 +12,7 @@ from tunery.errors import TuneryError
 from tunery.local_sources import LocalSources, Upload, Warn, is_file_id, names_several
 
 DATA_FIELDS = ("data.train", "data.eval")
-MODEL_FIELDS = ("model", "base_model", "algorithm.baseline")
+MODEL_FIELDS = ("model", "base_model", "algorithm.baseline", "algorithm.teacher")
 STDIN = "/dev/stdin"
 """Stands for standard input, also on Windows, which has no such file."""
 

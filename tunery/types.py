@@ -103,6 +103,16 @@ class PreviewRow(Result):
     source_name: str | None = None
     spans: list[Span]
     side: str | None
+    label: str | None = None
+
+
+class LabelCount(Result):
+    """A classifier's label. Its `id` is None if only held-out rows have it."""
+
+    name: str
+    id: int | None
+    train: int
+    eval: int
 
 
 class LoraPlan(Result):
@@ -153,6 +163,7 @@ class Plan(Result):
     images: ImageSummary | None = None
     lengths: Lengths
     preview: list[PreviewRow]
+    labels: list[LabelCount] = []
     steps: int
     prediction: PredictionPlan | None = None
     evaluation: EvaluationPlan | None = None
@@ -327,6 +338,17 @@ class SourceFigures(Result):
     measures: dict[str, Change]
 
 
+class LabelResult(Result):
+    """How a classifier does on one label."""
+
+    name: str
+    rows: int
+    precision: float
+    recall: float
+    f1: float
+    mistaken_for: str | None
+
+
 class Report(Result):
     verdict: str
     decided_by: str | None
@@ -337,6 +359,7 @@ class Report(Result):
     perplexity: Change | None
     measures: dict[str, Change]
     sources: list[SourceFigures] = []
+    labels: list[LabelResult] = []
     general_text: Change | None
     answers: list[SideBySide]
     notes: list[str]

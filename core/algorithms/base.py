@@ -15,6 +15,8 @@ import torch
 from core.algorithms.measures import HeldOut, Measures, ScoreBatch, SequenceScores
 from core.engine.batches import Batch, Examples, collate, trained_mask
 from core.learner import Learner, Loss, MeanOver, Outputs, ReferencePolicy
+from core.learner.teacher import Teacher
+from core.models.probe import Probe
 from core.protocol.tasks import Reporter, Rollout
 from core.spec.objective import Objective
 from core.workspace.job import Job
@@ -30,6 +32,8 @@ class Algorithm(ABC, Generic[Settings]):
     """What `loss` is a mean over."""
     router_loss: ClassVar[bool] = True
     """Whether a mixture of experts adds its load-balancing loss to `loss`."""
+    teacher: Teacher | None = None
+    """Set by `begin` if a teacher runs on the learner's path, which must then serve it too."""
 
     def __init__(self, settings: Settings, job: Job) -> None:
         self.settings, self.job = settings, job
@@ -70,7 +74,7 @@ class Algorithm(ABC, Generic[Settings]):
 
     def observe_held_out(self, examples: Any) -> HeldOut:
         """Runs the model in training on the held-out examples, for `measure`."""
-        return HeldOut(examples, self.score(examples, self._score_with_learner))
+        return HeldOut(examples, self.score(examples, self.score_with_learner))
 
     def score(self, examples: Any, score_batch: ScoreBatch) -> SequenceScores:
         """Scores every sequence of the examples, which are a list or a data set."""
@@ -102,7 +106,12 @@ class Algorithm(ABC, Generic[Settings]):
     def collate(self, examples: Examples) -> Batch:
         return collate(examples, self.job.tokenizer.pad_token_id, self.job.read_image)
 
-    def _score_with_learner(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    def probe(self, examples: Any) -> Probe:
+        """Returns the inputs on which the exports must match the trained model."""
+        return Probe.from_examples(examples, self.job.read_image).masked(self.job.plan.diffusion)
+
+    def score_with_learner(self, batch: Batch) -> tuple[np.ndarray, ...]:
+        """Training's `ScoreBatch`."""
         if self.settings.head == "score":
             scores = self.learner.predict(batch, "scores").scores.double().numpy()
             return scores, np.zeros_like(scores)
@@ -112,9 +121,9 @@ class Algorithm(ABC, Generic[Settings]):
 
 def score_once(batch: Batch, score_batch: ScoreBatch) -> SequenceScores:
     """Scores a batch's sequences in one pass, which predicts each of their trained tokens."""
-    values, hits = score_batch(batch)
-    tokens = row_sums(trained_mask(batch))
-    return SequenceScores(values, tokens, batch["example"].numpy(), hits, predictions=tokens)
+    values, hits, *from_teacher = score_batch(batch)
+    tokens, divergence = row_sums(trained_mask(batch)), next(iter(from_teacher), None)
+    return SequenceScores(values, tokens, batch["example"].numpy(), hits, tokens, divergence)
 
 
 def in_chunks(examples: Any) -> Iterator[tuple[int, Examples]]:

@@ -27,19 +27,23 @@ class LabelTally:
                 code="invalid_data",
             )
 
-    def with_every_label_trained(self, held_out: np.ndarray, text_hashes: array) -> np.ndarray:
-        """Returns a random held-out mask, without the labels of which it would take every row."""
+    def with_every_label_trained(self, held_out: np.ndarray, texts: np.ndarray) -> np.ndarray:
+        """Returns a random held-out mask, without the labels of which it would take every row.
+
+        `texts` holds a hash of each example's text, since equal texts stay together.
+        """
         if not self._numbers:
             return held_out
-        labels, texts = np.asarray(self._of_example), np.asarray(text_hashes)
+        labels = np.asarray(self._of_example)
         is_lost = ~np.isin(labels, labels[~held_out])
         return held_out & ~np.isin(texts, texts[is_lost])
 
-    def counts(self, held_out: np.ndarray) -> list[LabelCount]:
+    def counts(self, held_out: np.ndarray, repeats: np.ndarray) -> list[LabelCount]:
+        """`repeats` is how often an epoch has each example."""
         if not self._numbers:
             return []
         labels, size = np.asarray(self._of_example), len(self._numbers)
-        train, held = (np.bincount(labels[side], minlength=size) for side in (~held_out, held_out))
+        train, held = (np.bincount(labels, times, minlength=size) for times in (repeats, held_out))
         return [
             LabelCount(name=name, train=int(train[number]), eval=int(held[number]))
             for name, number in self._numbers.items()

@@ -9,6 +9,7 @@ from core.algorithms.measures import Measures
 from core.data.mix import measured_sources, source_of_rows
 from core.evaluation import figures
 from core.evaluation.automatic import add_automatic
+from core.evaluation.labels import add_labels
 from core.graders import Answer
 from core.spec.plan import Plan
 from core.spec.report import Report, SourceFigures
@@ -24,7 +25,10 @@ class BySource:
     def add_measures(self, before: Measures, after: Measures, rows: np.ndarray) -> None:
         for at, own in self._examples_of_each(rows):
             with self._report_of(at) as part:
-                figures.add_measures(part, _only(before, own), _only(after, own), rows[own])
+                old, new = _only(before, own), _only(after, own)
+                figures.add_measures(part, old, new, rows[own])
+                if new.labels:  # A source's macro F1 is no part of the whole one.
+                    add_labels(part, old, new)
 
     def add_grades(self, old: figures.Means, new: figures.Means, rows: np.ndarray) -> None:
         for at, own in self._examples_of_each(rows):
@@ -76,4 +80,8 @@ def _means(means: figures.Means, examples: np.ndarray) -> figures.Means:
 
 def _only(measures: Measures, examples: np.ndarray) -> Measures:
     loss, tokens = (None if v is None else v[examples] for v in (measures.loss, measures.tokens))
-    return Measures(loss, tokens, means=_means(measures.means, examples))
+    means = _means(measures.means, examples)
+    if measures.labels is None:
+        return Measures(loss, tokens, means=means)
+    wanted, chosen = ([labels[at] for at in examples] for labels in measures.labels)
+    return Measures(loss, tokens, means=means, labels=(wanted, chosen))

@@ -76,11 +76,6 @@ def sequence_head(config: PreTrainedConfig) -> Head | None:
     return "score" if config.num_labels == 1 else "labels"
 
 
-def has_score_head(config: PreTrainedConfig) -> bool:
-    """Whether the model's own files hold a head that gives one score."""
-    return sequence_head(config) == "score"
-
-
 def new_modules(published: PreTrainedConfig, model: PreTrainedModel) -> list[str]:
     """Returns the modules of the model's head that its published files need not hold."""
     is_stored = sequence_head(published) and published.num_labels == model.config.num_labels

@@ -13,7 +13,7 @@ from core.protocol.tasks import Parent, PlanTask
 from core.spec.algorithms import usual_objective
 from core.spec.data_summary import Source
 from core.spec.job import JobSpec
-from core.spec.objective import Objective
+from core.spec.objective import HEAD_NAMES, Objective
 from core.spec.plan import BASELINE_FOLDER, Head, Plan
 
 # These settings say how to load `model`, so they do not apply to the baseline.
@@ -25,8 +25,6 @@ _OF_THE_MODEL = {
     "special_tokens",
     "added_tokens",
 }
-# A model with one of these heads can only be measured by an algorithm that has the same head.
-_MODEL_KINDS = {"score": "reward", "masks": "diffusion"}
 
 
 def with_objective(spec: JobSpec, head: Head, task: PlanTask) -> JobSpec:
@@ -34,14 +32,13 @@ def with_objective(spec: JobSpec, head: Head, task: PlanTask) -> JobSpec:
     if not spec.evaluates:
         return spec
     objective = spec.objective or _suited_to_the_rows(spec, head, task)
-    for its_head, kind in _MODEL_KINDS.items():
-        is_one = head == its_head
-        if (objective is not None and objective.head == its_head) != is_one:
-            raise unsupported(
-                "algorithm.objective",
-                f"'{spec.model}' is {'a' if is_one else 'no'} {kind} model, so it cannot be "
-                "measured that way. Compare models of one kind, and leave algorithm.objective out.",
-            )
+    if objective and objective.head != head:
+        kind = f"no {HEAD_NAMES[objective.head]}" if head == "tokens" else f"a {HEAD_NAMES[head]}"
+        raise unsupported(
+            "algorithm.objective",
+            f"'{spec.model}' is {kind}, so it cannot be measured that way. Compare models of one "
+            "kind, and leave algorithm.objective out.",
+        )
     resolved = spec.algorithm.model_copy(update={"objective": objective})
     return spec.model_copy(update={"algorithm": resolved})
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from core.algorithms.base import EXAMPLES_AT_ONCE
+from core.data.classes import TextEncoder
 from core.data.filling import FillingEncoder
 from core.data.preferences import ConversationEncoder, LabelEncoder, PairEncoder
 from core.data.prepare import DataPass, PreparedData
@@ -46,6 +47,12 @@ def read_data(draft: Draft, vocabulary: Vocabulary, reply_length: int | None) ->
     if objective.sampling:
         sized = replace(draft, spec=spec.model_copy(update={"training": training}))
         return _read_prompts(sized, objective.sampling, replies, read_with)
+    if room := objective.sampled_tokens:
+        longest = training.max_length - room
+        prompts = PromptEncoder(tokenizer, replies, objective.name, longest, lambda _: None)
+        return _with_completions(read_with(WithoutPrefills(prompts)), room, training.batch_size)
+    if objective.data_kind == "classes":
+        return read_with(TextEncoder(tokenizer, replies, training.max_length))
     encoders: dict[str, RowEncoder] = {
         "replies": replies,
         "pairs": PairEncoder(replies, objective.name),
@@ -82,12 +89,17 @@ def _read_prompts(
             lambda text: len(tokenize(tokenizer, [text])[0]), draft.note
         )
         trials.warn(draft.spec, tokenizer, draft.note)
-    longest, completions = read.longest_sequence + room, training.batch_size * algorithm.group_size
+    completions = training.batch_size * algorithm.group_size // algorithm.minibatches
+    return _with_completions(read, room, completions)
+
+
+def _with_completions(read: PreparedData, room: int, completions: int) -> PreparedData:
+    """Returns the prompts' sizes once a batch has this many completions of `room` tokens."""
     assert read.sharing
-    distinct = read.sharing.batch + room * completions // algorithm.minibatches
+    longest, distinct = read.longest_sequence + room, read.sharing.batch + room * completions
     return replace(
         read,
         sharing=Sharing(read.longest_sequence, longest, distinct),
         longest_sequence=longest,
-        padded_batch_tokens=longest * completions // algorithm.minibatches,
+        padded_batch_tokens=longest * completions,
     )

@@ -25,7 +25,9 @@ MOST_AUTO_EPOCHS = FEWEST_STEPS  # so that `auto` ends that warning even at one 
 def max_length(spec: JobSpec, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int:
     """Returns the most tokens that one sequence may have."""
     is_given = "max_length" in spec.training.model_fields_set
-    new_tokens = spec.tokens_after_prompt if spec.sampling else 0
+    new_tokens = spec.objective.sampled_tokens if spec.objective else 0
+    if spec.sampling:  # An episode of several turns takes more than one completion's.
+        new_tokens = spec.tokens_after_prompt
     asked = spec.training.max_length + (0 if is_given else new_tokens + _preamble(spec, tokenizer))
     context = context_length(config) or asked
     if spec.training.whole_context and not is_given:

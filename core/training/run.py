@@ -54,8 +54,8 @@ def train(job: Job, report: Reporter, stop: Callable[[], bool]) -> Path | None:
     learner = setup.make_learner(job, model, algorithm)
     algorithm.begin(learner, setup.make_reference(job, learner, reference_weights), report)
     examples = read_tokens(job.task.prepared)["train"]
-    probe = Probe.from_examples(examples, job.read_image).masked(job.plan.diffusion)
-    setup.choose_kernels(job, learner, probe, report)
+    probe = algorithm.probe(examples)
+    setup.choose_kernels(algorithm, probe, report)
     held_out, best = read_measured(job.task.prepared), BestCheckpoint.read(checkpoint)
     loop = TrainingLoop(algorithm, examples, held_out, probe, best, report, step)
 

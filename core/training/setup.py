@@ -25,6 +25,7 @@ from core.models.probe import Probe
 from core.models.vision import vision_parameters
 from core.protocol.tasks import Note, Reporter
 from core.sizing.memory import CALIBRATIONS
+from core.spec.objective import scores_sequences
 from core.spec.plan import loads_second_model
 from core.workspace.job import Job
 
@@ -85,17 +86,22 @@ def make_reference(job: Job, learner: Learner, adapter_weights: Weights) -> Refe
     return ReferencePolicy(learner, adapter_weights=adapter_weights)
 
 
-def choose_kernels(job: Job, learner: Learner, probe: Probe, report: Reporter) -> None:
+def choose_kernels(algorithm: Algorithm[Any], probe: Probe, report: Reporter) -> None:
     """Sets up the output head, and puts the learner on the fast path if that passes a probe."""
+    job, learner, teacher = algorithm.job, algorithm.learner, algorithm.teacher
     pad_id, passes = job.tokenizer.pad_token_id, learner.passes
 
     ids, on_image = probe.sequences[0][0], probe.on_image
 
     def run(path: StockPath, examples: Examples) -> torch.Tensor:
         passes.path = path
-        batch = collate(examples, pad_id, on_image.read_image if on_image else None)
-        outputs = learner.forward(passes.to_device(batch))
-        return outputs.scores if learner.settings.head == "score" else outputs.log_probs
+        batch = passes.to_device(
+            collate(examples, pad_id, on_image.read_image if on_image else None)
+        )
+        if scores_sequences(learner.settings.head):
+            return learner.forward(batch).scores
+        taught = [teacher.log_probs(batch)] if teacher else []
+        return torch.cat([learner.forward(batch).log_probs, *taught], dim=1)
 
     tune_output_head(CALIBRATIONS[job.device].tile_vocabulary)
     if learner.settings.head == "tokens":

@@ -141,7 +141,9 @@ def _show_result(client: "Client", job: "Job", report: "Report") -> None:
     makes_model = bool(plan["spec"]["exports"])
     if report.answers:
         steps.append([f"  tunery report {job.id}", "answers before and after"])
-    if makes_model and plan["start"]["head"] != "score":
+    if makes_model and plan["start"]["head"] == "labels":
+        steps.append([f"  tunery predict {job.id} DATA", "label new rows"])
+    elif makes_model and plan["start"]["head"] != "score":
         steps.append([f"  tunery chat {job.id}", "try it"])
     if makes_model:
         steps.append([f"  tunery download {job.id}", "get the weights"])

@@ -4,7 +4,7 @@ import json
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from tunery.commands import output, sources, tables
+from tunery.commands import label_views, output, sources, tables
 from tunery.commands.base import is_sweep_id
 from tunery.commands.output import Styled, coloured, figure, safe, say, size, styled
 from tunery.commands.wording import as_commands, with_flags
@@ -78,6 +78,7 @@ def _summary(plan: "Plan") -> dict[str, Any]:
         "Rows": rows.read
         and f"{rows.read:,} read, {rows.rejected:,} rejected; {rows.train:,} to train on, "
         f"{rows.eval:,} held out ({', '.join(plan.shapes)})",
+        "Labels": label_views.labels_of(plan),
         "Tokens": plan.tokens.total
         and f"{plan.tokens.total:,}{trained}; the median row has {plan.lengths.p50:,}, "
         f"the longest {plan.lengths.max:,}",
@@ -131,7 +132,8 @@ def _show_row(row: "PreviewRow") -> None:
         styled(
             f"Line {row.line}"
             + (f" of {row.source_name}" if row.source_name else "")
-            + (f", {row.side}" if row.side else ""),
+            + (f", {row.side}" if row.side else "")
+            + (f", labelled {row.label}" if row.label else ""),
             bold=True,
         )
     )
@@ -220,6 +222,7 @@ def show_report(report: "Report", answers: int) -> None:
             ["FIGURE", "BEFORE", "AFTER", "CHANGE, 95% INTERVAL", "ROWS", "VERDICT"],
             ([name, *_cells(change)] for name, change in figures.items()),
         )
+    label_views.show_label_results(report)
     for pair in report.answers[:answers]:
         say()
         texts = {"Prompt": pair.prompt, "Wanted": pair.reference}

@@ -6,6 +6,7 @@ import { html, useState } from "../lib/ui.js";
 import { fixesOf } from "../lib/wording.js";
 import { Loaded, Message, Notice, Prose } from "./feedback.js";
 import { Thumbnail } from "./images.js";
+import { LabelCounts } from "./labels.js";
 import { Facts, Meter } from "./layout.js";
 import { RowsOnLines } from "./rows.js";
 import { PlannedSources } from "./sources.js";
@@ -24,6 +25,12 @@ export function Plan({ plan }) {
         `,
       )}
       <${Rejections} plan=${plan} />
+      ${
+        plan.labels?.length > 0 &&
+        html`
+          <${LabelCounts} labels=${plan.labels} />
+        `
+      }
       ${
         plan.lora &&
         html`
@@ -212,14 +219,21 @@ function Preview({ rows }) {
   return html`
     <div class="stack tight">
       <h3>The first rows, as the model gets them</h3>
-      <small>
-        <mark>Underlined tokens are trained</mark>
-        ; the rest are only read.
-      </small>
+      ${
+        rows.some(({ spans }) => spans.some(({ trained }) => trained)) &&
+        html`
+          <small>
+            <mark>Underlined tokens are trained</mark>
+            ; the rest are only read.
+          </small>
+        `
+      }
       ${rows.map(
-        ({ line, source_name: name, side, spans }) => html`
+        ({ line, source_name: name, side, label, spans }) => html`
           <figure class="preview">
-            <figcaption>Line ${line}${name && ` of ${name}`}${side && ` · ${side}`}</figcaption>
+            <figcaption>
+              Line ${line}${name && ` of ${name}`}${(side ?? label) && ` · ${side ?? label}`}
+            </figcaption>
             <pre tabindex="0">${spans.map(span)}</pre>
           </figure>
         `,

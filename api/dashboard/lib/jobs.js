@@ -22,7 +22,10 @@ export const modelName = (model) =>
   model.startsWith("/") ? model.split("/").findLast(Boolean) : shortId(model);
 
 export const trains = (job) => declaredBy(job.spec.algorithm.name).trains;
-export const writesText = (job) => job.plan != null && job.plan.start.head !== "score";
+/** Whether a model with this head is a reward model or a classifier, and so writes no text. */
+export const scoresSequences = (head) => ["score", "labels"].includes(head);
+export const writesText = (job) => job.plan != null && !scoresSequences(job.plan.start.head);
+export const isClassifier = (job) => job.plan?.start.head === "labels";
 export const isJudged = (job) => declaredBy(job.spec.algorithm.name).comparesModels;
 export const makesModel = (job) => declaredBy(job.spec.algorithm.name).makesModel;
 export const answersRows = (job) => declaredBy(job.spec.algorithm.name).answersRows;

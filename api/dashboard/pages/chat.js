@@ -5,7 +5,7 @@ import { AttachButton, Attachments, useAttachments } from "../components/images.
 import { Card, PageHeader } from "../components/layout.js";
 import { get } from "../lib/api.js";
 import { messagesFor, streamAnswer } from "../lib/chat.js";
-import { declaredBy, distinctTitle, modelName } from "../lib/jobs.js";
+import { declaredBy, distinctTitle, modelName, scoresSequences } from "../lib/jobs.js";
 import { useFreshSignal, useResource } from "../lib/resource.js";
 import { setQuery } from "../lib/router.js";
 import { html, useEffect, useLayoutEffect, useRef, useShown, useState } from "../lib/ui.js";
@@ -16,7 +16,7 @@ const GROUPS = { alias: "Aliases", job: "Jobs", checkpoint: "Checkpoints", base:
 /** The models on offer, and the pair to start with: by default, the newest job and its start. */
 async function loadModels(asked, signal) {
   const listed = (await get("models", { signal })).data.filter(
-    (each) => declaredBy(each.algorithm).head !== "score",
+    (each) => !scoresSequences(declaredBy(each.algorithm).head),
   );
   const model = asked
     ? await get(`models/${encodeURIComponent(asked)}`, { signal }).catch((error) => {

@@ -13,6 +13,7 @@ from core.planning.grading import GraderTrials
 from core.planning.load import describe_load, fit_to_device
 from core.planning.predictions.columns import with_prompt_column
 from core.planning.predictions.rows import RowPass
+from core.planning.predictions.texts import TextPass
 from core.planning.timing import estimate_time
 from core.sizing.memory import Adapter, Load, peak_memory
 from core.sizing.precision import device_needs
@@ -38,10 +39,15 @@ def plan_predictions(
     assert spec.data
     _check_writes_text(draft)
     frozen = find_frozen_models(spec, task, "report")
-    spec.data = with_prompt_column(spec.data, task, draft.note)
     spec.evaluation = spec.evaluation.model_copy()
     denoiser = _denoiser(draft, vocabulary, masks) if masks else None
-    rows, summary = _read(draft, vocabulary, room=spec.max_new_tokens if denoiser else 1)
+    rows: RowPass
+    if draft.start.head == "labels":
+        rows = TextPass(draft, vocabulary)
+        summary = rows.run()
+    else:
+        spec.data = with_prompt_column(spec.data, task, draft.note)
+        rows, summary = _read(draft, vocabulary, room=spec.max_new_tokens if denoiser else 1)
 
     load = _fit(draft, shape, summary, frozen, denoiser)
     spec.training.micro_batch_tokens = spec.training.micro_batch_tokens or load.tokens
@@ -54,7 +60,7 @@ def plan_predictions(
         vocabulary=vocabulary,
         diffusion=denoiser,
         steps=summary.rows.read,
-        sampled_at_once=load.sampled_at_once,
+        sampled_at_once=load.sampled_at_once or None,
         prediction=PredictionPlan(
             added_columns=rows.added_columns(),
             references=lengths.total(),
@@ -145,10 +151,12 @@ def _fit(
 ) -> Load:
     """Returns the load that writes as many completions at once as the device has room for."""
     longest = summary.lengths.max + draft.spec.max_new_tokens
+    if is_classifier := draft.start.head == "labels":  # It cuts long texts, and samples nothing.
+        longest = min(longest, draft.spec.training.max_length)
     data = PreparedData(summary, longest, max(longest, PREFILL_TOKENS), has_conversations=True)
     load = replace(
         describe_load(draft, Adapter(0, 0, 0), data, frozen),
-        sampled_at_once=summary.rows.used,
+        sampled_at_once=0 if is_classifier else summary.rows.used,
         block=min(denoiser.sampler.block_size, longest) if denoiser else 0,
     )
     return fit_to_device(draft, shape, load, ["data_parallel"])

@@ -104,15 +104,11 @@ class RowPass:
 
     def _planned(self, source: MixedSource, rows: Iterator[Row | BadRow]) -> Iterator[PlannedRow]:
         rows, originals = tee(rows)  # A row that cannot be answered keeps its columns too.
-        note, summary = source.naming(self._draft.note), self._tally.summary
-        images = self._draft.images
-        examples = to_examples(
-            rows, source.settings, note, needs_completions=False, takes_images=images.takes_images
-        )
-        for batch in map(images.admit, in_batches(examples)):
+        summary = self._tally.summary
+        for batch in map(self._draft.images.admit, in_batches(self._examples(source, rows))):
             summary.shapes = sorted({*summary.shapes, *(e.shape for e in _usable(batch))})
             self._count_references(batch)
-            for example, encoded in zip(batch, self._encoder.encode(batch), strict=True):
+            for example, encoded in zip(batch, self._encode(batch), strict=True):
                 original = next(originals)
                 columns = original.fields if isinstance(original, Row) else {}
                 self._note_columns(columns)
@@ -121,6 +117,17 @@ class RowPass:
                 else:
                     assert not isinstance(encoded, Encoded)
                     yield self._refused(encoded, columns)
+
+    def _examples(
+        self, source: MixedSource, rows: Iterator[Row | BadRow]
+    ) -> Iterator[Example | BadRow]:
+        note, takes_images = source.naming(self._draft.note), self._draft.images.takes_images
+        return to_examples(
+            rows, source.settings, note, needs_completions=False, takes_images=takes_images
+        )
+
+    def _encode(self, batch: list[Example | BadRow]) -> Iterator[Encoded | LeftOut | BadRow]:
+        return self._encoder.encode(batch)
 
     def _with_prompt(
         self, example: Example, encoded: Encoded, columns: dict[str, Any]

@@ -5,6 +5,7 @@ from typing import Any
 
 from core.data.classes import LabelledText, TextEncoder, labelled_texts
 from core.data.example import BadRow, Example, Row
+from core.data.mix import MixedSource
 from core.data.tokens import Encoded, Encoder, LeftOut
 from core.errors import unsupported
 from core.models.labels import label_ids, label_names
@@ -40,8 +41,12 @@ class TextPass(RowPass):
             )
         return summary
 
-    def _examples(self, rows: Iterator[Row | BadRow]) -> Iterator[Example | BadRow]:
-        return labelled_texts(rows, self._data, self._draft.note, needs_labels=False)
+    def _examples(
+        self, source: MixedSource, rows: Iterator[Row | BadRow]
+    ) -> Iterator[Example | BadRow]:
+        return labelled_texts(
+            rows, source.settings, source.naming(self._draft.note), needs_labels=False
+        )
 
     def _encode(self, batch: list[Example | BadRow]) -> Iterator[Encoded | LeftOut | BadRow]:
         for example, row in zip(batch, self._texts.encode(batch), strict=True):

@@ -3,7 +3,14 @@ import { Action, IconAction, LinkButton } from "../../components/buttons.js";
 import { confirmDanger, openDialog } from "../../components/dialog.js";
 import { patch, post, remove } from "../../lib/api.js";
 import { bytes, count, words } from "../../lib/format.js";
-import { hasEnded, hasModel, PREDICTING, titleOf, writesText } from "../../lib/jobs.js";
+import {
+  hasEnded,
+  hasModel,
+  isClassifier,
+  PREDICTING,
+  titleOf,
+  writesText,
+} from "../../lib/jobs.js";
 import { goBackTo, href } from "../../lib/router.js";
 import { mayChange, useMe } from "../../lib/session.js";
 import { html } from "../../lib/ui.js";
@@ -20,6 +27,15 @@ export function Controls({ job, reload }) {
           Predict
         <//>
         <${LinkButton} href=${href("new", { model: job.id })} icon="play">Train on<//>
+      `
+    }
+    ${
+      hasModel(job) &&
+      isClassifier(job) &&
+      html`
+        <${LinkButton} href=${href("new", { model: job.id, algorithm: PREDICTING })} icon="jobs">
+          Predict
+        <//>
       `
     }
     ${

@@ -2,6 +2,7 @@
 import { Action } from "../../components/buttons.js";
 import { Empty, Message, Notice, Prose } from "../../components/feedback.js";
 import { Verdict } from "../../components/job-parts.js";
+import { LabelResults } from "../../components/labels.js";
 import { Card } from "../../components/layout.js";
 import { Scores } from "../../components/plan.js";
 import { changesBySource } from "../../components/sources.js";
@@ -20,6 +21,7 @@ const FINDINGS = {
 const MEASURES = {
   stopped: "Answers that end by themselves",
   macro_f1: "Macro F1",
+  agreement: "Agreement with the teacher",
   json_valid: "Valid JSON",
   json_equal: "Equal JSON",
   right_arguments: "Right function and arguments",
@@ -71,6 +73,14 @@ export function Report({ job }) {
       changes.length > 0 &&
       html`
         <${Changes} changes=${changes} />
+      `
+    }
+    ${
+      report.labels?.length > 0 &&
+      html`
+        <${Card} title="Each label, the lowest F1 first">
+          <${LabelResults} labels=${report.labels} />
+        <//>
       `
     }
     ${
