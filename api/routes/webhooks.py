@@ -25,7 +25,7 @@ def create_webhook(
     """Register an endpoint. A user may have 20. Its secret is shown only in this response."""
     url = str(allowed_url(new.url, service.settings.webhook_hosts))
     with service.database.write() as tx:
-        events = list(dict.fromkeys(new.events))
+        events: list[str] = list(dict.fromkeys(new.events))
         webhook = webhooks.add(tx, service.cipher, user, url, events, new.format)
         secret = webhooks.secret_of(webhook, service.cipher)
         created = CreatedWebhook(**dict(_view(webhook)), secret=secret)
