@@ -69,7 +69,7 @@ class _InSections(TyperGroup):
             ]
             with formatter.section(title):
                 formatter.write_dl(
-                    [(f"{name:<8}", self.commands[name].get_short_help_str(80)) for name in names]
+                    [(f"{name:<9}", self.commands[name].get_short_help_str(80)) for name in names]
                 )
 
 

@@ -8,7 +8,7 @@ from sqlalchemy import select
 
 from core.protocol.chat import Question
 from core.spec.inputs import inputs_of
-from core.store import chats, checkpoints, dependencies, references, states
+from core.store import chats, checkpoints, dependencies, protection, references, states
 from core.store.database import Transaction
 from core.store.storage import Storage
 from core.store.tables import (
@@ -23,7 +23,7 @@ from core.store.tables import (
 
 # A repository's type, its hub id, and a commit. None stands for any commit.
 Revision = tuple[str, str, str | None]
-_UNFINISHED, _IN_CHAT = "a job or plan has not ended", "chat is using it"
+_UNFINISHED, _IN_CHAT = "A job or plan that needs it has not ended.", "Chat is using it."
 
 
 def repositories_in(spec: Json, plan: Any) -> Iterator[Revision]:
@@ -84,13 +84,12 @@ def needed_revisions(tx: Transaction, storage: Storage, pruned: set[str]) -> dic
             needed |= dict.fromkeys(_pinned(plan), _UNFINISHED)
         elif job_id in with_weights or job_id in in_chat:
             for revision in _pinned(plan):
-                needed.setdefault(revision, "a job's adapter or checkpoint was trained on it")
+                needed.setdefault(revision, "A job's adapter or checkpoint was trained on it.")
     return needed
 
 
 def why_checkpoints_stay(tx: Transaction, job: Job, in_chat: set[str]) -> dict[str, str]:
     """Returns the reason for each checkpoint of the job that must stay, by its id."""
-    needed = dependencies.needed_checkpoints(tx, job.id)
     exports = set(tx.scalars(select(Artifact.name).where(Artifact.job_id == job.id)))
     holds_result = "adapter" if (job.plan.result or {}).get("lora") else "merged"
     reasons = {}
@@ -99,14 +98,11 @@ def why_checkpoints_stay(tx: Transaction, job: Job, in_chat: set[str]) -> dict[s
         rules = {
             _UNFINISHED: job.status not in states.ENDED,
             _IN_CHAT: job.id in in_chat,
-            "another job or an alias needs it": (
-                checkpoint.id in needed or (is_result and None in needed)
-            ),
-            "it is tagged": checkpoint.tag is not None,
-            "it is the best of its job": checkpoint.step == job.progress.get("best_step"),
-            "a retry would resume from it": job.status != "succeeded" and number == 0,
-            "no export holds its weights": is_result and holds_result not in exports,
+            "A retry would resume from it.": job.status != "succeeded" and number == 0,
+            "No export holds its weights as they were trained.": is_result
+            and holds_result not in exports,
         }
-        if reason := next((reason for reason, applies in rules.items() if applies), None):
+        own_reason = next((reason for reason, applies in rules.items() if applies), None)
+        if reason := own_reason or protection.why_protected(tx, job, checkpoint):
             reasons[checkpoint.id] = reason
     return reasons

@@ -67,14 +67,14 @@ class _Pruning:
         self._sizes = SizeCounter()
         self._cutoff = time.time() - selection.older_than_days * DAY_SECONDS
         self._too_recent = (
-            f"it is more recent than the age limit of {selection.older_than_days:g} d"
+            f"It is younger than the age limit (days: {selection.older_than_days:g})."
         )
         self._is_theirs = [Job.owner_id == selection.owner_id] if selection.owner_id else []
 
     def _decide(self, item: PrunedItem, reason_to_keep: str | None) -> bool:
         """Records what becomes of an item, and returns whether to remove it now."""
         if self._selection.ids is not None and item.id not in self._selection.ids:
-            reason_to_keep = reason_to_keep or "it was not selected"
+            reason_to_keep = reason_to_keep or "It was not selected."
         if reason_to_keep is None:
             self.removed.append(item)
             return not self._dry_run
@@ -124,7 +124,7 @@ class _Pruning:
                 changed_at = path.stat().st_mtime
                 reason = self._if_recent(changed_at)
                 if not reason and time.time() - changed_at < SETTLED_SECONDS:
-                    reason = "it may still be being written"
+                    reason = "It was changed in the last hour."
                 name, size = self._storage.relative(path), self._size(path, reason)
                 item = PrunedItem(id=name, kind="leftovers", description=description, bytes=size)
                 if self._decide(item, reason):
@@ -203,7 +203,7 @@ class _Pruning:
         commit = revision.commit_hash
         used_at = repository.last_use(commit)
         if used_at is None:
-            return "Tunery has no record of downloading it, and another program may need it"
+            return "Tunery has no record of downloading it, and another program may need it."
         for pinned in (commit, None):
             if reason := needed.get((repository.type, repository.name, pinned)):
                 return reason

@@ -85,12 +85,12 @@ def prune(
         say()
     if result.kept:
         rows = ([k.kind, str(k.count), size(k.bytes), k.reason] for k in result.kept)
-        table(["KEPT", "COUNT", "SIZE", "BECAUSE"], rows)
+        table(["KEPT", "COUNT", "SIZE", "WHY"], rows)
         say()
     for warning in result.warnings:
         output.remark(warning)
     if not result.removed:
-        say("There is nothing to prune. To free more, delete jobs or files.")
+        say("There is nothing to prune. Lower --older-than-days, or delete jobs or files.")
     elif dry_run:
         say(f"This would free {size(result.bytes)}. Run it without --dry-run to do so.")
     else:

@@ -53,7 +53,7 @@ const REMOVED_COLUMNS = [
   sizeColumn("Size", "bytes"),
 ];
 const KEPT_COLUMNS = [
-  { title: "Kept because", kind: "main", cell: (kept) => kept.reason },
+  { title: "Why it stays", kind: "main", cell: (kept) => kept.reason },
   { title: "Kind", cell: (kept) => words(kept.kind) },
   { title: "Count", kind: "number", cell: (kept) => count(kept.count) },
   sizeColumn("Size", "bytes"),

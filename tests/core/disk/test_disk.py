@@ -19,7 +19,7 @@ from core.protocol.tasks import Access
 from core.spec.chat import ChatRequest
 from core.store import chats, checkpoints, people, states
 from core.store.storage import Storage
-from core.store.tables import Artifact, Checkpoint, OpenChat
+from core.store.tables import Alias, Artifact, Checkpoint, OpenChat
 from tests.support import store_steps as steps
 from tests.support.gated_hub import MODEL_FILES, gated_hub  # noqa: F401
 
@@ -122,6 +122,11 @@ def test_only_checkpoints_that_nothing_needs_are_pruned(database, storage):
         checkpoints.tag(tx, job, tx.get(Checkpoint, tagged), "keep")
         states.set_progress(job, best_step=10)
         _, started_from, after_the_start = trained(tx, storage)
+        aliased, *_ = trained(tx, storage)
+        partly, named, beside_the_named = trained(tx, storage)
+        for target, checkpoint_id in ((aliased, None), (partly, named)):
+            fields = {"owner_id": job.owner_id, "version": 1, "created_at": 0, "updated_at": 0}
+            tx.add(Alias(name=target.id, job_id=target.id, checkpoint_id=checkpoint_id, **fields))
         _, in_chat, _ = trained(tx, storage)
         trained(tx, storage, end="running")
         steps.submit(tx, model=started_from)
@@ -135,11 +140,11 @@ def test_only_checkpoints_that_nothing_needs_are_pruned(database, storage):
 
     assert pruned(database, storage, days=1) == set()
     assert pruned(database, storage, ids={plain[0], tagged}) == {plain[0]}
-    expected = {plain[1], before_failure, before_only_adapter, after_the_start}
+    expected = {plain[1], before_failure, before_only_adapter, after_the_start, beside_the_named}
     assert pruned(database, storage) == expected
     with database.read() as tx:
         left = {storage.home / path for path in tx.scalars(select(Checkpoint.path))}
-    assert left == set(storage.jobs.glob("*/*/checkpoint-*")) and len(left) == 9
+    assert left == set(storage.jobs.glob("*/*/checkpoint-*")) and len(left) == 12
 
 
 def test_a_member_prunes_only_their_own_and_leftovers_must_have_settled(database, storage, hub):
