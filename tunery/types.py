@@ -349,6 +349,16 @@ class LabelResult(Result):
     mistaken_for: str | None
 
 
+class SwappedImages(Result):
+    """A model's figure with the rows' own images, and with the images swapped between rows."""
+
+    metric: str
+    rows: int
+    own: float
+    swapped: float
+    uses_images: bool
+
+
 class Report(Result):
     verdict: str
     decided_by: str | None
@@ -361,6 +371,7 @@ class Report(Result):
     sources: list[SourceFigures] = []
     labels: list[LabelResult] = []
     general_text: Change | None
+    swapped_images: SwappedImages | None = None
     answers: list[SideBySide]
     notes: list[str]
     error: Error | None
