@@ -29,14 +29,20 @@ __all__ = [
     "TuneryError",
     "Unreachable",
     "WaitTimeout",
+    "environment_tools",
 ]
 
 if TYPE_CHECKING:
     from tunery.client import Client
+    from tunery.environments import environment_tools
 else:
 
     def __getattr__(name: str) -> object:
         """Imports the client on first use, so that `tunery --help` does not wait for httpx."""
+        if name == "environment_tools":
+            from tunery.environments import environment_tools
+
+            return environment_tools
         if name != "Client":
             raise AttributeError(f"module 'tunery' has no attribute '{name}'")
         from tunery.client import Client

@@ -7,6 +7,7 @@ from typing import Any
 
 from tunery.client_base import POLL_SECONDS
 from tunery.client_sweeps import SweepMethods
+from tunery.environments import Environment, environment_handler
 from tunery.errors import TuneryError
 from tunery.handler_server import HandlerServer
 from tunery.handlers import Handler, grader_handler
@@ -18,17 +19,24 @@ Served = Job | Sweep | str | Sequence[Job | str]
 
 class GraderMethods(SweepMethods):
     def serve_graders(
-        self, job: Served, graders: Mapping[str, Callable[..., Any]] | None = None
+        self,
+        job: Served,
+        graders: Mapping[str, Callable[..., Any]] | None = None,
+        *,
+        environments: Mapping[str, Environment] | None = None,
     ) -> Any:
         """Runs the functions that a job's `client` graders name, and returns the job when it ends.
 
         Each function gets a `tunery.Answer`, returns a finite number, and may be async. Many calls
         run at once. If this process ends first, the job waits until another serves it.
 
+        `environments` serves a job's `client` environment: a class, or a list of functions.
+
         It also serves a sweep or a list of jobs, and then returns the sweep or the list. It does
         not raise if a job fails: `wait` does that.
         """
         handlers = [grader_handler(name, function) for name, function in (graders or {}).items()]
+        handlers += [environment_handler(*named) for named in (environments or {}).items()]
         return self.serve_handlers(job, handlers)
 
     def serve_handlers(self, job: Served, handlers: Sequence[Handler]) -> Any:
@@ -50,7 +58,9 @@ class GraderMethods(SweepMethods):
     def handler_server(self, job_ids: Sequence[str], handlers: Sequence[Handler]) -> HandlerServer:
         """Returns a context manager that serves handlers in the background."""
         if not handlers:
-            raise TuneryError("Give at least one grader.", code="invalid_value", param="graders")
+            raise TuneryError(
+                "Give at least one grader or environment.", code="invalid_value", param="graders"
+            )
         return HandlerServer(self._transport, list(job_ids), list(handlers))
 
     def _serve(self, job_ids: list[str], handlers: Sequence[Handler]) -> None:

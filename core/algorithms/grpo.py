@@ -40,12 +40,13 @@ def grpo_loss(settings: Grpo, batch: Batch, outputs: Outputs) -> Loss:
         log_ratios = batch["reference"] - log_probs
         losses = losses + settings.beta * ratios * (log_ratios.exp() - log_ratios - 1)
     sums, lengths = (losses * trained).sum(dim=1), trained.sum(dim=1)
+    weighted = sums * batch.get("sequences_per_rollout", 1)
     if settings.loss_type == "dapo":
         loss = sums.sum() / lengths.sum()
     elif settings.loss_type == "grpo":
-        loss = (sums / lengths).mean()
+        loss = (weighted / batch.get("rollout_tokens", lengths)).mean()
     else:
-        loss = sums.mean() / settings.max_new_tokens
+        loss = weighted.mean() / settings.max_new_tokens
     if "old" not in batch:
         return Loss(loss)
     return Loss(loss, {"clipped_share": (ratios != ratios.clamp(1 - low, 1 + high))[trained]})
@@ -61,7 +62,7 @@ class GrpoAlgorithm(OnlineAlgorithm[Grpo]):
     def with_advantages(self, batch: Batch) -> Batch:
         advantages = group_advantages(self.compared_rewards(batch), self.settings.scale_rewards)
         old = {"old": self.learner.log_probs(batch)} if self.reuses_completions else {}
-        return batch | old | {"advantages": advantages.flatten()}
+        return batch | old | {"advantages": advantages.flatten()[batch["example"]]}
 
 
 ALGORITHM = GrpoAlgorithm

@@ -2,47 +2,35 @@
 
 A step holds all the updates on its completions, so a checkpoint never falls inside a rollout.
 Sampling is seeded by the step and the row.
+
+A rollout is one completion or, with an environment, one episode. An episode is several sequences if
+the chat template rewrites earlier turns. A batch's `example` numbers each sequence's rollout.
 """
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from core.algorithms.base import Algorithm, in_chunks
+from core.algorithms.episodes import EpisodeRollouts
 from core.algorithms.measures import HeldOut, Measures, grade_means
+from core.algorithms.rollouts import GradedRollout, Rollouts, grades_of
 from core.engine.batches import Batch, Examples, take, trained_mask
-from core.engine.sampler import ORDER_DRAWS, TRAINING_DRAWS, Completion, Seed
+from core.engine.sampler import ORDER_DRAWS, TRAINING_DRAWS, Seed
 from core.errors import TuneryError, unsupported
-from core.graders import Grades
 from core.learner import Learner, Loss, Outputs, ReferencePolicy
-from core.protocol.tasks import Reporter, Rollout
+from core.protocol.tasks import Reporter
 from core.spec.reinforcement import Online
-from core.workspace.completions import (
-    as_answer,
-    conversations_of,
-    grader_set,
-    held_out_seeds,
-    sampler_notices,
-    sampling_of,
-)
-from core.workspace.shown import shortened
+from core.workspace.completions import held_out_seeds
 
 OnlineSettings = TypeVar("OnlineSettings", bound=Online)
 SHOWN_SAMPLES = 4
 MAX_STEPS_WITHOUT_SIGNAL = 50
 # Rounding in 16 or 8 bits stays far below this gap in log-probability. A wrong cache does not.
 MAX_SAMPLER_GAP = 0.5
-
-
-@dataclass(frozen=True)
-class GradedCompletion:
-    prompt: list[int]
-    completion: Completion
-    shown: Rollout
 
 
 def clipped_losses(
@@ -57,28 +45,52 @@ def has_no_variance(groups: torch.Tensor) -> torch.Tensor:
     return groups.amax(dim=1) == groups.amin(dim=1)
 
 
+def sum_by_rollout(batch: Batch, values: torch.Tensor) -> torch.Tensor:
+    """Adds up a value of each sequence over each rollout, in a step's whole batch."""
+    rollouts = batch["example"]
+    return values.new_zeros(int(rollouts[-1]) + 1).index_add_(0, rollouts, values)
+
+
+def rollout_rewards(batch: Batch) -> torch.Tensor:
+    """Returns each rollout's reward, which all its sequences carry, in a step's whole batch."""
+    rollouts = batch["example"]
+    return batch["reward"][rollouts.diff(prepend=rollouts[:1] - 1) != 0]
+
+
+def with_rollout_weights(batch: Batch) -> Batch:
+    """Adds what a loss needs to count each rollout once, if some are several sequences.
+
+    `sequences_per_rollout` turns a mean over sequences into one over rollouts. `rollout_tokens`
+    counts the trained tokens of each sequence's whole rollout.
+    """
+    rollouts, number = batch["example"].unique(return_inverse=True)
+    if len(rollouts) == len(number):
+        return batch
+    tokens = torch.bincount(number, weights=trained_mask(batch).sum(dim=1).float())
+    ratio = torch.full(number.shape, len(number) / len(rollouts))
+    return batch | {"sequences_per_rollout": ratio, "rollout_tokens": tokens[number]}
+
+
 class OnlineAlgorithm(Algorithm[OnlineSettings]):
     """A subclass gives the advantages and the loss."""
 
     def begin(self, learner: Learner, reference: ReferencePolicy | None, report: Reporter) -> None:
         super().begin(learner, reference, report)
-        job = self.job
         self._has_seen_signal = False
-        self._notify = sampler_notices(report)
-        self._sampling, self._conversations = sampling_of(job), conversations_of(job)
-        self._graders = grader_set(job, self.settings.graders, job.plan.reward_models, report)
+        rollouts = EpisodeRollouts if self.job.spec.environment else Rollouts
+        self._rollouts = rollouts(self.job, learner, report)
 
     @abstractmethod
     def with_advantages(self, batch: Batch) -> Batch:
         """Adds `advantages`, and whatever else the loss needs.
 
-        The batch has each completion's `reward` and whether it `finished`. If `beta` is set, it
-        also has each token's `reference` log-probability.
+        The batch has each sequence's `reward` and whether it `finished`. If `beta` is set, it also
+        has each token's `reference` log-probability.
         """
 
     def compared_rewards(self, batch: Batch) -> torch.Tensor:
-        """Returns the rewards as [groups, completions]. Only differences in a group teach."""
-        return batch["reward"].view(-1, self.settings.group_size)
+        """Returns the rewards as [groups, rollouts]. Only differences in a group teach."""
+        return rollout_rewards(batch).view(-1, self.settings.group_size)
 
     def rows_with_gradient(self, batch: Batch) -> list[int] | None:
         """Returns the rows that must run, or None for all of them.
@@ -99,19 +111,21 @@ class OnlineAlgorithm(Algorithm[OnlineSettings]):
     def batches(self, examples: Examples, step: int) -> Iterator[Batch]:
         settings, seed = self.settings, self.job.spec.training.seed
         rows = [example for example in examples for _ in range(settings.group_size)]
-        graded = self._roll_out(rows, [(seed, TRAINING_DRAWS, step, n) for n in range(len(rows))])
+        seeds: list[Seed] = [(seed, TRAINING_DRAWS, step, n) for n in range(len(rows))]
+        graded = self._rollouts.roll_out(rows, seeds, settings.group_size)
         batch = self._batch_of(graded)
         if settings.beta:
             batch["reference"] = self.reference.log_probs(batch)
         self._record_rollouts(graded, batch)
         batch = self.with_advantages(batch)
-        groups = torch.arange(len(rows)).view(-1, settings.group_size)
+        sizes = torch.bincount(batch["example"] // settings.group_size)
+        groups = torch.arange(int(sizes.sum())).split(sizes.tolist())
         shuffle, parts = np.random.default_rng((seed, ORDER_DRAWS, step)), settings.minibatches
         self._step, self._is_first_update = step, True
         for _ in range(settings.update_epochs):
             order = shuffle.permutation(len(groups)) if parts > 1 else np.arange(len(groups))
             for some in np.array_split(order, min(parts, len(groups))):
-                yield take(batch, groups[some].flatten())
+                yield with_rollout_weights(take(batch, torch.cat([groups[at] for at in some])))
                 self._is_first_update = False
 
     def forward_backward(self, batch: Batch) -> None:
@@ -126,11 +140,11 @@ class OnlineAlgorithm(Algorithm[OnlineSettings]):
         )
 
     def observe_held_out(self, examples: Any) -> HeldOut:
-        """Samples one completion for each prompt, from the same random numbers every time."""
+        """Samples one rollout for each prompt, from the same random numbers every time."""
         graded = []
         for _, some in in_chunks(examples):
-            graded += self._roll_out(some, held_out_seeds(self.job, some))
-        return HeldOut(examples, grades=_grades(graded))
+            graded += self._rollouts.roll_out(some, held_out_seeds(self.job, some), 1)
+        return HeldOut(examples, grades=grades_of(graded))
 
     def measure(self, held_out: HeldOut) -> Measures:
         assert held_out.grades
@@ -153,73 +167,35 @@ class OnlineAlgorithm(Algorithm[OnlineSettings]):
     def restore(self, state: dict[str, Any]) -> None:
         self._has_seen_signal = state["has_seen_signal"]
 
-    def _roll_out(self, examples: Examples, seeds: list[Seed]) -> list[GradedCompletion]:
-        """Samples and grades a completion for each example. Each rank does its share, except that
-        the ranks of a sharded model all sample every row."""
-        job, rows = self.job, list(range(len(examples)))
-        own = job.ranks.share(rows)
-        sampled = rows if job.is_sharded else own
-        prompts = [example["input_ids"][0] for example in examples]
-        found = self.learner.sample(
-            [prompts[row] for row in sampled],
-            [seeds[row] for row in sampled],
-            self._sampling,
-            at_once=job.plan.sampled_at_once,
-            notify=self._notify,
-        )
-        completions = dict(zip(sampled, found, strict=True))
-        answers = [
-            as_answer(examples[row], completions[row], self._sampling, self._conversations)
-            for row in own
-        ]
-        grades = self._graders.grade(answers)
-        graded = []
-        for at, (row, answer) in enumerate(zip(own, answers, strict=True)):
-            shown = Rollout(
-                prompt=shortened(answer.messages[-1]["content"]),
-                completion=shortened(answer.completion),
-                reward=grades.rewards[at],
-                scores={label: scores[at] for label, scores in grades.scores.items()},
-            )
-            graded.append(GradedCompletion(prompts[row], completions[row], shown))
-        return job.ranks.gather(graded)
-
-    def _batch_of(self, graded: list[GradedCompletion]) -> Batch:
+    def _batch_of(self, graded: list[GradedRollout]) -> Batch:
         """Returns a batch that trains exactly the sampled ids. Nothing is tokenised again."""
-        batch = self.collate(
-            [
-                {
-                    "input_ids": [one.prompt + one.completion.ids],
-                    "trained": [[False] * len(one.prompt) + [True] * len(one.completion.ids)],
-                }
-                for one in graded
-            ]
-        )
+        batch = self.collate([one.example for one in graded])
         sampled = torch.zeros(batch["input_ids"].shape)
-        sampled[trained_mask(batch)] = torch.tensor(
-            [log_prob for one in graded for log_prob in one.completion.log_probs]
-        )
+        sampled[trained_mask(batch)] = torch.tensor([p for one in graded for p in one.log_probs])
         return batch | {
             "sampled": sampled,
-            "reward": torch.tensor([one.shown.reward for one in graded]),
-            "finished": torch.tensor([one.completion.finished for one in graded]),
+            "reward": torch.tensor([one.shown.reward for one in graded])[batch["example"]],
+            "finished": torch.tensor([one.finished for one in graded])[batch["example"]],
         }
 
-    def _record_rollouts(self, graded: list[GradedCompletion], batch: Batch) -> None:
+    def _record_rollouts(self, graded: list[GradedRollout], batch: Batch) -> None:
         """Adds the step's metrics of its completions, and picks the samples to show."""
         is_flat = has_no_variance(self.compared_rewards(batch))
         self._has_seen_signal |= not bool(is_flat.all())
-        rewards = grade_means("reward", _grades(graded))
+        rewards = grade_means("reward", grades_of(graded))
         self.learner.metrics.update(
             {name: torch.from_numpy(values) for name, values in rewards.items()}
             | {
-                "entropy": torch.tensor([e for one in graded for e in one.completion.entropies]),
-                "reward_std": batch["reward"].std(correction=0),
+                "entropy": torch.tensor([e for one in graded for e in one.entropies]),
+                "reward_std": rollout_rewards(batch).std(correction=0),
                 "flat_group_share": is_flat,
-                "completion_tokens": trained_mask(batch).sum(dim=1),
-                "finished_share": batch["finished"],
+                "completion_tokens": sum_by_rollout(batch, trained_mask(batch).sum(dim=1)),
+                "finished_share": torch.tensor([one.finished for one in graded]),
             }
         )
+        for name in graded[0].metrics:
+            if values := [value for one in graded for value in one.metrics[name]]:
+                self.learner.metrics.update({name: torch.tensor(values)})
         # The first group's best and worst, and some in between, show what the step learns from.
         compared = graded[: max(self.settings.group_size, SHOWN_SAMPLES)]
         ranked = sorted((one.shown for one in compared), key=lambda shown: -shown.reward)
@@ -245,9 +221,3 @@ class OnlineAlgorithm(Algorithm[OnlineSettings]):
                 "RL would learn wrongly. Choose another model, or float32 without quantisation.",
             )
         return metrics
-
-
-def _grades(graded: list[GradedCompletion]) -> Grades:
-    shown = [one.shown for one in graded]
-    scores = {label: [one.scores[label] for one in shown] for label in shown[0].scores}
-    return Grades([one.reward for one in shown], scores)

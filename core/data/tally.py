@@ -106,9 +106,11 @@ class Tally:
             prompt = first.ids if is_all_prompt else first.ids[: first.trained.index(True)]
             self._is_bad.append(first.about.get("side") == "bad")
             asked = [image for image in first.images if image["end"] <= len(prompt)]
-            self.prompt_hashes.append(_hash(prompt, asked))
+            self.prompt_hashes.append(_hash(prompt, asked, first.task))
             images = [image for sequence in example for image in sequence.images]
-            self._example_hashes.append(_hash([i for s in example for i in s.ids], images))
+            self._example_hashes.append(
+                _hash([i for s in example for i in s.ids], images, first.task)
+            )
             self._tokens.append(sum(len(sequence.ids) for sequence in example))
             self._count_sharing(example)
             for sequence in example:
@@ -124,7 +126,7 @@ class Tally:
                 PreviewRow(
                     line=row.line,
                     source_name=self._source_name,
-                    spans=self._spans(s),
+                    spans=self.spans(s),
                     side=s.about.get("side"),
                 )
                 for example in row.examples[: 2 if is_labelled else 1]
@@ -207,7 +209,8 @@ class Tally:
             if ids[: len(common)] != common:
                 self._common = common[: common_length(np.array(common), np.array(ids))]
 
-    def _spans(self, sequence: Sequence) -> list[Span]:
+    def spans(self, sequence: Sequence) -> list[Span]:
+        """Returns a sequence as the preview shows it."""
         # Decoding a span alone would lose the space before its first word, so each is decoded
         # together with the span before it.
         decode = partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
@@ -238,7 +241,7 @@ def _with_ids_of_images(sequence: Sequence) -> list[int]:
     return ids
 
 
-def _hash(ids: list[int], images: list[ImageSpan]) -> int:
-    keys = "".join(image["key"] for image in images).encode()
+def _hash(ids: list[int], images: list[ImageSpan], task: str) -> int:
+    keys = "".join(image["key"] for image in images).encode() + task.encode()
     digest = hashlib.blake2b(array("i", ids).tobytes() + keys, digest_size=8).digest()
     return int.from_bytes(digest, signed=True)

@@ -5,6 +5,7 @@ from typing import Any
 from core.engine.batches import Examples
 from core.engine.diffusion import stream_unmasked
 from core.engine.sampler import Completion, Sampling, Seed, sample
+from core.episodes.player import EpisodePlayer
 from core.graders import Answer
 from core.protocol.tasks import Reporter
 from core.spec.diffusion import Denoiser, SamplerChanges
@@ -22,7 +23,13 @@ from core.workspace.job import Job
 def generate(
     model: Any, prompts: Examples, job: Job, at_once: int, token_budget: int, say: Reporter
 ) -> list[Answer]:
-    """Returns one completion for each prompt, in the form that graders read."""
+    """Returns one completion or episode for each prompt, in the form that graders read."""
+    if job.spec.environment:
+        with EpisodePlayer(job, say) as player:
+            played = player.play(
+                model, prompts, held_out_seeds(job, prompts), at_once, token_budget
+            )
+        return [episode.answer for episode in played]
     sampling, conversations = sampling_of(job), conversations_of(job)
     ids, seeds = [prompt["input_ids"][0] for prompt in prompts], held_out_seeds(job, prompts)
     if job.plan.diffusion:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from core.algorithms import algorithm_of
 from core.algorithms.measures import HeldOut, SequenceScores, grade_means
 from core.data.measured import in_common
+from core.episodes.rewards import with_environment
 from core.errors import TuneryError
 from core.evaluation import figures
 from core.evaluation.automatic import add_automatic
@@ -165,6 +167,7 @@ def _grade(
     try:
         if own:
             both = grades(own.graders, job.plan.reward_models, "algorithm.graders")
+            both = list(map(partial(with_environment, job.spec.environment), both, (old, new)))
             held_out = [HeldOut(side.prompts.examples, grades=each) for each in both]
             means = [algorithm_of(job).measure(each).means for each in held_out]
             figures.add_grades(report, job.spec, *means)

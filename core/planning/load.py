@@ -45,6 +45,7 @@ def describe_load(
         ),
         reward_model_bytes=weight_bytes(frozen, spec.dtype) + teacher_bytes(draft, frozen, data),
         sampled_at_once=sampled,
+        kept_tokens=data.longest_sequence + spec.max_new_tokens if spec.environment else 0,
         tower=plan_tower(draft, data.summary.images),
         devices=spec.resources.devices,
     )

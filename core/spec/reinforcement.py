@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, model_validator
 
 from core.spec.base import invalid
-from core.spec.environment import TOKENS_FOR_EACH_RESULT, EnvironmentSpec
-from core.spec.graders import Graders
+from core.spec.environment import ENVIRONMENT_LABEL, TOKENS_FOR_EACH_RESULT, EnvironmentSpec
+from core.spec.graders import Grader, Graders, checked_graders
 from core.spec.objective import Anchored
 
 if TYPE_CHECKING:
@@ -101,7 +101,37 @@ class Online(Anchored):
             raise invalid("algorithm.reference", "At a `beta` of 0 no reference runs. Raise it.")
 
 
-class Grpo(Online):
+class MultiTurn(Online):
+    """The base class of the RL algorithms that can train on episodes in an environment."""
+
+    graders: Annotated[list[Grader], Field(max_length=32), AfterValidator(checked_graders)] = []
+    """The graders that score a completion. The reward is their weighted sum. They are required,
+    unless an `environment` gives rewards."""
+    environment: EnvironmentSpec | None = None
+    """Tools or a class with which the model takes turns. Each prompt then gives whole episodes, and
+    graders score their last completions. If null, each prompt gives single completions."""
+
+    @property
+    def played_in(self) -> EnvironmentSpec | None:
+        return self.environment
+
+    @property
+    def metric_names(self) -> list[str]:
+        own = [f"reward/{ENVIRONMENT_LABEL}"] if self.environment else []
+        return super().metric_names + own
+
+    @model_validator(mode="after")
+    def _check_has_rewards(self) -> Self:
+        if not (self.graders or self.environment):
+            raise invalid("graders", "This field is required. Give at least one grader.")
+        for index, grader in enumerate(self.graders):
+            if self.environment and grader.label == ENVIRONMENT_LABEL:
+                problem = "The environment's own rewards have this name. Choose another."
+                raise invalid(f"graders.{index}.name", problem)
+        return self
+
+
+class Grpo(MultiTurn):
     """Group relative policy optimisation. A completion's advantage is its reward relative to the
     other completions of its prompt."""
 
@@ -120,7 +150,7 @@ class Grpo(Online):
     whole `batch`, or do not scale them."""
 
 
-class Rloo(Online):
+class Rloo(MultiTurn):
     """REINFORCE leave-one-out. A completion's baseline is the mean reward of the other completions
     of its prompt."""
 

@@ -10,6 +10,7 @@ from core.algorithms.base import in_chunks
 from core.algorithms.measures import Measures, grade_means
 from core.data.measured import PROMPTS, read_measured
 from core.engine.batches import Examples
+from core.episodes.player import EpisodePlayer
 from core.graders import Answer
 from core.graders.automatic import compare
 from core.learner import Learner
@@ -44,6 +45,10 @@ def grade_held_out(job: Job, learner: Learner, report: Reporter) -> tuple[Measur
 
 def _own_answers(job: Job, learner: Learner, prompts: Examples, report: Reporter) -> list[Answer]:
     """Returns this rank's share of the completions. The ranks of a sharded model sample all."""
+    if job.spec.environment:
+        with EpisodePlayer(job, report) as player:
+            played = player.play_share(learner, prompts, held_out_seeds(job, prompts))
+        return [episode.answer for episode in played]
     sampled = prompts if job.is_sharded else job.ranks.share(prompts)
     sampling, conversations = sampling_of(job), conversations_of(job)
     completions = learner.sample(

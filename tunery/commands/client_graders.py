@@ -1,4 +1,4 @@
-"""The flag --grader, which adds graders to a spec and runs the user's own in this process."""
+"""The flags --grader and --environment, which add to a spec and run the user's code here."""
 
 import importlib.util
 import json
@@ -35,6 +35,15 @@ Graders = Annotated[
 OwnGraders = Annotated[
     list[str] | None, typer.Option("--grader", metavar="NAME=FILE", help=f"{_OWN} Repeatable.")
 ]
+OwnEnvironment = Annotated[
+    str | None,
+    typer.Option(
+        "--environment",
+        metavar="NAME=FILE",
+        help="Runs the file's class `Environment` or its list `TOOLS` on this machine, for "
+        "multi-turn RL. NAME=FILE:OBJECT names another.",
+    ),
+]
 _modules: dict[Path, Any] = {}
 
 
@@ -44,6 +53,7 @@ class LocalCode:
 
     graders: list[Any] = field(default_factory=list)
     handlers: "list[Handler]" = field(default_factory=list)
+    environment: dict[str, Any] | None = None  # as the spec names it
     flags: str = ""  # those that serve the same code again, each after a space
 
     def add(self, handler: "Handler", flag: str, text: str) -> None:
@@ -53,9 +63,18 @@ class LocalCode:
         self.flags += f" {flag} {shlex.quote(text)}"
 
 
-def local_code(graders: list[str] | None, *, only_own: bool = False) -> LocalCode:
-    """Reads the values of --grader, and loads their files."""
+def local_code(
+    graders: list[str] | None, environment: str | None = None, *, only_own: bool = False
+) -> LocalCode:
+    """Reads the values of --grader and --environment, and loads their files."""
     code = LocalCode()
+    if environment is not None:
+        from tunery.environments import environment_handler, environment_tools
+        from tunery.environments.host import NAMES_IN_A_FILE
+
+        name, found = load_named(environment, *NAMES_IN_A_FILE)
+        code.add(environment_handler(name, found), "--environment", environment)
+        code.environment = {"type": "client", "name": name, "tools": environment_tools(found)}
     for text in graders or []:
         if only_own or ("=" in text and not text.lstrip().startswith("{")):
             from tunery.handlers import grader_handler
@@ -79,10 +98,11 @@ def _built_in(text: str) -> Any:
         raise UsageError(f"--grader is not valid JSON: {error}.") from None
 
 
-def load_named(text: str, default: str) -> tuple[str, Any]:
+def load_named(text: str, *defaults: str) -> tuple[str, Any]:
     """Returns the name and the object that `NAME=FILE` or `NAME=FILE:OBJECT` gives.
 
-    Without `OBJECT`, that is the file's `default`, or else what the file calls `NAME`.
+    Without `OBJECT`, that is the first of `defaults` that the file has, or else what it calls
+    `NAME`.
     """
     name, _, place = text.partition("=")
     if not (name and place):
@@ -91,12 +111,11 @@ def load_named(text: str, default: str) -> tuple[str, Any]:
     if not (file and asked.isidentifier()):  # a path on Windows has a colon too
         file, asked = place, ""
     module = _module_of(Path(file).expanduser())
-    for wanted in [asked] if asked else [default, name]:
+    for wanted in [asked] if asked else [*defaults, name]:
         if hasattr(module, wanted):
             return name, getattr(module, wanted)
-    raise UsageError(
-        f"{file} has no `{asked or default}`. Define it, or name another: {name}={file}:OTHER"
-    )
+    missing = asked or "` or `".join(defaults)
+    raise UsageError(f"{file} has no `{missing}`. Define it, or name another: {name}={file}:OTHER")
 
 
 def _module_of(path: Path) -> Any:
@@ -151,6 +170,28 @@ def with_graders(client: "Client", spec: dict[str, Any], graders: list[Any]) -> 
     if not (isinstance(section, dict) and isinstance(section.get("graders") or [], list)):
         raise UsageError(f"--grader cannot be added, since {key}.graders is not a list.", key)
     return spec | {key: section | {"graders": [*(section.get("graders") or []), *new]}}
+
+
+def with_environment(spec: dict[str, Any], environment: dict[str, Any] | None) -> dict[str, Any]:
+    """Returns the spec with this environment. The spec's own settings for it stay."""
+    if environment is None:
+        return spec
+    algorithm = spec.get("algorithm")
+    algorithm = {"name": algorithm} if isinstance(algorithm, str) else algorithm
+    if not isinstance(algorithm, dict):
+        raise UsageError("--environment is for RL. Give --algorithm grpo too.", "algorithm")
+    if objective := _part(algorithm, "objective"):
+        inner = with_environment({"algorithm": objective}, environment)["algorithm"]
+        return spec | {"algorithm": algorithm | {"objective": inner}}
+    own = algorithm.get("environment") or {}
+    merged = environment | own if isinstance(own, dict) else {}
+    if any(merged.get(key) != environment[key] for key in ("type", "name")):
+        raise UsageError(
+            f"The spec names another environment than '{environment['name']}'. Give --environment "
+            "the same name, or change the spec.",
+            "algorithm.environment",
+        )
+    return spec | {"algorithm": algorithm | {"environment": merged}}
 
 
 def _takes_graders(client: "Client", algorithm: Any) -> bool:

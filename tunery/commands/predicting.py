@@ -7,7 +7,7 @@ import typer
 
 from tunery.commands import artifacts, following, submitting
 from tunery.commands.base import UsageError
-from tunery.commands.client_graders import Graders, local_code, with_graders
+from tunery.commands.client_graders import Graders, OwnEnvironment, local_code, with_graders
 from tunery.commands.files import Overwrite
 from tunery.commands.flags import RUNNING_FLAGS
 from tunery.commands.following import Timeout
@@ -60,6 +60,7 @@ def evaluate(
         typer.Option(metavar="MODEL", help="Compare with this, not with what MODEL started from."),
     ] = None,
     graders: Graders = None,
+    environment: OwnEnvironment = None,
     watch: Watch = True,
     check: Check = True,
     timeout: Timeout = None,
@@ -70,9 +71,10 @@ def evaluate(
     For a job or a checkpoint, the rows are read with its column mapping, prompt template and system
     prompt."""
     settings = submitting.settings_of(changes, RUNNING_FLAGS)
-    code = local_code(graders)
+    code = local_code(graders, environment)
+    code.environment = None  # It is only served: the job that is evaluated names it.
     if data is None:
-        adds_graders = len(code.graders) > len(code.handlers)
+        adds_graders = len(code.graders) + bool(environment) > len(code.handlers)
         if baseline or settings or adds_graders or not model.startswith("job-"):
             raise UsageError("Give DATA. Without it, a job's own evaluation is repeated unchanged.")
         client = following.connect_patiently()

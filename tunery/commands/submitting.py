@@ -11,7 +11,15 @@ import typer
 
 from tunery.commands import base, files, following, mapping, output, views
 from tunery.commands.base import Command, Interrupted, UsageError
-from tunery.commands.client_graders import Graders, LocalCode, local_code, serving, with_graders
+from tunery.commands.client_graders import (
+    Graders,
+    LocalCode,
+    OwnEnvironment,
+    local_code,
+    serving,
+    with_environment,
+    with_graders,
+)
 from tunery.commands.flags import FLAGS
 from tunery.commands.following import Timeout
 from tunery.errors import TuneryError
@@ -56,7 +64,7 @@ def with_spec_flags(flags: Flags, **others: Any) -> Callable[[Command], Command]
     return partial(base.with_options, options=options | others | {"sets": Sets}, default=None)
 
 
-_changes_spec = with_spec_flags(FLAGS, full=Full, graders=Graders)
+_changes_spec = with_spec_flags(FLAGS, full=Full, graders=Graders, environment=OwnEnvironment)
 
 
 @_changes_spec
@@ -129,7 +137,7 @@ def submit(
     """Submit a spec, and print the job's id.
 
     Local paths in the spec are relative to its folder, and data files are uploaded. With
-    --grader NAME=FILE, it stays to run that grader and follows the job.
+    --grader NAME=FILE or --environment, it stays to run that code and follows the job.
     """
     code = code_of(changes)
     watch = bool(code.handlers) if watch is None else watch
@@ -171,11 +179,14 @@ def plan(
 
 def code_of(changes: dict[str, Any]) -> LocalCode:
     """Loads the code that a command's flags name."""
-    return local_code(changes["graders"])
+    return local_code(changes["graders"], changes["environment"])
 
 
 def _graded(client: "Client", variants: "list[Variant]", code: LocalCode) -> "list[Variant]":
-    return [each._replace(spec=with_graders(client, each.spec, code.graders)) for each in variants]
+    def changed(spec: dict[str, Any]) -> dict[str, Any]:
+        return with_graders(client, with_environment(spec, code.environment), code.graders)
+
+    return [each._replace(spec=changed(each.spec)) for each in variants]
 
 
 def _prepared(

@@ -7,6 +7,8 @@ import { count, figure } from "../../lib/format.js";
 import { useResource } from "../../lib/resource.js";
 import { html, useState } from "../../lib/ui.js";
 
+const SPEAKERS = { assistant: "Model", user: "Environment", tool: "Tool" };
+
 export function Samples({ job }) {
   const last = Math.max(job.progress.step, 1);
   // It stays on the step that it opened at, so that the text does not move while it is read.
@@ -56,16 +58,43 @@ function group([prompt, samples]) {
       ${samples
         .toSorted((a, b) => b.reward - a.reward)
         .map(
-          ({ id, completion, reward, scores }) => html`
+          ({ id, completion, reward, scores, turns, ending }) => html`
             <div key=${id} class="answer">
               <div class="row spread">
                 <h3>Reward ${figure(reward)}</h3>
                 <${Scores} scores=${scores} />
               </div>
-              <p class="verbatim">${completion}</p>
+              ${turns.length
+                ? episode(turns, ending)
+                : html`
+                    <p class="verbatim">${completion}</p>
+                  `}
             </div>
           `,
         )}
     </div>
+  `;
+}
+
+/** Every turn of an episode, and the limit that ended it, if one did. */
+function episode(turns, ending) {
+  return html`
+    <ol class="episode">
+      ${turns.map(
+        ({ role, name, content }) => html`
+          <li class=${role}>
+            <h3>${SPEAKERS[role]}${name && `: ${name}`}</h3>
+            <p class="verbatim">${content}</p>
+          </li>
+        `,
+      )}
+    </ol>
+    ${ending !== "done" &&
+    html`
+      <p class="note">
+        The episode ended at the limit${" "}
+        <code>${ending}</code>
+      </p>
+    `}
   `;
 }

@@ -260,12 +260,13 @@ export function TagMenu({ node, ...frame }) {
   `;
 }
 
-/** The member's required fields are shown, and the rest folded. */
+/** The member's required fields and its graders are shown, and the rest folded. */
 export function MemberFields({ node }) {
   const fields = memberFields(node);
-  const optional = fields.filter((field) => !field.isRequired);
+  const isShown = (field) => field.isRequired || field.shape.kind === "list";
+  const optional = fields.filter((field) => !isShown(field));
   return html`
-    <${Fields} nodes=${fields.filter((field) => field.isRequired)} />
+    <${Fields} nodes=${fields.filter(isShown)} />
     ${
       optional.length > 0 &&
       html`

@@ -1,0 +1,1 @@
+"""Multi-turn RL: episodes in which the model takes turns with an environment."""
