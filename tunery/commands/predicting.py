@@ -52,7 +52,7 @@ def predict(
 def evaluate(
     model: Model,
     data: Annotated[
-        str | None,
+        list[str] | None,
         typer.Argument(metavar="DATA", help="As for train. By default a job's own held-out rows."),
     ] = None,
     baseline: Annotated[
@@ -73,9 +73,9 @@ def evaluate(
     settings = submitting.settings_of(changes, RUNNING_FLAGS)
     code = local_code(graders, environment)
     code.environment = None  # It is only served: the job that is evaluated names it.
-    if data is None:
+    if not data:
         adds_graders = len(code.graders) + bool(environment) > len(code.handlers)
-        if baseline or settings or adds_graders or not model.startswith("job-"):
+        if baseline or settings or adds_graders or "/" in model or model.startswith("ckpt-"):
             raise UsageError("Give DATA. Without it, a job's own evaluation is repeated unchanged.")
         client = following.connect_patiently()
         if with_graders(client, spec := client.job(model).spec, code.graders) != spec:
@@ -88,5 +88,5 @@ def evaluate(
     submitting.run(submitting.variants_of(spec, settings), watch, check, timeout, code)
 
 
-def _spec(model: str, data: str, algorithm: dict[str, str]) -> dict[str, Any]:
-    return {"model": model, "algorithm": algorithm, "data": {"eval": submitting.source_of(data)}}
+def _spec(model: str, data: list[str], algorithm: dict[str, str]) -> dict[str, Any]:
+    return {"model": model, "algorithm": algorithm, "data": {"eval": submitting.sources_of(data)}}

@@ -1,9 +1,12 @@
 """The commands train, tune, submit and plan."""
 
+import copy
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, partial, reduce
+from operator import getitem
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -22,8 +25,17 @@ from tunery.commands.client_graders import (
 )
 from tunery.commands.flags import FLAGS
 from tunery.commands.following import Timeout
+from tunery.commands.naming import Names
 from tunery.errors import TuneryError
-from tunery.local_paths import DATA_FIELDS, STDIN, anchored, is_trained, named_source, with_uploads
+from tunery.local_paths import (
+    DATA_FIELDS,
+    STDIN,
+    anchored,
+    is_trained,
+    named_source,
+    with_listed_sources,
+    with_uploads,
+)
 
 if TYPE_CHECKING:
     from tunery.client import Client
@@ -31,12 +43,15 @@ if TYPE_CHECKING:
     from tunery.types import Job, Plan
 
 Flags = dict[str, tuple[str, str, str]]
+_DECIDE_THE_SOURCES = (*DATA_FIELDS, "data.format")
 _ALIASES = {"lr": ["--learning-rate"]}
 _DATA = "A local file, an upload's id, hub:NAME, predictions:JOB or sample:tickets."
+_DATA += " Several, a glob or a folder make a mix, in which each text file is one document."
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A hub id, a folder, or a job or checkpoint.")
+    str,
+    typer.Argument(metavar="MODEL", help="A hub id, a folder, a job, a checkpoint or an alias."),
 ]
-Data = Annotated[str, typer.Argument(metavar="DATA", help=_DATA)]
+Data = Annotated[list[str], typer.Argument(metavar="DATA...", help=_DATA)]
 Sets = Annotated[
     list[str] | None,
     typer.Option(
@@ -150,23 +165,26 @@ def plan(
         str, typer.Argument(metavar="SPEC|JOB|MODEL", help="A spec's file, a job, or a model.")
     ],
     data: Annotated[
-        str | None, typer.Argument(metavar="DATA", help=f"After a model. {_DATA}")
+        list[str] | None, typer.Argument(metavar="DATA...", help=f"After a model. {_DATA}")
     ] = None,
     rows: Annotated[int, typer.Option(min=0, help="How many of the first rows to show.")] = 3,
     **changes: Any,
 ) -> None:
     """Show what would be trained, and queue nothing."""
-    if data is None and is_trained(what):
+    names = Names(base.connect)
+    if data:
+        what = names.model(what)
+    elif what != "-" and not Path(what).is_file():
+        what = names.whole_job(what)
+    if not data and is_trained(what):
         if any(changes.values()):
             raise UsageError("A job's plan cannot be changed. To start from the job, give DATA.")
         plans = {"": _plan_of(base.connect().job(what))}
     else:
-        if data is None and what != "-" and (Path(what).is_dir() or not Path(what).exists()):
+        if not data and what != "-" and (Path(what).is_dir() or not Path(what).exists()):
             message = f"There is no spec file {what}. After a model, give DATA."
             raise TuneryError(message, code="unreadable_file")
-        variants = variants_of(
-            _read(what) if data is None else _pair(what, data), settings_of(changes)
-        )
+        variants = variants_of(_pair(what, data) if data else _read(what), settings_of(changes))
         client = base.connect()
         variants = _graded(client, variants, code_of(changes))
         plans = {each.label: _plan(client, each) for each in _uploaded(client, variants)}
@@ -205,7 +223,7 @@ def _prepared(
     try:
         variants = _uploaded(client, _graded(client, variants, code))
         plans = _checked(client, variants) if check else {}
-        if offers_mapping and any(each.suggested_columns for each in plans.values()):
+        if offers_mapping and any(mapping.suggestions(each) for each in plans.values()):
             variants = _mapped(variants, plans)
             plans = _checked(client, variants)
     except (KeyboardInterrupt, typer.Abort):
@@ -259,20 +277,25 @@ def _mapped(variants: "list[Variant]", plans: "dict[str, Plan]") -> "list[Varian
     """Returns the variants with the columns that their plans suggest, once the user agrees."""
     agreed, mapped = [], []
     for variant in variants:
-        if suggested := variant.label in plans and plans[variant.label].suggested_columns:
-            if suggested not in agreed:
-                mapping.offer(suggested)
-                agreed.append(suggested)
-            data = variant.spec["data"]
-            data = data | {"columns": (data.get("columns") or {}) | suggested}
-            mapped.append(variant._replace(spec=variant.spec | {"data": data}))
-        else:
-            mapped.append(variant)
+        spec = copy.deepcopy(variant.spec)
+        found = mapping.suggestions(plans[variant.label]) if variant.label in plans else {}
+        for path, suggested in found.items():
+            if (path, suggested) not in agreed:
+                mapping.offer(suggested, path)
+                agreed.append((path, suggested))
+            section = reduce(getitem, path, spec)
+            section["columns"] = (section.get("columns") or {}) | suggested
+        mapped.append(variant._replace(spec=spec))
     return mapped
 
 
-def _pair(model: str, data: str) -> dict[str, Any]:
-    return {"model": model, "data": {"train": source_of(data)}}
+def _pair(model: str, data: list[str]) -> dict[str, Any]:
+    return {"model": model, "data": {"train": sources_of(data)}}
+
+
+def sources_of(data: list[str]) -> Any:
+    """Returns what the DATA arguments name: one source, or a list of them."""
+    return [source_of(each) for each in data] if len(data) > 1 else source_of(data[0])
 
 
 def source_of(data: Any) -> Any:
@@ -307,10 +330,19 @@ def settings_of(changes: dict[str, Any], flags: Flags = FLAGS) -> list[tuple[str
 def variants_of(spec: dict[str, Any], settings: list[tuple[str, list[Any]]]) -> "list[Variant]":
     from tunery.commands import sweeps
 
+    if any(re.match(r"data\.(train|eval)\.\d", key) for key, _ in settings):
+        # A source's number counts the files of a glob or a folder, as it does in the plan.
+        first = [(key, values[:1]) for key, values in settings if key in _DECIDE_THE_SOURCES]
+        spec = with_listed_sources(sweeps.variants(spec, first)[0].spec, _warn)
+        settings = [each for each in settings if each not in first]
     variants = sweeps.variants(spec, settings)
     for doubt in dict.fromkeys(doubt for each in variants for doubt in _doubts(each.spec)):
-        output.remark(f"Warning: {doubt}")
+        _warn(doubt)
     return variants
+
+
+def _warn(warning: str) -> None:
+    output.remark(f"Warning: {warning}")
 
 
 def _doubts(spec: dict[str, Any]) -> Iterator[str]:
@@ -325,10 +357,15 @@ def _doubts(spec: dict[str, Any]) -> Iterator[str]:
 
 
 def _uploaded(client: "Client", variants: "list[Variant]") -> "list[Variant]":
+    warn = cache(_warn)
     for variant in variants:  # report a missing file before uploading a large one
-        with_uploads(variant.spec, str)
+        with_uploads(variant.spec, str, warn)
     upload = cache(lambda path: files.upload_shown(client, path).id)
-    return [each._replace(spec=with_uploads(each.spec, upload)) for each in variants]
+    names = Names(lambda: client)
+    return [
+        each._replace(spec=with_uploads(names.in_spec(each.spec), upload, warn))
+        for each in variants
+    ]
 
 
 def _checked(client: "Client", variants: "list[Variant]") -> "dict[str, Plan]":
