@@ -11,7 +11,7 @@ import typer
 
 from tunery.commands import base, output, prediction_views, tables, views
 from tunery.commands.base import Interrupted, JobId, JobIds
-from tunery.commands.client_graders import OwnGraders, local_code, serving
+from tunery.commands.client_graders import OwnEnvironment, OwnGraders, local_code, serving
 from tunery.commands.output import COLOURS, say, styled
 from tunery.commands.wording import as_commands
 from tunery.errors import JobCancelled, JobFailed, Unreachable, WaitTimeout
@@ -35,13 +35,18 @@ def connect_patiently() -> "Client":
     return base.connect(retry_seconds=RETRY_SECONDS)
 
 
-def watch(ids: JobIds, timeout: Timeout = None, graders: OwnGraders = None) -> None:
+def watch(
+    ids: JobIds,
+    timeout: Timeout = None,
+    graders: OwnGraders = None,
+    environment: OwnEnvironment = None,
+) -> None:
     """Follow jobs to their end. Ctrl-C leaves them running.
 
-    With --grader, this process also runs the jobs' `client` graders.
+    With --grader or --environment, this process also runs the jobs' `client` code.
 
     The exit code is 0 if all succeed, 3 if one fails, and 4 if one is cancelled."""
-    code, client = local_code(graders, only_own=True), connect_patiently()
+    code, client = local_code(graders, environment, only_own=True), connect_patiently()
     jobs = base.find_jobs(client, ids)
     with serving(client, [job.id for job in jobs], code):
         if len(ids) == 1 and base.is_run_by_service(ids[0]):
