@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from core.data.example import ImageSpan
 from core.data.images.encoding import ImageEncoder
+from core.data.label_tally import LabelTally
 from core.data.tokens import Encoded, Sequence
 from core.engine.tree import common_length, count_distinct
 from core.spec.data_summary import (
@@ -50,6 +51,7 @@ class Tally:
         self.has_conversations = False
         self.ids_in_loss: set[int] = set()
         self.prompt_hashes = array("q")
+        self.labels = LabelTally()
         self._tokenizer = tokenizer
         self._example_hashes = array("q")
         self._tokens = array("i")
@@ -105,6 +107,7 @@ class Tally:
             is_all_prompt = row.is_document or True not in first.trained
             prompt = first.ids if is_all_prompt else first.ids[: first.trained.index(True)]
             self._is_bad.append(first.about.get("side") == "bad")
+            self.labels.add(first.about.get("label"))
             asked = [image for image in first.images if image["end"] <= len(prompt)]
             self.prompt_hashes.append(_hash(prompt, asked, first.task))
             images = [image for sequence in example for image in sequence.images]
@@ -128,6 +131,7 @@ class Tally:
                     source_name=self._source_name,
                     spans=self.spans(s),
                     side=s.about.get("side"),
+                    label=s.about.get("label"),
                 )
                 for example in row.examples[: 2 if is_labelled else 1]
                 for s in example
@@ -159,6 +163,7 @@ class Tally:
         self._repeats = repeats
         summary, training = self.summary, repeats > 0
         summary.rejections = self.rejections
+        summary.labels = self.labels.counts(held_out, repeats)
         vocabulary = json.dumps(self._tokenizer.get_vocab(), sort_keys=True)
         summary.tokenizer_sha256 = hashlib.sha256(vocabulary.encode()).hexdigest()
         rows = summary.rows

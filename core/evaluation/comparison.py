@@ -16,6 +16,7 @@ from core.evaluation import figures
 from core.evaluation.automatic import add_automatic
 from core.evaluation.by_source import BySource
 from core.evaluation.held_out import MIN_ROWS_FOR_VERDICT
+from core.evaluation.labels import add_labels
 from core.evaluation.measuring import Side, as_report_error, measure, measure_both
 from core.evaluation.swapped_images import add_swapped_grades, add_swapped_loss
 from core.graders import Answer, Grades
@@ -70,7 +71,8 @@ def evaluate(job: Job, weights: Path | None, say: Reporter) -> Report:
         BySource(job.plan, report).add_completions(old.answers, new.answers, after.prompts.rows)
         _grade(after, report, old.answers, new.answers, new.swapped_answers, say)
         if kind := job.plan.evaluation and job.plan.evaluation.completion_kind:
-            imitates = bool(job.spec.objective and job.spec.objective.data_kind == "replies")
+            goal = job.spec.objective  # A student imitates its teacher, and not the rows.
+            imitates = bool(goal and goal.data_kind == "replies" and not goal.teaching)
             add_automatic(report, kind, old.answers, new.answers, imitates=imitates)
 
     _decide(job, report)
@@ -123,6 +125,8 @@ def _add_scores(
     before, after = (algorithm.measure(HeldOut(examples, s, reference)) for s in (old, new))
     figures.add_measures(report, before, after, rows)
     BySource(side.job.plan, report).add_measures(before, after, rows)
+    if after.labels:
+        add_labels(report, before, after)
     if after.desired_sequences is not None and after.desired_sequences.any():
         report.perplexity = figures.perplexity(old, new, after.desired_sequences, rows)
 
