@@ -32,9 +32,10 @@ PRIORITIES = {"low": -1, "normal": 0, "high": 1}
 
 
 def submit(tx: Transaction, user: User, spec: JobSpec, idempotency_key: str | None = None) -> Job:
-    submitted = aliases.resolved_in(tx, user, spec.as_submitted())
-    if idempotency_key and (earlier := _submitted_before(tx, user, idempotency_key, submitted)):
+    given = spec.as_submitted()
+    if idempotency_key and (earlier := _submitted_before(tx, user, idempotency_key, given)):
         return earlier
+    submitted = aliases.resolved_in(tx, user, given)
     require_trackers(spec.trackers)
     usage.check_devices(tx, user, spec.resources.devices)
     usage.check_can_queue(tx, user)
@@ -56,6 +57,7 @@ def submit(tx: Transaction, user: User, spec: JobSpec, idempotency_key: str | No
     tx.add_all(JobLabel(job_id=job.id, key=k, value=v) for k, v in spec.metadata.items())
     plans.request(tx, user, "plan", submitted, job.id)
     states.add_event(tx, job, "status", "Submitted.", status="validating")
+    aliases.record(tx, job, given)
     return job
 
 
@@ -94,7 +96,7 @@ def evaluate_again(
 
 def _submitted_before(tx: Transaction, user: User, key: str, spec: Json) -> Job | None:
     job = tx.scalar(select(Job).filter_by(owner_id=user.id, idempotency_key=key))
-    if job and job.spec != spec:
+    if job and not aliases.was_submitted_with(tx, job, spec):
         raise TuneryError(
             f"This Idempotency-Key was used for {job.id}, whose spec differs. Use a new key.",
             code="conflict",
@@ -104,14 +106,14 @@ def _submitted_before(tx: Transaction, user: User, key: str, spec: Json) -> Job 
 
 
 def change(tx: Transaction, job: Job, changes: Json) -> None:
-    """Applies `changes`, which may hold `shared`, `priority` and `time_limit_seconds`."""
-    if job.status == "succeeded" and changes.keys() - {"shared"}:
-        raise TuneryError("The job has succeeded. Only `shared` can change.", code="conflict")
+    """Applies `changes`, which may hold `name`, `shared`, `priority` and `time_limit_seconds`."""
+    if job.status == "succeeded" and changes.keys() - {"name", "shared"}:
+        message = "The job has succeeded. Only `name` and `shared` can change."
+        raise TuneryError(message, code="conflict")
     for field, value in changes.items():
         setattr(job, field, PRIORITIES[value] if field == "priority" else value)
-        states.add_event(
-            tx, job, "changed", f"{field} is now {json.dumps(value)}.", **{field: value}
-        )
+        message = f"{field} is now {json.dumps(value, ensure_ascii=False)}."
+        states.add_event(tx, job, "changed", message, **{field: value})
     if "time_limit_seconds" in changes and job.stop_reason == "time_limit":
         job.stop_reason = None  # it is stopped again if it reaches the new limit
 
@@ -140,6 +142,7 @@ def delete_job(tx: Transaction, storage: Storage, job: Job) -> None:
     if job.status not in states.ENDED:
         raise TuneryError(f"The job is {job.status}. Cancel it first.", code="conflict")
     _check_no_plan_reads(tx, job.id, "this job's predictions")
+    deleting.check_aliases(tx, job)
     given_up = deleting.check_dependents(tx, job)
     storage.discard(tx, storage.job(job.id))
     deleting.detach(tx, given_up, job.id)

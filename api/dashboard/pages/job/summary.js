@@ -1,4 +1,5 @@
 // A summary of a job's status and progress.
+import { AliasBadges } from "../../components/alias-parts.js";
 import { Action, LinkButton } from "../../components/buttons.js";
 import { DataName, sourceOf } from "../../components/data-name.js";
 import { Message, Notice } from "../../components/feedback.js";
@@ -38,6 +39,7 @@ export function Labels({ job }) {
       ? href("compare", { sweep: value })
       : href("jobs", { label: `${key}=${value}` });
   return html`
+    <${AliasBadges} job=${job} />
     ${job.lineage.children.map(
       (id) => html`
         <a class="badge" href="#/jobs/${id}">used by ${shortId(id)}</a>
