@@ -46,7 +46,7 @@ def to_examples(
     Without `takes_pairs`, a rejected completion beside a row's own does not make the row a pair.
     Without `needs_completions`, a row whose completion is missing is read as a prompt. `suggest`
     gets a column mapping if the rows are read as documents but look like prompts and completions.
-    Without `takes_images`, an image column is left unused if `data.columns` does not name it.
+    Without `takes_images`, only a column that is plainly meant as images is read as such.
     """
     remaining = iter(rows)
     for first in remaining:

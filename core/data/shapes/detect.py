@@ -69,9 +69,11 @@ class _Roles:
         self.columns = {r: _mapped_column(r, name, sample) for r, name in mapping.items() if name}
         _check_compatible(self.columns, data)
         # A mapping that leaves the images out gives text-only jobs the text, with a warning.
-        if (takes_images or not data.columns) and "images" not in mapping and not self.has("text"):
+        if "images" not in mapping and not self.has("text"):
             taken = list(self.columns.values())
-            if column := image_column(sample, taken, by_name=data.columns is None):
+            if column := image_column(
+                sample, taken, by_values=takes_images, by_name=data.columns is None
+            ):
                 self.columns["images"] = column
         self.template = None
         if data.prompt_template is not None:

@@ -8,14 +8,17 @@ from core.data.shapes.sample import ColumnSample
 CAPTIONS = names.folded("text caption description label class category")
 
 
-def image_column(sample: ColumnSample, taken: list[str], *, by_name: bool) -> str | None:
-    """Returns the column whose values are images, preferring one that is named so.
+def image_column(
+    sample: ColumnSample, taken: list[str], *, by_values: bool, by_name: bool
+) -> str | None:
+    """Returns the column of images, if there is one.
 
-    With `by_name`, any filled `image` or `images` column counts, so that its faults are reported.
+    With `by_values`, it is one whose values are images, preferably `image` or `images`. With
+    `by_name`, a filled column of that name counts whatever it holds, so its faults are reported.
     """
     named = [c for c in sample.named(names.SYNONYMS["images"], taken) if sample.values(c)]
     others = [c for c in sample.columns if c not in (*named, *taken) and not _is_text_role(c)]
-    for column in (*named, *others):
+    for column in (*named, *others) if by_values else ():
         if sample.mostly(column, lambda value: holds_images(value, sample.has_files)):
             return column
     return named[0] if named and by_name else None

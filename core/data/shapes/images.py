@@ -7,7 +7,6 @@ image's file, and puts the image's mark there.
 import base64
 import re
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any
 
 from core.data import limits
@@ -17,7 +16,7 @@ from core.data.images.data_urls import UNKNOWN_TYPE, is_data_url
 from core.data.shapes.faults import ParseError, brief
 from core.data.shapes.json_values import decoded
 from core.data.shapes.ledger import CellPath, Fields, Ledger
-from core.data.shapes.names import fold, folded
+from core.data.shapes.names import fold, folded, words
 from core.data.shapes.values import is_blank
 
 IMAGE_PARTS = folded("image image_url input_image inline_data")
@@ -42,11 +41,15 @@ class NotSupplied(ParseError):
     """An image is named, but did not come with the data."""
 
 
-@lru_cache(maxsize=4096)
 def unsupported_medium(name: str) -> str | None:
-    """Returns "audio" or "video" if a key, a column or a part's type is named after one."""
-    bare = fold(name).removeprefix("input").removeprefix("output").removesuffix("url")
-    return next((kind for kind in _OTHER_MEDIA if bare in (kind, f"{kind}s")), None)
+    """Returns "audio" or "video" if a key or a column is called so."""
+    bare = fold(name).removesuffix("s")
+    return bare if bare in _OTHER_MEDIA else None
+
+
+def medium_of_type(kind: str) -> str | None:
+    """Returns "audio" or "video" for a type such as `input_audio` or `video/mp4`."""
+    return next((word for word in words(kind) if word in _OTHER_MEDIA), None)
 
 
 def refusal_of(medium: str, what: str) -> ParseError:
@@ -73,8 +76,8 @@ def has_placeholder(text: str) -> bool:
 def holds_images(value: Any, has_files: bool) -> bool:
     """Whether a cell holds images, or with `has_files` the names of image files."""
     return any(
-        source.startswith(("data:image/", f"data:{UNKNOWN_TYPE}"))
-        or _BARE_BASE64.match(source)
+        source.startswith("data:image/")
+        or _BARE_BASE64.match(source[:200].removeprefix(f"data:{UNKNOWN_TYPE};base64,"))
         or (has_files and IMAGE_FILE.search(source) and not _WEB_ADDRESS.match(source))
         for source in _sources(value, CellPath())
     )
@@ -166,7 +169,7 @@ def _source_in(fields: Fields) -> str | None:
     """Returns the source in an object, however deeply its vendor nests it."""
     fields.take("type")
     kind = fields.take(*_FORMAT_KEYS)
-    if medium := unsupported_medium(str(kind).partition("/")[0]):
+    if medium := medium_of_type(str(kind)):
         raise refusal_of(medium, "A part")
     if fields.peek("detail") == "auto":
         fields.take("detail")

@@ -60,7 +60,7 @@ class Content:
         part.take("type")
         if part.peek("thought") is not None and part.take("thought") is True:
             kind = "reasoning"
-        if medium := images.unsupported_medium(kind):
+        if medium := images.medium_of_type(kind):
             raise images.refusal_of(medium, f"A part of type {brief(kind)}")
         if fold(kind) not in _READERS:
             raise ParseError(

@@ -18,13 +18,16 @@ from core.spec.data import Columns, DataSpec
 _DETECTED_ROLES = ("messages", "prompt", "chosen")  # Each of these gives a row its prompt.
 
 
-def with_prompt_column(data: DataSpec, task: PlanTask, note: Callable[[str], None]) -> DataSpec:
+def with_prompt_column(
+    data: DataSpec, task: PlanTask, note: Callable[[str], None], *, takes_images: bool
+) -> DataSpec:
     """Returns the settings with a column such as `text`, or the only column, as the prompt."""
     mapping, rows = mapping_of(data), first_rows(data, task)
     _refuse_one_document(data, rows, task)
     sample = ColumnSample(rows)
     is_detected = any(sample.named(names.SYNONYMS[role], []) for role in _DETECTED_ROLES)
-    if "text" not in mapping and image_column(sample, [], by_name=False):
+    found = image_column(sample, [], by_values=takes_images, by_name=not mapping)
+    if "text" not in mapping and mapping.get("images", found):
         return data  # Beside an image, `text` is its caption, as it is in training.
     if data.prompt_template or any(map(mapping.get, _DETECTED_ROLES)):
         return data

@@ -46,7 +46,9 @@ def plan_predictions(
         rows = TextPass(draft, vocabulary)
         summary = rows.run()
     else:
-        spec.data = with_prompt_column(spec.data, task, draft.note)
+        spec.data = with_prompt_column(
+            spec.data, task, draft.note, takes_images=draft.images.takes_images
+        )
         rows, summary = _read(draft, vocabulary, room=spec.max_new_tokens if denoiser else 1)
 
     load = _fit(draft, shape, summary, frozen, denoiser)

@@ -103,6 +103,14 @@ def test_an_image_column_can_be_left_out():
         assert not example.images and [piece.path for piece in example.unused] == [("image",)]
 
 
+def test_other_columns_do_not_turn_text_into_images():
+    row = {"question": "What?", "answer": "red", "video_url": "https://example.com/a"}
+    assert not one(row | {"extra": {"data": "text", "path": "a.png"}}).images
+    rows, data = [Row(1, row | {"avatar": URL})], DataSpec(train="file")
+    [for_a_text_model] = to_examples(rows, data, print, takes_images=False)
+    assert not for_a_text_model.images and ("avatar",) in [p.path for p in for_a_text_model.unused]
+
+
 FAULTS = {
     "address": (chat(TEXT, image="https://example.com/a.png"), "web addresses are not fetched"),
     "path": (chat(TEXT, image="a.png"), "no files came"),
