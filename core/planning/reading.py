@@ -14,6 +14,7 @@ from core.data.tokens import Encoder, RowEncoder, tokenize
 from core.data.usage import UsageTracker
 from core.models.probe import PROBE_TOKENS
 from core.planning.draft import Draft
+from core.planning.episodes import read_for_episodes
 from core.planning.grading import GraderTrials
 from core.spec.data_summary import DataSummary
 from core.spec.reinforcement import Online
@@ -33,6 +34,7 @@ def read_data(draft: Draft, vocabulary: Vocabulary, reply_length: int | None) ->
     replies = Encoder(tokenizer, vocabulary, training.max_length, draft.images)
     graders = [*spec.evaluation.graders, *(spec.sampling.graders if spec.sampling else [])]
     usage = UsageTracker(objective.data_kind if objective else "prompts", replies.chat, graders)
+    usage.has_environment = spec.environment is not None
 
     def read_with(encoder: RowEncoder) -> PreparedData:
         task, note = draft.task, draft.note
@@ -46,7 +48,7 @@ def read_data(draft: Draft, vocabulary: Vocabulary, reply_length: int | None) ->
         return _read_for_masking(draft, filling, read_with)
     if objective.sampling:
         sized = replace(draft, spec=spec.model_copy(update={"training": training}))
-        return _read_prompts(sized, objective.sampling, replies, read_with)
+        return _read_prompts(sized, objective.sampling, vocabulary, replies, read_with)
     if room := objective.sampled_tokens:
         longest = training.max_length - room
         prompts = PromptEncoder(tokenizer, replies, objective.name, longest, lambda _: None)
@@ -75,16 +77,19 @@ def _read_for_masking(draft: Draft, filling: FillingEncoder, read_with: _Read) -
 
 
 def _read_prompts(
-    draft: Draft, algorithm: Online, replies: Encoder, read_with: _Read
+    draft: Draft, algorithm: Online, vocabulary: Vocabulary, replies: Encoder, read_with: _Read
 ) -> PreparedData:
     """Reads the prompts of RL, tries the graders on them, and leaves room for the completions."""
     training, tokenizer = draft.spec.training, draft.tokenizer
-    trials, room = GraderTrials(algorithm.graders, draft.task), algorithm.max_new_tokens
+    trials, room = GraderTrials(algorithm.graders, draft.task), algorithm.tokens_after_prompt
     with trials.grader_set:
         prompts = PromptEncoder(
             tokenizer, replies, algorithm.name, training.max_length - room, trials.check
         )
-        read = read_with(WithoutPrefills(prompts))
+        if algorithm.played_in:
+            read = read_for_episodes(draft, vocabulary, WithoutPrefills(prompts), read_with)
+        else:
+            read = read_with(WithoutPrefills(prompts))
         read.summary.grader_preview = trials.preview(
             lambda text: len(tokenize(tokenizer, [text])[0]), draft.note
         )
