@@ -197,8 +197,8 @@ def _refusal(error: Exception, name: str, revision: str | None, param: str) -> T
         problem = f"has no revision '{revision}'. Give a branch, tag or commit that it has."
     elif isinstance(root, errors.RepositoryNotFoundError | errors.HFValidationError):
         problem = (
-            "is not a model on the hub. Check the spelling (owner/name). A private model needs "
-            f"{_A_TOKEN}, and a folder needs its absolute path."
+            "is not a model on the hub, nor an alias. Check the spelling (owner/name). A private "
+            f"model needs {_A_TOKEN}, and a folder needs its absolute path."
         )
     elif constants.HF_HUB_OFFLINE:
         problem = (
