@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from core.data.classes import labelled_texts
 from core.data.example import BadRow, Example, SkippedRow
 from core.data.images.encoding import ImageEncoder
 from core.data.measured import Origins
@@ -111,7 +112,9 @@ class DataPass:
         if kept is not None:
             return kept
         wanted = min(int(sum(sizes) * data.eval_fraction), data.max_eval_rows)
-        return hold_out(np.asarray(self._tally.prompt_hashes), wanted, self._training.seed, sizes)
+        hashes = np.asarray(self._tally.prompt_hashes)
+        drawn = hold_out(hashes, wanted, self._training.seed, sizes)
+        return self._tally.labels.with_every_label_trained(drawn, hashes)
 
     def _read_all(self, field: Source) -> list[SourceSummary]:
         """Reads the sources of `data.train` or `data.eval`. Their rows are numbered as one."""
@@ -137,15 +140,18 @@ class DataPass:
 
         try:
             with source.blamed():
-                opened = source.open(self._task, self._note)
-                examples = to_examples(
-                    opened.rows,
-                    source.settings,
-                    source.naming(self._note),
-                    takes_pairs=self._usage.kind in JUDGED_KINDS,
-                    takes_images=self._images is not None and self._images.takes_images,
-                    suggest=suggest,
-                )
+                opened, note = source.open(self._task, self._note), source.naming(self._note)
+                if self._usage.kind == "classes":
+                    examples = labelled_texts(opened.rows, source.settings, note)
+                else:
+                    examples = to_examples(
+                        opened.rows,
+                        source.settings,
+                        note,
+                        takes_pairs=self._usage.kind in JUDGED_KINDS,
+                        takes_images=self._images is not None and self._images.takes_images,
+                        suggest=suggest,
+                    )
                 for batch in in_batches(examples):
                     self._take(source, found, self._images.admit(batch) if self._images else batch)
         except TuneryError as error:

@@ -6,8 +6,10 @@ from pydantic import BeforeValidator, Field
 
 from core.fixes import propose
 from core.spec.base import invalid
+from core.spec.classification import Classify
 from core.spec.data import PROMPT_OPTIONS
 from core.spec.diffusion import Diffusion
+from core.spec.distillation import Distill
 from core.spec.evaluation import EvaluationSpec
 from core.spec.job_kind import JobKind
 from core.spec.objective import DataKind, Head, Objective
@@ -51,7 +53,9 @@ def _or_its_name(union: Any) -> BeforeValidator:
     )
 
 
-_TrainingAlgorithm = Sft | PreferenceAlgorithm | ReinforcementAlgorithm | Diffusion
+_TrainingAlgorithm = (
+    Sft | PreferenceAlgorithm | ReinforcementAlgorithm | Diffusion | Classify | Distill
+)
 OBJECTIVES: dict[str, type[Objective]] = _by_name(get_args(_TrainingAlgorithm))
 
 

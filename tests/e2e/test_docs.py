@@ -17,6 +17,7 @@ GUIDES_WITH_A_SPEC = [
     "axolotl-and-llama-factory",
     "classify-text",
     "continued-pretraining",
+    "distillation",
     "predictions",
     "preference-tuning",
     "rl-with-graders",
@@ -99,8 +100,9 @@ def test_the_table_of_algorithms_has_their_learning_rates():
     for names, lora, full in rows:
         for name in re.findall(r"`(\w+)`", names):
             graders = {"graders": ["exact"]} if name in ("grpo", "rloo", "ppo") else {}
+            algorithm = {"name": name, **graders} | ({"teacher": "t"} if name == "distill" else {})
             data = {"train": {"sample": "tickets"}}
-            spec = {"model": "some/model", "data": data, "algorithm": {"name": name, **graders}}
+            spec = {"model": "some/model", "data": data, "algorithm": algorithm}
             objective = JobSpec.model_validate(spec).objective
             rates = objective.lora_learning_rate, objective.full_learning_rate
             assert rates == (float(lora), float(full)), name

@@ -120,6 +120,8 @@ SETTINGS_TESTED_ELSEWHERE = {
 }
 ALGORITHMS_TESTED_ELSEWHERE = {
     "diffusion": "tests/core/algorithms/diffusion/test_loss.py",
+    "classify": "tests/core/algorithms/test_classify.py",  # against transformers' own loss
+    "distill": "tests/core/algorithms/test_distill.py",
     **dict.fromkeys(["orpo", "simpo"], "tests/core/algorithms/test_reference_free.py"),
 }
 

@@ -18,7 +18,7 @@ from core.data.measured import PROMPTS
 from core.folders import remove
 from core.protocol.tasks import HeldOutMeasured
 from tests.support.replay import replay_completions
-from tests.support.tiny import echo_rows, pair_rows
+from tests.support.tiny import echo_rows, labelled_rows, make_model, pair_rows
 
 STORED = Path(__file__).with_name("golden_losses")
 # Other vector instructions and matrix kernels move a value by far less than this.
@@ -61,6 +61,8 @@ ALGORITHMS = {
     "rloo": (echo_rows, RL),
     "ppo": (echo_rows, RL),
     "diffusion": (echo_rows, {"reply_length": 8, "eval_draws": 2}),
+    "classify": (labelled_rows, {"label_smoothing": 0.1}),
+    "distill": (echo_rows, {"beta": 0.5, "temperature": 2.0, "sft_weight": 0.1}),
 }
 
 
@@ -68,6 +70,8 @@ def measure(rig, model, name, weights):
     """Trains and evaluates one job, and returns its figures by their names."""
     (make_rows, settings), (lora, learning_rate) = ALGORITHMS[name], WEIGHTS[weights]
     rows = make_rows(18)
+    if name == "distill":
+        settings = settings | {"teacher": str(make_model(rig.folder / "teacher", seed=1))}
     run = rig.prepare(
         model,
         rows[:12],
