@@ -7,6 +7,7 @@ from functools import cache
 import torch
 import transformers
 
+from core.engine.batches import collate
 from tests.support.tiny import MARKERS, WORDS, make_model, make_tokenizer
 
 TEMPLATE = (
@@ -22,7 +23,7 @@ PIECES = ['{"name": "look_in", "arguments": {"box": "', '"}}', "look_in", "What 
 BOXES = [f"{first} {second}" for first in WORDS for second in WORDS]
 CONTENTS = dict(zip(BOXES, random.Random(7).choices(WORDS, k=len(BOXES)), strict=True))
 ROWS = [{"prompt": f"What is in {box}?", "completion": CONTENTS[box]} for box in BOXES]
-CALLING_SHARE = 0.3
+CALLING_SHARE, STEPS = 0.3, 200
 TOOL_FILE = f'''
 CONTENTS = {json.dumps(CONTENTS)}
 
@@ -43,14 +44,16 @@ def make_agent(folder):
     markers = [*MARKERS, "<|tool|>", "<tool_call>", "</tool_call>"]
     tokenizer = make_tokenizer(template=TEMPLATE, markers=markers)
     tokenizer.add_tokens(PIECES)
-    make_model(folder, tokenizer=tokenizer, initializer_range=0.05)
+    make_model(folder, tokenizer=tokenizer, initializer_range=0.1)
     model, draw = transformers.AutoModelForCausalLM.from_pretrained(folder), random.Random(0)
-    optimizer, steps = torch.optim.AdamW(model.parameters(), lr=4e-3), 150
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, steps)
-    for _ in range(steps):
-        rows = [torch.tensor(_conversation(tokenizer, draw)) for _ in range(24)]
-        labels = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)
-        model(input_ids=labels.clamp(min=0), labels=labels).loss.backward()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, betas=(0.9, 0.95))
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.2, STEPS)
+    for step in range(STEPS):
+        share = 1 if step < STEPS - 30 else CALLING_SHARE  # It first learns how to call.
+        rows = [_conversation(tokenizer, draw, share) for _ in range(16)]
+        batch = collate(rows, pad_id=0)
+        model(input_ids=batch["input_ids"], labels=batch["labels"]).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
@@ -58,16 +61,15 @@ def make_agent(folder):
     return folder
 
 
-def _conversation(tokenizer, draw):
+def _conversation(tokenizer, draw, calling_share):
     box, word = draw.choice(BOXES), draw.choice(WORDS)
-    messages = [{"role": "user", "content": f"What is in {box}?"}]
-    if draw.random() < CALLING_SHARE:
-        call = {"function": {"name": "look_in", "arguments": {"box": box}}}
-        messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
-        messages.append({"role": "tool", "content": word})
-    messages.append({"role": "assistant", "content": word})
-    tools = [{"function": {"name": "look_in"}}]
-    return tokenizer.apply_chat_template(messages, tools=tools)["input_ids"]
+    parts = [f"<s><|system|>look_in<|end|><|user|>What is in {box}?<|end|><|assistant|>"]
+    if draw.random() < calling_share:
+        call = json.dumps({"name": "look_in", "arguments": {"box": box}})
+        parts += [f"<tool_call>{call}</tool_call><|end|>", f"<|tool|>{word}<|end|><|assistant|>"]
+    encoded = tokenizer([*parts, f"{word}<|end|>"], add_special_tokens=False)["input_ids"]
+    trained = [number % 2 == 1 for number, ids in enumerate(encoded) for _ in ids]
+    return {"input_ids": [[token for ids in encoded for token in ids]], "trained": [trained]}
 
 
 def agent_algorithm(environment, name="grpo", **settings):
