@@ -5,6 +5,7 @@ batch. Here each row has its own seed, so its completion does not depend on the 
 
 `sample` takes a list of prompts, `stream` shows their completions as they grow, and `as_finished`
 takes any number of requests lazily. All three batch continuously; the parts are in `sampling/`.
+Conversations of several turns are sampled by `turn_sampler`.
 """
 
 import logging
@@ -44,6 +45,7 @@ __all__ = [
     "Seed",
     "as_finished",
     "check_can_sample",
+    "draw_tokens",
     "sample",
     "stream",
 ]
@@ -150,7 +152,7 @@ def _grow(
 ) -> Iterator[list[ActiveRow]]:
     """Yields the rows that have got a token, after each forward pass."""
     rows = _checked_rows(requests, sampling, limits)
-    append_tokens = partial(_append_tokens, sampling, agree)
+    append_tokens = partial(draw_tokens, sampling, agree)
     patches = stand_ins(model, packs=packs and limits.rows >= FEWEST_ROWS_TO_PACK)
     abilities = SamplerAbilities(model, agree, notify)
     abilities.check_length(limits.longest_prompt + sampling.max_new_tokens)
@@ -190,7 +192,7 @@ def _checked_rows(
         yield ActiveRow(index, request, sampling)
 
 
-def _append_tokens(
+def draw_tokens(
     sampling: Sampling, agree: Agree, rows: list[ActiveRow], logits: torch.Tensor
 ) -> None:
     """Draws each row's next token on the device. Reading the result is a step's only sync."""

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from core.engine.patching import applied
-from core.engine.sampler import _append_tokens
+from core.engine.sampler import draw_tokens
 from core.engine.sampling.abilities import Agree, Notify, SamplerAbilities
 from core.engine.sampling.batching import in_fixed_batches
 from core.engine.sampling.cache import StepShape
@@ -47,7 +47,7 @@ class TurnSampler:
         self, model: Any, sampling: Sampling, limits: SamplerLimits, agree: Agree, notify: Notify
     ) -> None:
         self._model, self._sampling = model, sampling
-        self._append_tokens = partial(_append_tokens, sampling, agree)
+        self._append_tokens = partial(draw_tokens, sampling, agree)
         self._patches = stand_ins(model, packs=limits.rows >= FEWEST_ROWS_TO_PACK)
         self._writing: dict[int, ActiveRow] = {}  # by conversation, like `_kept`
         self._kept: dict[int, History] = {}

@@ -218,6 +218,9 @@ def _cautions(job: Job, report: Report, *, is_same: bool) -> Iterator[str]:
     stopped = report.measures.get("stopped")
     if stopped and stopped.after < 0.5:
         share = f"Only {stopped.after:.0%}" if stopped.after else "None"
+        if job.spec.environment:
+            yield f"{share} of the episodes ended before a limit. The job's metrics say which limit."
+            return
         yield (
             f"{share} of the answers ended within {job.spec.max_new_tokens} "
             "tokens. Either the model does not stop, or max_new_tokens is too low for the task."

@@ -30,6 +30,10 @@ from core.spec.environment import EnvironmentPlan
 from core.spec.vocabulary import Vocabulary
 
 TRIED_ROWS = 3
+_TOO_LONG = (
+    "Its prompt, with the tools, leaves less than algorithm.environment.max_tokens within "
+    "training.max_length. Raise that, or lower max_tokens."
+)
 
 
 def read_for_episodes(
@@ -62,6 +66,8 @@ class _EpisodePrompts:
                 prompt.task = json.dumps(prompt.about["columns"], default=str)
                 if len(self.first_rows) < TRIED_ROWS:
                     self.first_rows.append(Answer(**prompt.about))
+            elif isinstance(row, Encoded):
+                row = replace(row, why_empty=_TOO_LONG)
             yield row
 
     def _with_tools(self, example: Example | BadRow) -> Example | BadRow:

@@ -23,7 +23,7 @@ _SECTIONS = ("training", "lora", "algorithm", "quantization", "dtype")
 _CHANGE_THE_COMPARISON = (
     *("training.seed", "training.max_length", "training.whole_context", "training.keep_best"),
     *("algorithm.name", "algorithm.graders", "algorithm.labels", "algorithm.completions"),
-    *("algorithm.teacher", "algorithm.revision", "algorithm.quantization"),
+    *("algorithm.teacher", "algorithm.revision", "algorithm.quantization", "algorithm.environment"),
 )
 Settings = dict[str, Any]
 

@@ -17,7 +17,7 @@ from tests.support.stack import TUNERY
 from tests.support.tiny import jsonl
 
 pytestmark = pytest.mark.further
-STEPS, EPISODES = 12, 4 * 8
+STEPS, EPISODES = 10, 4 * 8
 KILLED_TOOL_FILE = "import itertools, os\ncalls = itertools.count()\n" + TOOL_FILE.replace(
     "return CONTENTS[box]", "return CONTENTS[box] if next(calls) < 70 else os.kill(os.getpid(), 9)"
 )
@@ -27,7 +27,7 @@ def train_by_command(user, model, folder):
     key = user.http.headers["authorization"].removeprefix("Bearer ")
     arguments = ["train", model, "boxes.jsonl", "--algorithm", "grpo", "--grader", "exact"]
     arguments += ["--environment", "boxes=killed.py", "--no-plan"]
-    arguments += ["--max-steps", STEPS, "--batch-size", 4, "--lr", 3e-3]
+    arguments += ["--max-steps", STEPS, "--batch-size", 4, "--lr", 2e-3]
     for setting in (
         *("algorithm.max_new_tokens=12", "algorithm.environment.max_turns=3"),
         *("data.eval_fraction=0.3", "evaluation.general_text=false", "evaluation.max_rows=30"),

@@ -112,6 +112,7 @@ CHANGES = {
 # What has no counterpart in TRL's losses, and the tests that check it instead.
 SETTINGS_TESTED_ELSEWHERE = {
     "graders": "tests/core/graders",
+    "environment": "tests/core/episodes",
     "reference": "tests/core/algorithms/test_preferences.py",
     "minibatches": "tests/core/algorithms/test_against_trl.py",  # with PPO: TRL splits groups
     "stop": "tests/core/algorithms/test_reinforcement.py",

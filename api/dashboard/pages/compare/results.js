@@ -17,6 +17,7 @@ const OTHER_TOKENIZERS =
   "These jobs have different tokenizers. A loss is a mean over tokens, so theirs do not compare. " +
   "To rank them, evaluate each with the same graders.";
 const OTHER_ALGORITHMS = "These jobs use different algorithms, whose losses do not compare.";
+const OTHER_ENVIRONMENTS = "These jobs have different environments, so rewards do not compare.";
 const OTHER_GRADERS = "These jobs have different graders, so their scores do not compare.";
 
 /**
@@ -49,6 +50,10 @@ function doubtsAbout(jobs) {
     haveOtherTokenizers(planned) && [OTHER_TOKENIZERS, ["loss"]],
     differ(having("loss"), (job) => objective(job).name) && [OTHER_ALGORITHMS, ["loss"]],
     differ(having("reward"), (job) => objective(job).graders) && [OTHER_GRADERS, ["reward"]],
+    differ(having("reward"), (job) => objective(job).environment ?? null) && [
+      OTHER_ENVIRONMENTS,
+      ["reward"],
+    ],
     differ(having("grade"), ({ spec }) => spec.evaluation.graders) && [OTHER_GRADERS, ["grade"]],
   ].filter(Boolean);
 }
