@@ -7,6 +7,7 @@ is_needed   the job must not start without it. One that only the report calls is
             training has ended, so the owner's laptop may sleep until then
 """
 
+import shlex
 from collections.abc import Collection
 
 from sqlalchemy import select
@@ -61,5 +62,6 @@ def missing(job_id: str, entries: Json | None, live: Serving) -> list[str]:
 
 def how_to_serve(job_id: str, names: list[str]) -> str:
     """Returns the command that serves these handlers."""
-    flags = (f"--{name.replace('/', ' ', 1)}=FILE" for name in names)
+    parts = (name.partition("/") for name in names)
+    flags = (f"--{kind} {shlex.quote(f'{own}=FILE')}" for kind, _, own in parts)
     return f"`tunery watch {job_id} {' '.join(flags)}`"

@@ -18,6 +18,7 @@ GUIDES_WITH_A_SPEC = [
     "classify-text",
     "continued-pretraining",
     "distillation",
+    "own-reward",
     "predictions",
     "preference-tuning",
     "rl-with-graders",

@@ -247,7 +247,10 @@ function Entries({ entries, jobOf }) {
     </span>
   `;
   const doing = (entry, job = jobOf(entry)) =>
-    entry.reason?.message ??
+    (entry.reason &&
+      html`
+        <${Prose} text=${entry.reason.message} />
+      `) ??
     (job
       ? html`
           <${Steps} job=${job} />

@@ -4,11 +4,13 @@ import pytest
 from sqlalchemy import select
 
 from core.protocol.calls import TrialCall
-from core.store import connections, handler_trials, queue
+from core.protocol.grading import UNMEASURED
+from core.spec.sweep import SweepSpec
+from core.store import connections, handler_trials, queue, sweeps
 from core.store.handler_trials import Outcome
 from core.store.storage import Storage
 from core.store.tables import ClientConnection, Event
-from tests.support.store_steps import add_worker, plan_all, submit, user
+from tests.support.store_steps import SPEC, add_worker, plan_all, run, save, submit, user
 
 SQL = "grader/sql"
 RL = {"name": "grpo", "graders": [{"type": "client", "name": "sql"}]}
@@ -66,3 +68,14 @@ def test_a_trial_fails_a_job_only_on_the_rows_own_completions(tx, made_up, statu
     handler_trials.judge(tx, job, SQL, [call], {"0": Outcome(float("nan"), None)})
     said = job.error["message"] if job.error else events(tx, "plan_warning")[0]
     assert job.status == status and "no finite number" in said
+
+
+def test_a_sweeps_round_is_not_over_while_its_checkpoint_lacks_the_measure(tx, storage):
+    sweep = sweeps.submit(tx, user(tx), SweepSpec(spec=SPEC, grid={"lora.r": [4, 8]}))
+    plan_all(tx)
+    job = run(tx)
+    [trial] = [each for each in sweep.trials if each.job is job]
+    [checkpoint] = save(tx, storage, job, sweeps.pause_step(trial))
+    assert sweeps.has_finished_round(tx, trial)
+    checkpoint.manifest = {"files": {UNMEASURED: {"bytes": 0, "sha256": ""}}}
+    assert not sweeps.has_finished_round(tx, trial)

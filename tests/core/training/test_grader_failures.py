@@ -82,6 +82,7 @@ def test_a_job_that_keeps_its_best_grade_saves_when_its_client_has_gone(rig, tin
 
 @pytest.mark.parametrize("strategy", ["data_parallel", "sharded"])
 def test_all_ranks_save_when_the_grader_fails_on_one(rig, tiny, strategy):
+    rig.count = 2
     spec = {"algorithm": RL, "resources": {"devices": 2, "strategy": strategy}}
     spec["training"] = {"max_steps": 2, "keep_best": None}
     calm, run = train(prepare(rig, tiny, **spec), how=train_on_ranks), prepare(rig, tiny, **spec)

@@ -2,7 +2,7 @@
 import { AliasBadges } from "../../components/alias-parts.js";
 import { Action, LinkButton } from "../../components/buttons.js";
 import { DataName, sourceOf } from "../../components/data-name.js";
-import { Message, Notice } from "../../components/feedback.js";
+import { Message, Notice, Prose } from "../../components/feedback.js";
 import { Verdict } from "../../components/job-parts.js";
 import { Facts, Meter } from "../../components/layout.js";
 import {
@@ -136,7 +136,8 @@ export function Summary({ job, reload }) {
 function Waiting({ position, reason, estimated_start: start }) {
   return html`
     <${Notice}>
-      ${position && `Number ${position} in the queue. `}${reason.message}
+      ${position && `Number ${position} in the queue. `}
+      <${Prose} text=${reason.message} />
       ${start && ` It should start ${fromNow(start)}.`}
     <//>
   `;
