@@ -50,7 +50,10 @@ class GraderMethods(SweepMethods):
             return sweep
         is_one = isinstance(job, Job | str)
         jobs = [job] if isinstance(job, Job | str) else job
-        ids = [each.id if isinstance(each, Job) else each for each in jobs]
+        ids = [
+            each.id if isinstance(each, Job) else self.request("GET", route("jobs", each))["id"]
+            for each in jobs
+        ]
         self._serve(ids, handlers)
         ended = [Job(**self.request("GET", route("jobs", job_id))) for job_id in ids]
         return ended[0] if is_one else ended
