@@ -7,6 +7,7 @@ x-environment: &environment
   PGPASSWORD: ${POSTGRES_PASSWORD:?Set POSTGRES_PASSWORD in .env}
   TUNERY_BROKER_URL: redis://:${REDIS_PASSWORD:?Set REDIS_PASSWORD in .env}@redis:6379/0
   TUNERY_ENCRYPTION_KEY: ${TUNERY_ENCRYPTION_KEY:-} # by default, a key file in the data volume
+  TUNERY_JUDGE_ENDPOINTS: ${TUNERY_JUDGE_ENDPOINTS:-}
   HF_TOKEN: ${HF_TOKEN:-}
 
 x-tunery: &tunery
@@ -30,6 +31,7 @@ x-worker: &worker
   <<: *tunery
   environment:
     <<: *environment
+    JUDGE_API_KEY: ${JUDGE_API_KEY:-}
     USE_HUB_KERNELS: ${USE_HUB_KERNELS:-NO}
     TUNERY_REMOTE_CODE: ${TUNERY_REMOTE_CODE:-}
     TUNERY_HEARTBEAT_FILE: /tmp/tunery-heartbeat

@@ -8,7 +8,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from core.credentials import SERVICE_VARIABLES, TRACKER_VARIABLES
 from core.protocol.tasks import Access
+from core.spec.judge import JudgeEndpoint
 
 # Matches a host name (which may start with `*.`) or an IP address, with an optional port.
 WEBHOOK_HOST = re.compile(
@@ -46,6 +48,7 @@ class Settings(BaseSettings, Policy):
     model_roots: Annotated[list[Path], NoDecode] = []
     data_roots: Annotated[list[Path], NoDecode] = []
     grader_roots: Annotated[list[Path], NoDecode] = []
+    judge_endpoints: dict[str, JudgeEndpoint] = {}
     remote_code: Annotated[list[str], NoDecode] = []
     api_processes: int = Field(1, ge=1, le=64)
     max_upload_bytes: int = Field(10 * 2**30, gt=0)
@@ -83,6 +86,16 @@ class Settings(BaseSettings, Policy):
         names = re.split(f"[,{os.pathsep}]", given) if isinstance(given, str) else given
         return [name.strip() for name in names if name.strip()]
 
+    @field_validator("judge_endpoints")
+    @classmethod
+    def _keys_reach_jobs(cls, endpoints: dict[str, JudgeEndpoint]) -> dict[str, JudgeEndpoint]:
+        for name, endpoint in endpoints.items():
+            if (endpoint.key_variable or "").startswith(SERVICE_VARIABLES + TRACKER_VARIABLES):
+                raise ValueError(
+                    f"jobs do not get the key_variable of '{name}'. Name it like JUDGE_API_KEY"
+                )
+        return endpoints
+
     @field_validator("webhook_hosts", mode="before")
     @classmethod
     def _split_hosts(cls, given: Any) -> list[str]:
@@ -116,4 +129,5 @@ class Settings(BaseSettings, Policy):
             data_roots=self.data_roots,
             remote_code=self.remote_code,
             grader_roots=self.grader_roots,
+            judge_endpoints=self.judge_endpoints,
         )

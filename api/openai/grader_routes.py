@@ -77,7 +77,7 @@ async def run_openai_grader(
     """Score one completion as a job would, by way of `POST /v1/graders/try`."""
     grader, began = asked.grader, time.monotonic()
     trial = {
-        "graders": grader.tunery_graders(),
+        "graders": grader.tunery_graders(service.settings.judge_endpoints),
         "completion": asked.model_sample,
         "columns": asked.item,
     }

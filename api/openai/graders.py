@@ -1,11 +1,10 @@
 """OpenAI's graders, and their translation into a Tunery grader set that scores the same."""
 
 import itertools
-import re
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     Discriminator,
     Field,
@@ -14,23 +13,15 @@ from pydantic import (
     model_validator,
 )
 
+from api.openai.grader_templates import Name, Template, native
+from api.openai.model_graders import LabelModel, ScoreModel
 from core.errors import did_you_mean
 from core.spec.base import invalid
 from core.spec.chat import OpenAiSection
 from core.spec.formula import FormulaError, names_in, work_out
-from core.spec.grader_texts import PATH_STEP
-from core.spec.graders import NO_CONTROL_CODES, WordMetric
+from core.spec.graders import WordMetric
 from core.store.tables import Json
 
-_VARIABLE = re.compile(r"\{\{\s*(?P<variable>[^{}]*?)\s*\}\}|[{}]")
-_SAMPLE_PARTS = {"output_text": "@text", "output_json": "@json", "output_tools": "@calls"}
-_NAMED = re.compile(
-    rf"(item\.|sample\.(?P<part>{'|'.join(_SAMPLE_PARTS)})\b)(?P<path>.*)", re.DOTALL
-)
-_FIRST_CHOICE = {
-    "sample.choices[0].message.content": "sample.output_text",
-    "sample.choices[0].message.tool_calls": "sample.output_tools",
-}
 _MOST_CORNERS = 256
 _OPERATIONS: dict[str, Json] = {
     "eq": {"type": "exact"},
@@ -38,40 +29,9 @@ _OPERATIONS: dict[str, Json] = {
     "like": {"type": "contains"},
     "ilike": {"type": "contains", "ignore_case": True},
 }
-_BY_MODEL = "No model is called to judge. Train a reward model, and use a `reward_model` grader"
 _NOT_HONOURED = {
-    "score_model": _BY_MODEL,
-    "label_model": _BY_MODEL,
     "python": "Code in a request never runs. Have the operator install it as a plug-in, and use it",
 }
-
-
-def _native(template: str) -> str:
-    def translate(found: re.Match[str]) -> str:
-        if found["variable"] is None:
-            return found[0] * 2
-        variable = found["variable"]
-        for long, short in _FIRST_CHOICE.items():
-            variable = variable.replace(long, short)
-        named = _NAMED.fullmatch(variable)
-        if not named or PATH_STEP.sub("", named["path"] if named["part"] else f".{named['path']}"):
-            raise invalid(
-                None,
-                f"{found[0][:100]} cannot be read. Use item.NAME, sample.output_text, "
-                "sample.output_json or sample.output_tools, followed by any .key and [0].",
-            )
-        return f"{{{_SAMPLE_PARTS.get(named['part'], '')}{named['path']}}}"
-
-    return _VARIABLE.sub(translate, template)
-
-
-def _checked(template: str) -> str:
-    _native(template)
-    return template
-
-
-Template = Annotated[str, Field(min_length=1, max_length=5000), AfterValidator(_checked)]
-Name = Annotated[str, Field(min_length=1, max_length=100, pattern=NO_CONTROL_CODES)]
 
 
 class _Comparison(OpenAiSection):
@@ -82,8 +42,8 @@ class _Comparison(OpenAiSection):
     reference: Template
     """The text to grade it against, such as `{{item.answer}}`."""
 
-    def tunery_graders(self) -> list[Json]:
-        texts = {"input": _native(self.input), "reference": _native(self.reference)}
+    def tunery_graders(self, endpoints: Collection[str] = ()) -> list[Json]:
+        texts = {"input": native(self.input), "reference": native(self.reference)}
         return [self._scoring() | texts | {"name": self.name}]
 
     def shown(self) -> Json:
@@ -98,7 +58,7 @@ class _Comparison(OpenAiSection):
 
     @model_validator(mode="after")
     def _check_reads_the_answer(self) -> Self:
-        if "{@" not in _native(self.input) + _native(self.reference):
+        if "{@" not in native(self.input) + native(self.reference):
             raise invalid("input", "Neither side reads the answer. Use {{sample.output_text}}.")
         return self
 
@@ -160,11 +120,14 @@ def _one_of(*types: str) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-_Comparisons = (
+_SINGLE_TYPES = ("string_check", "text_similarity", "score_model", "label_model")
+_Single = (
     Annotated[StringCheck, Tag("<string_check>")]
     | Annotated[TextSimilarity, Tag("<text_similarity>")]
+    | Annotated[ScoreModel, Tag("<score_model>")]
+    | Annotated[LabelModel, Tag("<label_model>")]
 )
-_Part = Annotated[_Comparisons, Discriminator(_tag), _one_of("string_check", "text_similarity")]
+_Part = Annotated[_Single, Discriminator(_tag), _one_of(*_SINGLE_TYPES)]
 
 
 class Multi(OpenAiSection):
@@ -179,9 +142,9 @@ class Multi(OpenAiSection):
     calculate_output: str = Field(min_length=1, max_length=2000)
     """As in the `formula` grader."""
 
-    def tunery_graders(self) -> list[Json]:
+    def tunery_graders(self, endpoints: Collection[str] = ()) -> list[Json]:
         parts = [
-            part.tunery_graders()[0] | {"name": key, "weight": 0}
+            part.tunery_graders(endpoints)[0] | {"name": key, "weight": 0}
             for key, part in self.graders.items()
         ]
         return [*parts, {"type": "formula", "formula": self.calculate_output, "name": self.name}]
@@ -235,7 +198,7 @@ class Multi(OpenAiSection):
 
 
 Grader = Annotated[
-    _Comparisons | Annotated[Multi, Tag("<multi>")],
+    _Single | Annotated[Multi, Tag("<multi>")],
     Discriminator(_tag),
-    _one_of("string_check", "text_similarity", "multi"),
+    _one_of(*_SINGLE_TYPES, "multi"),
 ]

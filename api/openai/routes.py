@@ -49,7 +49,7 @@ def create_fine_tuning_job(
     summaries = {
         field: FileSummary.at(service.storage.file(file.id)) for field, file in files.items()
     }
-    spec = to_spec(asked, summaries)
+    spec = to_spec(asked, summaries, service.settings.judge_endpoints)
     reinforcement = asked.method.reinforcement
     with service.database.write() as tx:
         try:

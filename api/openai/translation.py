@@ -1,6 +1,7 @@
 """From OpenAI's request to a job spec, and from the spec's field names back to OpenAI's."""
 
 import secrets
+from collections.abc import Collection
 from typing import Any
 
 from pydantic import ValidationError
@@ -46,7 +47,9 @@ def method_of(spec: JobSpec) -> MethodType | None:
     return methods.get(spec.algorithm.name)
 
 
-def to_spec(asked: FineTuningRequest, files: dict[str, FileSummary]) -> JobSpec:
+def to_spec(
+    asked: FineTuningRequest, files: dict[str, FileSummary], judge_endpoints: Collection[str] = ()
+) -> JobSpec:
     """Returns the job spec for an OpenAI request.
 
     Its `tunery` field may override the defaults, but may not contradict OpenAI's own fields.
@@ -56,7 +59,9 @@ def to_spec(asked: FineTuningRequest, files: dict[str, FileSummary]) -> JobSpec:
         own["algorithm"] = {"name": own["algorithm"]}
     defaults = _defaults(asked, files["training_file"].rows)
     chosen = _overridden(_overridden(defaults, _DEFAULTS[asked.method.type]), own)
-    said = {path: value for path, value in _said(asked).items() if value is not None}
+    said = {
+        path: value for path, value in _said(asked, judge_endpoints).items() if value is not None
+    }
     for path, value in said.items():
         if _holds(own, path):
             raise _contradiction(path, "OpenAI's own fields set this too. Leave one out.")
@@ -130,7 +135,7 @@ def _auto_epochs(rows: int) -> int:
     return 3 if rows * 3 <= 25_000 else max(25_000 // rows, 1)
 
 
-def _said(asked: FineTuningRequest) -> Json:
+def _said(asked: FineTuningRequest, judge_endpoints: Collection[str]) -> Json:
     """Returns the request's values by spec field. None means `auto` or left out."""
     given = asked.settings
     compute, reinforcement = given.get("compute_multiplier"), asked.method.reinforcement
@@ -140,7 +145,7 @@ def _said(asked: FineTuningRequest) -> Json:
         "data.train": asked.training_file,
         "data.eval": asked.validation_file,
         "algorithm.beta": given.get("beta"),
-        "algorithm.graders": reinforcement and reinforcement.grader.tunery_graders(),
+        "algorithm.graders": reinforcement and reinforcement.grader.tunery_graders(judge_endpoints),
         "algorithm.group_size": compute and round(GROUP_SIZE * compute),
         "training.epochs": given.get("n_epochs"),
         "training.batch_size": given.get("batch_size"),

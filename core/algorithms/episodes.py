@@ -30,7 +30,9 @@ class EpisodeRollouts(Rollouts):
     ) -> list[GradedRollout]:
         played = self._player.play_share(self._learner, examples, seeds, group_size)
         answers = [episode.answer for episode in played]
-        grades = with_environment(self._job.spec.environment, self._grade(answers), answers)
+        grades = with_environment(
+            self._job.spec.environment, self._grade(answers, group_size), answers
+        )
         pairs = zip(played, as_shown(answers, grades), strict=True)
         graded = self._job.ranks.gather([_graded(episode, shown) for episode, shown in pairs])
         self._warn_of_faults(graded)

@@ -64,7 +64,9 @@ class Rollouts:
             for row in own
         ]
         graded = []
-        for row, shown in zip(own, as_shown(answers, self._grade(answers)), strict=True):
+        for row, shown in zip(
+            own, as_shown(answers, self._grade(answers, group_size)), strict=True
+        ):
             prompt, new = examples[row]["input_ids"][0], completions[row]
             example = {
                 "input_ids": [prompt + new.ids],
@@ -74,9 +76,20 @@ class Rollouts:
             graded.append(GradedRollout(example, new.log_probs, new.entropies, new.finished, shown))
         return job.ranks.gather(graded)
 
-    def _grade(self, answers: list[Answer]) -> Grades:
-        with failing_together(self._job.ranks):
-            return self._graders.grade(answers)
+    def _grade(self, answers: list[Answer], group_size: int) -> Grades:
+        """Grades this rank's completions. For a judge that ranks, groups are first made whole."""
+        ranks = self._job.ranks
+        if ranks.count == 1 or group_size == 1 or not self._graders.ranks_groups:
+            with failing_together(ranks):
+                return self._graders.grade(answers, group_size)
+        counts, every = ranks.gather([len(answers)]), ranks.gather(answers)
+        starts = ranks.share([*range(0, len(every), group_size)])
+        groups = [answer for start in starts for answer in every[start : start + group_size]]
+        with failing_together(ranks):
+            grades = self._graders.grade(groups, group_size)
+        own = slice(sum(counts[: ranks.rank]), sum(counts[: ranks.rank + 1]))
+        scores = {label: ranks.gather(some)[own] for label, some in grades.scores.items()}
+        return Grades(ranks.gather(grades.rewards)[own], scores)
 
 
 def as_shown(answers: list[Answer], grades: Grades) -> list[Rollout]:

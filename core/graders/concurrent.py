@@ -13,12 +13,18 @@ Result = TypeVar("Result")
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 30.0
 
 
+class LastingFault(GraderFault):
+    """A failure that another try would not cure, such as a refused key."""
+
+
 def with_retries(call: Callable[[], Result], retries: int) -> Result:
     """Returns the result of `call`. After a GraderFault it pauses and tries again, up to `retries`
     times, and each pause is twice as long as the one before."""
     for tried in range(retries):
         try:
             return call()
+        except LastingFault:
+            raise
         except GraderFault as fault:
             print(f"A grader failed, and is tried again. {fault}")
             time.sleep(min(FIRST_PAUSE_SECONDS * 2**tried, LONGEST_PAUSE_SECONDS))

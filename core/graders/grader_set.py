@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,6 +12,9 @@ from core.graders import json_text, numeric, text
 from core.graders.answer import Answer, GraderFault, as_score
 from core.graders.concurrent import run_concurrently
 from core.graders.failures import GradingError
+from core.graders.judge.endpoint import EndpointJudge
+from core.graders.judge.prompts import asking_about
+from core.graders.judge.scorer import AskJudge, JudgeScorer
 from core.graders.maths import MathScorer
 from core.graders.plugin_scorer import PluginScorer
 from core.graders.plugins import find_plugin
@@ -31,9 +34,11 @@ from core.spec.graders import (
     RewardModelGrader,
     with_unique_labels,
 )
+from core.spec.judge import JudgeGrader
 
 ScoreWithModel = Callable[[RewardModelGrader, list[Answer]], list[float]]
 ScoreOnClient = Callable[[ClientGrader, list[Answer]], list[Any]]
+LoadJudge = Callable[[JudgeGrader], AskJudge]  # for a judge that runs on this box
 
 _ONLY_IN_A_JOB = (
     "It runs on your own machine, and only a job can call it there. Call your function with a "
@@ -52,6 +57,7 @@ _READS_FROM_THE_ROW: dict[str, Callable[[Any, Answer], object]] = {
     **dict.fromkeys(
         ["exact", "contains", "similarity"], functools.partial(sides_of, row_only=True)
     ),
+    "judge": lambda grader, row: asking_about(grader, [row], ""),
     "regex": pattern_of,
     "numeric": numeric.wanted_number,
 }
@@ -80,6 +86,7 @@ class GraderSet:
         param: str = "algorithm.graders",
         report: Reporter | None = None,
         score_on_client: ScoreOnClient | None = None,
+        load_judge: LoadJudge | None = None,
     ) -> None:
         self._report, self._has_reported = report, False
         self._graders = with_unique_labels(graders)
@@ -87,6 +94,7 @@ class GraderSet:
         self.labels = [grader.label for grader in self._graders]
         self._scorers: dict[int, Callable[[Answer], float]] = {}
         self._batch_scorers: dict[int, Callable[[list[Answer]], list[Any]]] = {}
+        self._judges: dict[int, JudgeScorer] = {}
         with ExitStack() as processes:
             for index, grader in enumerate(self._graders):
                 with self._blame(index, "cannot be used", code="invalid_grader"):
@@ -99,6 +107,12 @@ class GraderSet:
                         if score_on_client is None:
                             raise GraderFault(_ONLY_IN_A_JOB)
                         self._batch_scorers[index] = functools.partial(score_on_client, grader)
+                    elif isinstance(grader, JudgeGrader) and grader.endpoint:
+                        endpoint = processes.enter_context(closing(EndpointJudge(grader, access)))
+                        self._judges[index] = JudgeScorer(grader, endpoint, report)
+                    elif isinstance(grader, JudgeGrader):
+                        assert load_judge
+                        self._judges[index] = JudgeScorer(grader, load_judge(grader), report)
                     elif process := _start_process(grader):
                         processes.callback(process.close)
                         self._scorers[index] = (
@@ -110,6 +124,11 @@ class GraderSet:
                         score = _IN_THIS_PROCESS[grader.type]
                         self._scorers[index] = functools.partial(score, grader)
             self._processes = processes.pop_all()
+
+    @property
+    def ranks_groups(self) -> bool:
+        """Whether a grader must be given each prompt's completions together."""
+        return any(isinstance(each, JudgeGrader) and each.mode == "rank" for each in self._graders)
 
     def __enter__(self) -> Self:
         return self
@@ -146,13 +165,25 @@ class GraderSet:
     def score(self, index: int, answer: Answer) -> float:
         """Returns one grader's score. It must not be a reward model, a client or a formula."""
         with self._blame(index, _failed_on([answer])):
+            if index in self._judges:
+                return self._judges[index].scores([answer])[0]
             return as_score(self._score(index, answer))
 
-    def grade(self, answers: list[Answer]) -> Grades:
-        waiting = list(self._batch_scorers) if answers else []
-        score_all = functools.partial(self._batch_scores, answers)
+    def grade(
+        self, answers: list[Answer], group_size: int = 1, *, asks_judges: bool = True
+    ) -> Grades:
+        """Scores the completions, of which each `group_size` in a row answer one prompt.
+
+        Without `asks_judges`, as in a plan, a judge costs nothing and gives 1.
+        """
+        judges = [*self._judges] if asks_judges else []
+        on_device = [index for index in judges if getattr(self._graders[index], "model", None)]
+        waiting = sorted({*self._batch_scorers, *judges} - {*on_device}) if answers else []
+        score_all = functools.partial(self._batch_scores, answers, group_size)
         given = run_concurrently(score_all, waiting, concurrency=len(waiting))
-        waited = dict(zip(waiting, given, strict=True))
+        waited = {index: [1.0] * len(answers) for index in self._judges}
+        waited |= dict(zip(waiting, given, strict=True))
+        waited |= {index: score_all(index) for index in on_device if answers}
         scores: dict[str, list[float]] = {}
         for index, label in enumerate(self.labels):
             scores[label] = self._scores(index, answers, scores, waited.get(index))
@@ -165,8 +196,10 @@ class GraderSet:
                         raise GraderFault(f"Its score of {score:g} overflows. Scale it down.")
         return Grades(rewards, scores)
 
-    def _batch_scores(self, answers: list[Answer], index: int) -> list[Any]:
+    def _batch_scores(self, answers: list[Answer], group_size: int, index: int) -> list[Any]:
         with self._blame(index, _failed_on(answers)):
+            if index in self._judges:
+                return self._judges[index].scores(answers, group_size)
             return self._batch_scorers[index](answers)
 
     def _scores(

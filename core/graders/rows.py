@@ -60,6 +60,21 @@ def sides_of(grader: TextGrader, answer: Answer, *, row_only: bool = False) -> t
     return text, fill_reference(grader.reference, read).strip()
 
 
+def filled(template: str, answer: Answer, graded: str) -> str:
+    """Fills in a judge's text. A part that the completion lacks is left empty for it to notice."""
+    read_row = _reader(answer)
+
+    def read(name: str) -> str:
+        if name in answer.columns or split_path(name)[0] not in ANSWER_PARTS:
+            return read_row(name)
+        try:
+            return _part_of_answer(answer, graded, name)
+        except NotInAnswer:
+            return ""
+
+    return fill_reference(template, read)
+
+
 def _reader(answer: Answer, *, may_be_empty: bool = False) -> Callable[[str], str]:
     total = 0
 

@@ -2,13 +2,16 @@
 
 from core.data.example import Message
 from core.graders.answer import Answer
-from core.graders.grader_set import GraderSet, ScoreWithModel
+from core.graders.grader_set import GraderSet, LoadJudge, ScoreWithModel
 from core.protocol.tasks import Access
 from core.spec.grader_trial import GraderTrial, GraderTrialResult
 
 
 def try_graders(
-    trial: GraderTrial, access: Access, score_with_model: ScoreWithModel
+    trial: GraderTrial,
+    access: Access,
+    score_with_model: ScoreWithModel,
+    load_judge: LoadJudge | None = None,
 ) -> GraderTrialResult:
     if isinstance(trial.prompt, str):
         messages = [Message(role="user", content=trial.prompt)]
@@ -22,7 +25,9 @@ def try_graders(
         tokens=trial.tokens,
         opened_thinking=trial.opened_thinking,
     )
-    with GraderSet(trial.graders, access, score_with_model, param="graders") as graders:
+    with GraderSet(
+        trial.graders, access, score_with_model, param="graders", load_judge=load_judge
+    ) as graders:
         grades = graders.grade([answer])
     scores = {label: scores[0] for label, scores in grades.scores.items()}
     return GraderTrialResult(reward=grades.rewards[0], scores=scores, answer=answer.text)

@@ -11,8 +11,10 @@ from core.sizing.shape import Shape
 from core.spec.grader_trial import GraderTrial
 from core.spec.inputs import Input, Phase, inputs_of
 from core.spec.job import JobSpec
+from core.spec.judge import JudgeGrader
 from core.spec.plan import FrozenModel, Start
 from core.spec.weights import Dtype
+from core.workspace.judge import JudgeFormat, cache_room
 
 
 def find_frozen_models(
@@ -36,11 +38,14 @@ def as_plan_fields(models: list[FrozenModel]) -> dict[str, dict[str, Start]]:
 
 
 def weight_bytes(models: list[FrozenModel], dtype: Dtype) -> int:
-    """Returns the memory that the models' weights take together."""
+    """Returns the memory that the models' weights take together, with a judge's room to write."""
     total = 0
-    for start in (model.start for model in models):
+    for role, _, start in models:
         outline = skeleton(start.base, load_config(start.base, start.config_overrides), start.head)
-        total += frozen_bytes(Shape.of(outline), dtype, start.adapter_quantization)
+        shape = Shape.of(outline)
+        total += frozen_bytes(shape, dtype, start.adapter_quantization)
+        if role.grader_type == "judge":  # its cache, and as much again to read prompts and sample
+            total += 2 * cache_room(shape, dtype)
     return total
 
 
@@ -54,6 +59,8 @@ def _resolve(named: Input, task: PlanTask) -> FrozenModel:
             start = resolve_reward_model(query, task.access)
         else:
             start = resolve_model(query, task.access).start
+        if isinstance(named.section, JudgeGrader):
+            JudgeFormat(named.section, start)  # which refuses a model that cannot judge
     except TuneryError as error:
         section = named.param.rpartition(".")[0]
         error.param = f"{section}.revision" if error.param == "revision" else named.param

@@ -22,6 +22,7 @@ from core.spec.graders import (
     RewardModelGrader,
 )
 from core.spec.job import JobSpec
+from core.spec.judge import JudgeGrader
 
 
 class GraderTrials:
@@ -30,13 +31,14 @@ class GraderTrials:
     def __init__(
         self, graders: list[Grader], task: PlanTask, param: str = "algorithm.graders"
     ) -> None:
-        self._graders, self._output = graders, task.output
+        self._graders, self._output, self._param = graders, task.output, param
         self.grader_set = GraderSet(
             graders,
             task.access,
             lambda _, answers: [0.0] * len(answers),
             param,
             score_on_client=lambda _, answers: [1.0] * len(answers),
+            load_judge=lambda _: lambda _: [],
         )
         self._review = GraderReview(graders, self.grader_set)
         self._kept = self._review.first_rows
@@ -60,9 +62,22 @@ class GraderTrials:
 
         for warning in self._review.warnings(spec, count_tokens):
             note(warning)
-        for grader in self._graders:
+        for index, grader in enumerate(self._graders):
+            if isinstance(grader, JudgeGrader) and grader.endpoint and self._kept:
+                # One request shows that the endpoint, its key and the verdict's form all work.
+                self.grader_set.score(index, next(trial_answers(self._kept)))
+            if (
+                isinstance(grader, JudgeGrader)
+                and grader.mode == "rank"
+                and not self._has_groups(spec)
+            ):
+                note(f"The judge '{grader.label}' has no group to rank, so it scores each alone.")
             if isinstance(grader, ClientGrader) and self._kept:
                 add_trial_calls(self._output, self._trial_calls(grader, count_tokens))
+
+    def _has_groups(self, spec: JobSpec) -> bool:
+        group_size = spec.sampling.group_size if spec.sampling and spec.trains else 1
+        return self._param == "algorithm.graders" and group_size > 1
 
     def _trial_calls(
         self, grader: ClientGrader, count_tokens: Callable[[str], int]
@@ -85,11 +100,12 @@ class GraderTrials:
             replace(row, completion=text, tokens=count_tokens(text), opened_thinking=False)
             for row, text in zip(self._kept, texts, strict=True)
         ]
-        scores = self.grader_set.grade(answers).scores
+        scores = self.grader_set.grade(answers, asks_judges=False).scores
         has_replies = all(row.reference is not None for row in self._kept)
         for grader in self._graders:
             needs = names_in(grader.formula) if isinstance(grader, FormulaGrader) else set()
-            if isinstance(grader, RewardModelGrader | ClientGrader) or not needs <= scores.keys():
+            is_stand_in = isinstance(grader, RewardModelGrader | ClientGrader | JudgeGrader)
+            if is_stand_in or not needs <= scores.keys():
                 del scores[grader.label]
             elif (
                 isinstance(grader, ComparingGrader)

@@ -13,6 +13,7 @@ from core.spec.base import Record
 from core.spec.data import DataSpec
 from core.spec.environment import Ending
 from core.spec.hardware import Device, MeasuredPeak
+from core.spec.judge import JudgeEndpoint
 from core.spec.plan import Plan
 
 START_EVIDENCE = "start.pt"
@@ -25,6 +26,7 @@ class Access(BaseModel):
     data_roots: list[Path] = []
     remote_code: list[str] = []
     grader_roots: list[Path] = []
+    judge_endpoints: dict[str, JudgeEndpoint] = {}
 
 
 class Parent(BaseModel):

@@ -3,8 +3,16 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from core.spec.grader_texts import fill_pattern, fill_reference, split_path
-from core.spec.graders import ComparingGrader, Grader, RegexGrader, TextGrader, WaitingGrader
+from core.spec.grader_texts import fill_pattern, names_in_template, split_path
+from core.spec.graders import (
+    ClientGrader,
+    ComparingGrader,
+    Grader,
+    PythonGrader,
+    RegexGrader,
+    TextGrader,
+)
+from core.spec.judge import JudgeGrader
 
 
 @dataclass(frozen=True)
@@ -21,7 +29,7 @@ def grader_inputs(graders: Iterable[Grader], columns: Collection[str]) -> Grader
     read: set[str] = set()
     reply = plugins = False
     for grader in graders:
-        plugins |= isinstance(grader, WaitingGrader)
+        plugins |= isinstance(grader, PythonGrader | ClientGrader)
         reply |= isinstance(grader, ComparingGrader) and grader.reference is None
         for name in template_names(grader):
             column = name if name in columns else str(split_path(name)[0])
@@ -42,7 +50,9 @@ def template_names(grader: Grader) -> list[str]:
     if isinstance(grader, RegexGrader):
         fill_pattern(grader.pattern, collect)
     if isinstance(grader, ComparingGrader):
-        fill_reference(grader.reference or "", collect)
+        names += names_in_template(grader.reference or "")
     if isinstance(grader, TextGrader):
-        fill_reference(grader.input or "", collect)
+        names += names_in_template(grader.input or "")
+    if isinstance(grader, JudgeGrader):
+        names += [name for text in grader.templates for name in names_in_template(text)]
     return names

@@ -39,6 +39,11 @@ def fill_reference(template: str, column: Callable[[str], str]) -> str:
     return _REFERENCE_PART.sub(fill, template)
 
 
+def names_in_template(template: str) -> list[str]:
+    """Returns the names that `fill_reference` would fill in."""
+    return [part["column"] for part in _REFERENCE_PART.finditer(template) if part["column"]]
+
+
 def fill_pattern(template: str, column: Callable[[str], str]) -> str:
     """Replaces each `{name}` in a pattern with its column's text, escaped to match literally."""
 

@@ -14,49 +14,25 @@ from pydantic import (
 )
 
 from core.errors import did_you_mean
-from core.spec.base import Section, invalid
+from core.spec.base import invalid
 from core.spec.formula import FormulaError, names_in
-from core.spec.grader_texts import compiles_quickly, fill_reference, pattern_problem, schema_problem
+from core.spec.grader_base import (
+    DEFAULT_CONCURRENCY,
+    MAX_CONCURRENCY,
+    NO_CONTROL_CODES,
+    GraderBase,
+    ReadingGrader,
+    Reference,
+    WaitingGrader,
+)
+from core.spec.grader_texts import compiles_quickly, pattern_problem, schema_problem
+from core.spec.judge import JudgeGrader
 
 MAX_SCHEMA_CHARACTERS = 200_000
-DEFAULT_CONCURRENCY, MAX_CONCURRENCY = 64, 1024
 _QUICK_SCHEMA_CHARACTERS = 5_000
-# Spelt out, since tools that read the OpenAPI schema may not know \P{Cc}.
-NO_CONTROL_CODES = r"^[^\x00-\x1f\x7f-\x9f]+$"
 WordMetric = Literal[
     "rouge_1", "rouge_2", "rouge_3", "rouge_4", "rouge_5", "rouge_l", "bleu", "gleu", "meteor"
 ]
-
-
-def _checked_reference(template: str) -> str:
-    fill_reference(template, str)
-    return template
-
-
-Reference = Annotated[
-    str, Field(min_length=1, max_length=10_000), AfterValidator(_checked_reference)
-]
-
-
-class _Grader(Section):
-    type: str
-    weight: float = Field(1.0, ge=-1e6, le=1e6)
-    """The reward is the sum of each score times its weight. A negative weight is a penalty."""
-    name: str | None = Field(None, min_length=1, max_length=100, pattern=NO_CONTROL_CODES)
-    """The grader's name in metrics. If null, it is the type or the plug-in's name, with a number
-    added if that repeats."""
-
-    @property
-    def label(self) -> str:
-        return self.name or self.type
-
-
-class ReadingGrader(_Grader):
-    """A grader that reads the completion's text."""
-
-    include_thinking: bool = False
-    """Grade the whole completion, including its thinking. By default only the text after the
-    thinking is graded."""
 
 
 class ComparingGrader(ReadingGrader):
@@ -148,7 +124,7 @@ class MathGrader(ComparingGrader):
     """The processor time allowed for one completion. A completion that takes longer scores 0."""
 
 
-class JsonGrader(_Grader):
+class JsonGrader(GraderBase):
     """Scores 1 if the completion is valid JSON, and matches the schema if there is one."""
 
     type: Literal["json"]
@@ -216,7 +192,7 @@ class LengthGrader(ReadingGrader):
         return self
 
 
-class ThinkFormatGrader(_Grader):
+class ThinkFormatGrader(GraderBase):
     """Scores 1 if the completion is one block of thinking that is not empty, followed by an answer.
     The block may use the model's own markers or `<think>` tags."""
 
@@ -224,7 +200,7 @@ class ThinkFormatGrader(_Grader):
     """The grader."""
 
 
-class RewardModelGrader(_Grader):
+class RewardModelGrader(GraderBase):
     """Scores the prompt and the completion with a reward model."""
 
     type: Literal["reward_model"]
@@ -234,14 +210,6 @@ class RewardModelGrader(_Grader):
     `TUNERY_MODEL_ROOTS`."""
     revision: str | None = Field(None, min_length=1, max_length=200)
     """A branch, tag or commit of a hub `model`."""
-
-
-class WaitingGrader(_Grader):
-    """A grader that may wait on something outside the job, and so may fail now and then."""
-
-    retries: int = Field(2, ge=0, le=10)
-    """How many more times to try a completion on which the grader fails or runs out of time. If
-    the last try fails too, the job saves a checkpoint and fails."""
 
 
 class PythonGrader(WaitingGrader):
@@ -281,7 +249,7 @@ class ClientGrader(WaitingGrader):
     """How many completions your process grades at once."""
 
 
-class FormulaGrader(_Grader):
+class FormulaGrader(GraderBase):
     """Combines the scores of the graders before it with arithmetic. To count those graders only
     here, give them a `weight` of 0."""
 
@@ -303,7 +271,7 @@ class FormulaGrader(_Grader):
 
 _TYPES = (
     "exact", "contains", "regex", "numeric", "math", "json", "similarity", "length",
-    "think_format", "reward_model", "python", "client", "formula",
+    "think_format", "reward_model", "judge", "python", "client", "formula",
 )  # fmt: skip
 
 
@@ -334,6 +302,7 @@ _Config = Annotated[
     | Annotated[LengthGrader, Tag("<length>")]
     | Annotated[ThinkFormatGrader, Tag("<think_format>")]
     | Annotated[RewardModelGrader, Tag("<reward_model>")]
+    | Annotated[JudgeGrader, Tag("<judge>")]
     | Annotated[PythonGrader, Tag("<python>")]
     | Annotated[ClientGrader, Tag("<client>")]
     | Annotated[FormulaGrader, Tag("<formula>")],

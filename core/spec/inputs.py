@@ -32,23 +32,29 @@ class Role:
     kind: Literal["model", "data"]
     paths: tuple[str, ...]  # the fields that can name it, where `*` is every item of a list
     frozen: Frozen | None = None
+    grader_type: str | None = None  # the kind of grader that holds the field, if one does
 
 
+_GRADERS_WITH_MODELS: list[tuple[str, Head, str, str]] = [
+    ("reward model", "score", "reward_models", "reward_model"),
+    ("judge", "tokens", "judges", "judge"),
+]
+_GRADERS_BY_PHASE: dict[Phase, tuple[str, ...]] = {
+    # The first path is that of a request to try graders.
+    "training": (
+        "graders.*.model",
+        "algorithm.graders.*.model",
+        "algorithm.objective.graders.*.model",
+    ),
+    "report": ("evaluation.graders.*.model",),
+}
 ROLES = [
     Role("starting model", "model", ("model",)),
     Role("baseline", "model", ("algorithm.baseline",)),
-    Role(
-        "reward model",
-        "model",
-        # The first path is that of a request to try graders.
-        ("graders.*.model", "algorithm.graders.*.model", "algorithm.objective.graders.*.model"),
-        Frozen("training", "score", "reward_models"),
-    ),
-    Role(
-        "reward model",
-        "model",
-        ("evaluation.graders.*.model",),
-        Frozen("report", "score", "reward_models"),
+    *(
+        Role(name, "model", paths, Frozen(phase, head, plan_field), grader_type)
+        for name, head, plan_field, grader_type in _GRADERS_WITH_MODELS
+        for phase, paths in _GRADERS_BY_PHASE.items()
     ),
     Role(
         "teacher",
@@ -91,10 +97,14 @@ def _find(role: Role, section: Any, path: list[str], prefix: str) -> Iterator[In
     if key == "*":
         children = list(enumerate(section)) if isinstance(section, list) else []
     else:
-        child = section.get(key) if isinstance(section, dict) else getattr(section, key, None)
+        child = _field(section, key)
         children = [] if child is None else [(key, child)]
     for name, child in children:
         if rest:
             yield from _find(role, child, rest, f"{prefix}{name}.")
-        elif not isinstance(child, list):
+        elif not isinstance(child, list) and role.grader_type in (None, _field(section, "type")):
             yield Input(role, f"{prefix}{name}", child, section)
+
+
+def _field(section: Any, name: str) -> Any:
+    return section.get(name) if isinstance(section, dict) else getattr(section, name, None)

@@ -132,6 +132,8 @@ class EvaluationPlan(Record):
     """How many of those completions are generated at once."""
     reward_models: dict[str, Start] = {}
     """The weights of each reward model under `evaluation.graders`, by its grader's name."""
+    judges: dict[str, Start] = {}
+    """The weights of each judge there that runs on this box, by its grader's name."""
     baseline: ModelRef | None = None
     """For a job that trains nothing and names no baseline, the model that came before `model`."""
     baseline_plan: "Plan | None" = None
@@ -149,6 +151,8 @@ class Plan(DataSummary):
     """The chat template, the stop tokens and any added tokens."""
     reward_models: dict[str, Start] = {}
     """In RL, the weights of each reward model, by its grader's name."""
+    judges: dict[str, Start] = {}
+    """In RL, the weights of each judge that runs on this box, by its grader's name."""
     teachers: dict[str, Start] = {}
     """In distillation, the weights of the teacher, under the name `teacher`."""
     diffusion: Denoiser | None = None

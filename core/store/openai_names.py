@@ -27,9 +27,14 @@ def of_checkpoint(name: str, step: int) -> str:
     return f"{name}:ckpt-step-{step}"
 
 
+def is_hosted(model: str) -> bool:
+    """Returns whether the name is that of one of OpenAI's own models."""
+    return _HOSTED.fullmatch(model) is not None
+
+
 def refuse_hosted(model: str, param: str) -> None:
     """Raises if the name is that of one of OpenAI's own models."""
-    if _HOSTED.fullmatch(model):
+    if is_hosted(model):
         message = f"'{model[:100]}' is OpenAI's, and its weights are closed. {_OPEN_MODEL}."
         raise TuneryError(message, code="model_not_found", param=param)
 

@@ -18,6 +18,7 @@ from core.spec.graders import Grader
 from core.spec.plan import Start
 from core.workspace.calling import client_channel
 from core.workspace.job import Job
+from core.workspace.judge import judge_loader
 
 
 def sampling_of(job: Job) -> Sampling:
@@ -90,4 +91,7 @@ def grader_set(
         lambda text: report(Note(type="reward_model", level="warn", message=text)),
     )
     on_client = partial(score_on_client, client_channel(job))
-    return GraderSet(graders, job.task.access, scorer.score, param, report, on_client)
+    section = job.plan if param == "algorithm.graders" else job.plan.evaluation
+    judges = section.judges if section else {}
+    load_judge = judge_loader(judges, job.plan.dtype, job.device, sampler_notices(report))
+    return GraderSet(graders, job.task.access, scorer.score, param, report, on_client, load_judge)

@@ -2,18 +2,12 @@
 
 from typing import Any
 
-import torch
-
 from core.engine.batches import Examples
 from core.engine.sampler import Completion, Sampling, sample
-from core.models import sources
-from core.models.config import load_config, sdpa_is_exact, skeleton
-from core.models.integrity import check_adapter_files
-from core.models.loading import load_base
-from core.models.lora import load_adapter
 from core.protocol.tasks import Reporter
 from core.spec.plan import FrozenModel, Start
 from core.workspace.completions import held_out_seeds, sampler_notices
+from core.workspace.frozen import load_frozen
 from core.workspace.job import Job
 
 
@@ -26,21 +20,7 @@ def load_teacher(job: Job) -> Any:
     if not (teachers := teachers_among(job.plan.frozen_models("training"))):
         return None
     [start] = teachers
-    outline = skeleton(start.base, load_config(start.base, start.config_overrides), "tokens")
-    with torch.autocast(job.device, enabled=False):
-        model = load_base(
-            start.base,
-            dtype=job.plan.dtype,
-            device=job.device,
-            attention="sdpa" if sdpa_is_exact(outline) else "eager",
-            quantization=start.adapter_quantization,
-            config_overrides=start.config_overrides,
-        )
-        if start.adapter:
-            folder = sources.with_weights(start.adapter)
-            check_adapter_files(folder)
-            model = load_adapter(model, folder, trainable=False)
-    return model.eval()
+    return load_frozen(start, job.plan.dtype, job.device)
 
 
 def student_sampling(job: Job) -> Sampling:

@@ -7,8 +7,8 @@ from core.spec.graders import Graders
 GRADERS = TypeAdapter(Graders)
 
 
-def grader_set(*graders, roots=(), model=None, **options):
-    access = Access(grader_roots=list(roots))
+def grader_set(*graders, roots=(), model=None, endpoints=None, **options):
+    access = Access(grader_roots=list(roots), judge_endpoints=endpoints or {})
     return GraderSet(GRADERS.validate_python(list(graders)), access, model, **options)
 
 

@@ -162,10 +162,7 @@ REFUSED = [
         "hyperparameters.n_epochs",
         "1 under `method`",
     ),
-    *[
-        (reinforcement({"type": kind}), f"{RL}.grader.type", f"A {kind} grader cannot")
-        for kind in ("score_model", "python", "label_model")
-    ],
+    (reinforcement({"type": "python"}), f"{RL}.grader.type", "A python grader cannot"),
     (
         reinforcement(MULTI | {"graders": {"a": {"type": "python"}}}),
         f"{RL}.grader.graders.a.type",
