@@ -50,6 +50,7 @@ class Settings(BaseSettings, Policy):
     grader_roots: Annotated[list[Path], NoDecode] = []
     judge_endpoints: dict[str, JudgeEndpoint] = {}
     remote_code: Annotated[list[str], NoDecode] = []
+    llama_cpp: Path | None = None
     api_processes: int = Field(1, ge=1, le=64)
     max_upload_bytes: int = Field(10 * 2**30, gt=0)
     lease_seconds: float = Field(30, ge=2)
@@ -123,6 +124,10 @@ class Settings(BaseSettings, Policy):
         return self.broker_url.get_secret_value()
 
     @property
+    def llama_cpp_folder(self) -> Path:
+        return (self.llama_cpp or self.home / "llama.cpp").expanduser().resolve()
+
+    @property
     def access(self) -> Access:
         return Access(
             model_roots=self.model_roots,
@@ -130,4 +135,5 @@ class Settings(BaseSettings, Policy):
             remote_code=self.remote_code,
             grader_roots=self.grader_roots,
             judge_endpoints=self.judge_endpoints,
+            llama_cpp=self.llama_cpp_folder,
         )

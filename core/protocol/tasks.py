@@ -27,6 +27,7 @@ class Access(BaseModel):
     remote_code: list[str] = []
     grader_roots: list[Path] = []
     judge_endpoints: dict[str, JudgeEndpoint] = {}
+    llama_cpp: Path | None = None  # the folder in which it is, if it has been set up
 
 
 class Parent(BaseModel):

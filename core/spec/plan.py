@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from core.fixes import Fix
 from core.spec.base import Record
-from core.spec.data_summary import DataSummary
+from core.spec.data_summary import DataSummary, PreviewRow
 from core.spec.diffusion import Denoiser
 from core.spec.hardware import DeviceNeeds
 from core.spec.inputs import ROLES, Phase, Role
@@ -140,6 +140,17 @@ class EvaluationPlan(Record):
     """For a named baseline, its own plan of the same rows, since its tokenizer may differ."""
 
 
+class TrainingSample(Record):
+    """What the checks of a model's exports know of the data that it was trained on."""
+
+    rows: list[PreviewRow] = []
+    """The first rows."""
+    system_prompt: str | None = None
+    """The spec's `data.system_prompt`."""
+    has_images: bool = False
+    """Whether any row has an image."""
+
+
 class Plan(DataSummary):
     """What a job will do, found without loading weights."""
 
@@ -167,6 +178,8 @@ class Plan(DataSummary):
     """What a `predict` job will write. Null for other jobs."""
     evaluation: EvaluationPlan | None = None
     """What the report will measure. Null in older plans."""
+    merged_sample: TrainingSample | None = None
+    """In a `merge` of a job or a checkpoint, a sample of what that job was trained on."""
     parameters: int
     """The number of parameters in the base model."""
     trainable_parameters: int
@@ -200,6 +213,17 @@ class Plan(DataSummary):
     fixes: list[Fix] = []
     """The settings that `warnings` and `rejections` propose. Each belongs to the messages that hold
     its `quote`."""
+
+    @property
+    def training_sample(self) -> TrainingSample:
+        """A sample of the job's own data or, in a merge, of the merged job's."""
+        system_prompt = self.spec.data.system_prompt if self.spec.data else None
+        own = TrainingSample(
+            rows=self.preview,
+            system_prompt=system_prompt,
+            has_images=self.images is not None,
+        )
+        return self.merged_sample or own
 
     def frozen_models(self, phase: Phase) -> list[FrozenModel]:
         """Returns the models that the job loads in this phase, besides those that it compares."""
