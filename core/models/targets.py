@@ -9,6 +9,7 @@ from core.fixes import propose
 from core.models import parts
 from core.models.modules import check_names, names_expert, weighted_modules
 from core.models.parts import is_named, is_separate_expert
+from core.models.vision import vision_modules
 from core.spec.weights import LoraSpec
 
 
@@ -60,6 +61,7 @@ def never_adapted(model: PreTrainedModel) -> dict[str, str]:
         | dict.fromkeys(parts.indexers(model), "it only chooses tokens to attend to")
         | dict.fromkeys(parts.state_space_layers(model), "Mamba's kernel would skip an adapter")
         | dict.fromkeys(parts.towers(model), "text does not pass through it")
+        | dict.fromkeys(vision_modules(model), "the vision tower is frozen")
     )
 
 
