@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from tunery.types import Job
 
 
-@submitting._changes_spec
+@submitting.changes_spec
 def rerun(
     job: JobId,
     current_aliases: Annotated[

@@ -79,10 +79,10 @@ def with_spec_flags(flags: Flags, **others: Any) -> Callable[[Command], Command]
     return partial(base.with_options, options=options | others | {"sets": Sets}, default=None)
 
 
-_changes_spec = with_spec_flags(FLAGS, full=Full, graders=Graders, environment=OwnEnvironment)
+changes_spec = with_spec_flags(FLAGS, full=Full, graders=Graders, environment=OwnEnvironment)
 
 
-@_changes_spec
+@changes_spec
 def train(
     model: Model,
     data: Data,
@@ -102,7 +102,7 @@ def train(
     )
 
 
-@_changes_spec
+@changes_spec
 def tune(
     model: Model,
     data: Data,
@@ -137,7 +137,7 @@ def tune(
         output.remark(f"Follow it with: tunery watch {sweep.id}{code.flags}")
 
 
-@_changes_spec
+@changes_spec
 def submit(
     spec: Annotated[
         str, typer.Argument(metavar="SPEC", help="A YAML or JSON file, or - for standard input.")
@@ -159,7 +159,7 @@ def submit(
     run(variants_of(_read(spec), settings_of(changes)), watch, check, timeout, code)
 
 
-@_changes_spec
+@changes_spec
 def plan(
     what: Annotated[
         str, typer.Argument(metavar="SPEC|JOB|MODEL", help="A spec's file, a job, or a model.")
