@@ -86,11 +86,12 @@ export function Checkpoints({ job }) {
         <${Action} run=${() => askForTag(`${list}/${each.id}`, each, pages.reload)}>Tag<//>
       `
     }
-    <${IconAction}
-      icon="alias"
-      label="Set an alias for ${each.name}"
+    <${Action}
+      aria-label="Set an alias for ${each.name}"
       run=${() => askForAlias(`step ${count(each.step)}`, each.id)}
-    />
+    >
+      Alias
+    <//>
     <${IconAction}
       icon="download"
       label="Download ${each.name}"
