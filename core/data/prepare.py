@@ -60,7 +60,7 @@ class DataPass:
         usage: UsageTracker,
         task: PlanTask,
         note: Callable[[str], None],
-        images: ImageEncoder | None = None,
+        images: ImageEncoder,
     ) -> None:
         self._data, self._training, self._task, self._note = data, training, task, note
         self._encoder, self._usage, self._images = encoder, usage, images
@@ -149,11 +149,11 @@ class DataPass:
                         source.settings,
                         note,
                         takes_pairs=self._usage.kind in JUDGED_KINDS,
-                        takes_images=self._images is not None and self._images.takes_images,
+                        takes_images=self._images.takes_images,
                         suggest=suggest,
                     )
                 for batch in in_batches(examples):
-                    self._take(source, found, self._images.admit(batch) if self._images else batch)
+                    self._take(source, found, self._images.admit(batch))
         except TuneryError as error:
             if source.param == "data.eval":
                 error.message = f"In the held-out data: {error.message}"

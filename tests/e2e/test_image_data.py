@@ -23,9 +23,10 @@ def tunery(stack, *arguments):
     return done.stdout
 
 
-def is_drawn(image):
-    expect(image).to_have_js_property("complete", True)
-    return image.evaluate("image => image.naturalWidth") > 0
+def is_red(image):
+    expect(image).to_have_js_property("width", 64)
+    pixel = image.evaluate("canvas => [...canvas.getContext('2d').getImageData(8, 8, 1, 1).data]")
+    return pixel == pytest.approx([255, 0, 0, 255], abs=16)
 
 
 def test_a_folder_is_trained_on_and_the_model_is_shown_images(embedded, published, visit, tmp_path):  # noqa: F811
@@ -47,7 +48,7 @@ def test_a_folder_is_trained_on_and_the_model_is_shown_images(embedded, publishe
     assert tokens[1] - tokens[0] == 4 + 2  # with the tokens that open and close an image
 
     page = visit(embedded, f"jobs/{job_id}?tab=plan")
-    assert is_drawn(page.get_by_role("img", name="64 x 48").first)
+    assert is_red(page.get_by_role("img", name="64 x 48").first)
     page.goto(f"{embedded.url}/#/chat?model={job_id}")
     page.get_by_label("Most tokens").fill("2")
     page.locator("input[type=file]").set_input_files(table.parent / "images/red.png")
@@ -56,6 +57,6 @@ def test_a_folder_is_trained_on_and_the_model_is_shown_images(embedded, publishe
         press(page, "Send")
     assert answer.value.ok
     assert answer.value.request.post_data_json["messages"][-1]["content"][0]["type"] == "image_url"
-    assert is_drawn(page.get_by_role("log").get_by_role("img", name="red.png"))
+    assert is_red(page.get_by_role("log").get_by_role("img", name="red.png"))
     expect(page.get_by_role("log")).to_have_attribute("aria-busy", "false", timeout=60_000)
     expect(page.get_by_role("alert")).to_have_count(0)

@@ -1,12 +1,31 @@
 // Small pictures: a plan's thumbnails, and the images that are attached to a chat message.
-import { html, useRef, useState } from "../lib/ui.js";
+import { html, useEffect, useRef, useState } from "../lib/ui.js";
 
 const IMAGE_TYPES = "image/png,image/jpeg,image/webp,image/gif,image/bmp,image/avif";
+const LONGEST_SIDE = 256;
 
+async function draw(canvas, url) {
+  const bytes = Uint8Array.from(atob(url.slice(url.indexOf(",") + 1)), (c) => c.charCodeAt(0));
+  const image = await createImageBitmap(new Blob([bytes]));
+  const scale = Math.min(LONGEST_SIDE / Math.max(image.width, image.height), 1);
+  canvas.width = Math.ceil(image.width * scale);
+  canvas.height = Math.ceil(image.height * scale);
+  canvas.getContext("2d").drawImage(image, 0, 0, canvas.width, canvas.height);
+  image.close();
+}
+
+/** Shows a data URL. It is drawn on a canvas, as the page's policy forbids loading such URLs. */
 export function Thumbnail({ url, label }) {
-  return html`
-    <img class="thumbnail" src=${url} alt=${label} title=${label} />
-  `;
+  const canvas = useRef(null);
+  const [unreadable, setUnreadable] = useState(null); // such as a TIFF, in most browsers
+  useEffect(() => void draw(canvas.current, url).catch(() => setUnreadable(url)), [url]);
+  return unreadable === url
+    ? html`
+        <span class="badge">${label}</span>
+      `
+    : html`
+        <canvas ref=${canvas} class="thumbnail" role="img" aria-label=${label} title=${label} />
+      `;
 }
 
 function attachmentOf(file) {
