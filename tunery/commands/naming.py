@@ -103,6 +103,6 @@ class Names:
 
     def _starting_with(self, prefix: str) -> Iterator[str]:
         kind = prefix.partition("-")[0]
-        filters = {"job": {"search": prefix}, "ckpt": {"limit": 10_000}}.get(kind, {})
-        ids = (item["id"] for item in self._connect().pages(_LISTS[kind], **filters))
-        return (each for each in ids if each.startswith(prefix))
+        search, limit = prefix if kind == "job" else None, 10_000 if kind == "ckpt" else None
+        items = self._connect().pages(_LISTS[kind], search=search, limit=limit)
+        return (item["id"] for item in items if item["id"].startswith(prefix))
