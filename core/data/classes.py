@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from core.data.example import BadRow, Example, PredictedRow, Row, Unused
 from core.data.shapes import SAMPLE_ROWS, names
 from core.data.shapes.faults import ParseError, brief, listed
+from core.data.shapes.image_columns import image_column
 from core.data.shapes.sample import ColumnSample
 from core.data.shapes.template import PromptTemplate
 from core.data.shapes.values import as_text, is_blank, written
@@ -99,6 +100,7 @@ class _Layout:
         if self._text is None and self._template is None:
             texts = [c for c in self._free if sample.mostly(c, lambda v: isinstance(v, str))]
             self._text = texts[0] if len(texts) == 1 else None
+        self._refuse_images()
         if (self._label is None and needs_label) or not (self._text or self._template):
             raise self._not_found()
         if self._label and not self._given and (self._text, self._label) != ("text", "label"):
@@ -106,6 +108,16 @@ class _Layout:
             note(
                 f"The text is read from {text}, and its label from {brief(self._label)}. "
                 "data.columns.text and data.columns.label name other columns."
+            )
+
+    def _refuse_images(self) -> None:
+        """Refuses a column of images, unless the spec has named other columns to read."""
+        column = image_column(self._sample, [], by_values=True, by_name=not self._given)
+        if column and (column in self._used or not self._given):
+            raise unsupported(
+                "algorithm",
+                f"The column {brief(column)} holds images, and a classifier reads only text. Use "
+                '"sft" with a model that reads images, or name a column in data.columns.text.',
             )
 
     def read(self, row: Row, needs_label: bool) -> LabelledText:

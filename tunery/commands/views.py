@@ -79,6 +79,9 @@ def _summary(plan: "Plan") -> dict[str, Any]:
         and f"{rows.read:,} read, {rows.rejected:,} rejected; {rows.train:,} to train on, "
         f"{rows.eval:,} held out ({', '.join(plan.shapes)})",
         "Labels": label_views.labels_of(plan),
+        "Images": plan.images
+        and f"{plan.images.count:,} in {plan.images.rows:,} rows, of up to "
+        f"{plan.images.most_tokens:,} tokens each",
         "Tokens": plan.tokens.total
         and f"{plan.tokens.total:,}{trained}; the median row has {plan.lengths.p50:,}, "
         f"the longest {plan.lengths.max:,}",

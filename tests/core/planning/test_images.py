@@ -161,6 +161,13 @@ def test_jobs_that_cannot_take_images_refuse_them(rig, tiny, published):
     with pytest.raises(TuneryError, match="can take images"):
         rig.plan(published("qwen3.5"), rows, algorithm="reward")
 
+    labelled = [
+        {"image": data_url(RED), "label": "red"},
+        {"image": data_url(BLUE), "label": "blue"},
+    ]
+    with pytest.raises(TuneryError, match="a classifier reads only text"):
+        rig.plan(tiny(), labelled, algorithm="classify")
+
     named = rig.plan(tiny(), rows, data={"columns": {"prompt": "prompt"}})
     assert named.images is None and "image" in [piece.path for piece in named.unused]
     pairs = rig.prepare(published("qwen3.5"), rows, algorithm="dpo")
