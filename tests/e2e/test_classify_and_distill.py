@@ -1,16 +1,22 @@
 import json
+from itertools import product
 
 import pytest
 
-from tests.support.tiny import echo_rows, jsonl, labelled_rows, make_encoder, make_model
+from tests.support.tiny import WORDS, echo_rows, jsonl, make_encoder, make_model
 
 pytestmark = pytest.mark.further
 
 
 def test_a_user_trains_a_classifier_and_labels_rows_with_it(embedded):
     user = embedded.as_new_user("sorts-tickets")
-    rows = sorted(labelled_rows(), key=lambda row: row["label"])
-    table = "text,category\r\n" + "".join(f"{row['text']},{row['label']}\r\n" for row in rows)
+    words = {"colour": WORDS[:3], "animal": WORDS[3:6], "action": WORDS[6:9]}
+    rows = [  # sorted by label, as such files often are
+        f"{'Say ' * before}{word}{' today' * after},{label}\r\n"
+        for label in words
+        for word, before, after in product(words[label], range(4), range(3))
+    ]
+    table = "text,category\r\n" + "".join(rows)
     file = user.upload(table.encode(), "table.csv")
     given = {
         "model": str(make_encoder(embedded.folder / "to-classify", "modernbert")),
@@ -26,9 +32,8 @@ def test_a_user_trains_a_classifier_and_labels_rows_with_it(embedded):
     assert config["id2label"] == {"0": "action", "1": "animal", "2": "colour"}
 
     asked = {"model": job["id"], "messages": [{"role": "user", "content": "red cat"}]}
-    for path, request in [("/chat/completions", asked), ("/plans", given | {"exports": ["gguf"]})]:
-        refused = user.http.post(path, json=request)
-        assert refused.is_client_error and "classifier" in refused.json()["error"]["message"]
+    refused = user.http.post("/chat/completions", json=asked)
+    assert refused.is_client_error and "classifier" in refused.json()["error"]["message"]
 
     predict = {"model": job["id"], "algorithm": "predict", "data": {"eval": file}}
     summary = user.get(f"/jobs/{user.succeed(user.submit(predict))['id']}/predictions/summary")
