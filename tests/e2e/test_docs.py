@@ -19,6 +19,8 @@ GUIDES_WITH_A_SPEC = [
     "continued-pretraining",
     "distillation",
     "own-reward",
+    "data-mixes",
+    "judge",
     "predictions",
     "preference-tuning",
     "rl-with-graders",
