@@ -114,15 +114,18 @@ def test_a_job_waits_for_its_trial_and_for_the_grader_of_its_report(service, spe
     assert event["data"]["sha256"] == client.job(job).code_hashes["grader/sql"]
 
 
-def test_one_process_serves_a_sweep_and_then_predict_and_evaluate(embedded, spec, tmp_path):
+def test_one_process_serves_a_sweep_and_then_predict_and_evaluate(embedded, tiny, tmp_path):
     user = new_user(embedded)
-    client = user.client()
-    given = spec(user, jsonl(echo_rows(30)), algorithm=RL | {"graders": [SQL]})
-    sweep = client.submit_sweep(
-        given | {"evaluation": {"general_text": False}}, {"training.learning_rate": [1e-3, 1e-2]}
-    )
-    sweep = client.serve_graders(sweep.id, {"sql": lambda answer: len(answer.text) % 5})
-    assert sweep.status == "succeeded", sweep.error
+    (tmp_path / "train.jsonl").write_bytes(jsonl(echo_rows(30)))
+    (tmp_path / "size.py").write_text("async def grade(answer):\n    return len(answer.text) % 5\n")
+    tune = ["tune", tiny(), "train.jsonl", "--algorithm", "grpo", "--grader", "size=size.py"]
+    tune += ["--lr", "1e-3,1e-2", "--max-steps", 4, "--batch-size", 2, "--no-plan"]
+    tune += ["--set", "algorithm.max_new_tokens=4", "--set", "evaluation.general_text=false"]
+    tuned = command(user, tmp_path, *tune)
+    assert tuned.returncode == 0, tuned.stderr
+    [sweep] = user.client().sweeps()
+    served = user.client().serve_graders(sweep.id, {"size": len})  # it has ended, so this returns
+    assert (served.status, served.best) == ("succeeded", sweep.best)
 
     (tmp_path / "rows.jsonl").write_bytes(jsonl(echo_rows(5)))
     (tmp_path / "mine.py").write_text("def by_line(answer):\n    return answer.line / 10\n")
