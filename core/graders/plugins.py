@@ -92,7 +92,8 @@ def module_hash(module: Any) -> str:
         return name.partition(".")[0] == package or (is_helper and Path(file).parent == folder)
 
     digest = hashlib.sha256(module.__loader__.get_data(module.__file__))
-    for name, other in sorted(sys.modules.items()):
+    loaded: dict[str, Any] = dict(sys.modules)
+    for name, other in sorted(loaded.items()):
         file = getattr(other, "__dict__", {}).get("__file__")
         if file and other is not module and is_own(name, file):
             digest.update(other.__loader__.get_data(file))
