@@ -1,8 +1,11 @@
 """Stops `train` on a table such as `text,label`, and offers to map its columns."""
 
+import copy
 import json
 import shlex
 import sys
+from functools import reduce
+from operator import getitem
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -11,6 +14,7 @@ from tunery.commands import output
 from tunery.errors import TuneryError
 
 if TYPE_CHECKING:
+    from tunery.commands.sweeps import Variant
     from tunery.types import Plan
 
 Place = tuple[Any, ...]  # the keys that lead to the section of a spec that takes the mapping
@@ -54,3 +58,19 @@ def offer(suggested: dict[str, str], place: Place = _DATA) -> None:
         code="mapping_needed",
         param=f"{section}.columns",
     )
+
+
+def with_suggested_columns(variants: "list[Variant]", plans: "dict[str, Plan]") -> "list[Variant]":
+    """Returns the variants with the columns that their plans suggest, once the user agrees."""
+    agreed, mapped = [], []
+    for variant in variants:
+        spec = copy.deepcopy(variant.spec)
+        found = suggestions(plans[variant.label]) if variant.label in plans else {}
+        for path, suggested in found.items():
+            if (path, suggested) not in agreed:
+                offer(suggested, path)
+                agreed.append((path, suggested))
+            section = reduce(getitem, path, spec)
+            section["columns"] = (section.get("columns") or {}) | suggested
+        mapped.append(variant._replace(spec=spec))
+    return mapped

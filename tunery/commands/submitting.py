@@ -1,18 +1,15 @@
 """The commands train, tune, submit and plan."""
 
-import copy
 import json
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, partial, reduce
-from operator import getitem
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tunery.commands import base, files, following, mapping, output, views
+from tunery.commands import base, files, following, mapping, output, spec_hints, views
 from tunery.commands.base import Command, Interrupted, UsageError
 from tunery.commands.client_graders import (
     Graders,
@@ -224,7 +221,7 @@ def _prepared(
         variants = _uploaded(client, _graded(client, variants, code))
         plans = _checked(client, variants) if check else {}
         if offers_mapping and any(mapping.suggestions(each) for each in plans.values()):
-            variants = _mapped(variants, plans)
+            variants = mapping.with_suggested_columns(variants, plans)
             plans = _checked(client, variants)
     except (KeyboardInterrupt, typer.Abort):
         raise Interrupted("Interrupted. Nothing was submitted.") from None
@@ -271,22 +268,6 @@ def announce(
         for job in jobs:
             output.say(job.id)
         output.remark(f"Follow it with: tunery watch {views.handle_of(jobs)}{code.flags}")
-
-
-def _mapped(variants: "list[Variant]", plans: "dict[str, Plan]") -> "list[Variant]":
-    """Returns the variants with the columns that their plans suggest, once the user agrees."""
-    agreed, mapped = [], []
-    for variant in variants:
-        spec = copy.deepcopy(variant.spec)
-        found = mapping.suggestions(plans[variant.label]) if variant.label in plans else {}
-        for path, suggested in found.items():
-            if (path, suggested) not in agreed:
-                mapping.offer(suggested, path)
-                agreed.append((path, suggested))
-            section = reduce(getitem, path, spec)
-            section["columns"] = (section.get("columns") or {}) | suggested
-        mapped.append(variant._replace(spec=spec))
-    return mapped
 
 
 def _pair(model: str, data: list[str]) -> dict[str, Any]:
@@ -336,24 +317,15 @@ def variants_of(spec: dict[str, Any], settings: list[tuple[str, list[Any]]]) -> 
         spec = with_listed_sources(sweeps.variants(spec, first)[0].spec, _warn)
         settings = [each for each in settings if each not in first]
     variants = sweeps.variants(spec, settings)
-    for doubt in dict.fromkeys(doubt for each in variants for doubt in _doubts(each.spec)):
+    for doubt in dict.fromkeys(
+        doubt for each in variants for doubt in spec_hints.doubts(each.spec)
+    ):
         _warn(doubt)
     return variants
 
 
 def _warn(warning: str) -> None:
     output.remark(f"Warning: {warning}")
-
-
-def _doubts(spec: dict[str, Any]) -> Iterator[str]:
-    """Yields a warning for each yes, no, on or off that was probably meant as a boolean.
-
-    These sections accept any value, so the service cannot refuse it.
-    """
-    for section in ("chat_template_args", "config_overrides"):
-        for key, value in spec[section].items() if isinstance(spec.get(section), dict) else ():
-            if str(value).lower() in ("yes", "no", "on", "off"):
-                yield f"{section}.{key} is the text '{value}'. For a switch, write true or false."
 
 
 def _uploaded(client: "Client", variants: "list[Variant]") -> "list[Variant]":
@@ -387,7 +359,7 @@ def _checked(client: "Client", variants: "list[Variant]") -> "dict[str, Plan]":
 
 
 def _plan(client: "Client", variant: "Variant") -> "Plan":
-    with _explained(variant), output.busy(f"Planning {variant.label}"):
+    with spec_hints.explained(variant), output.busy(f"Planning {variant.label}"):
         return client.plan(variant.spec)
 
 
@@ -401,7 +373,7 @@ def _submitted(client: "Client", variants: "list[Variant]") -> "list[Job]":
     jobs: list[Job] = []
     try:
         for variant in variants:
-            with _explained(variant):
+            with spec_hints.explained(variant):
                 jobs.append(client.submit(variant.spec))
     except (TuneryError, KeyboardInterrupt) as stop:
         error = stop if isinstance(stop, TuneryError) else Interrupted()
@@ -414,33 +386,3 @@ def _submitted(client: "Client", variants: "list[Variant]") -> "list[Job]":
             error.message += "\nThe last request may have arrived: see `tunery jobs`."
         raise error from None
     return jobs
-
-
-@contextmanager
-def _explained(variant: "Variant") -> Iterator[None]:
-    """Says which job of a sweep a refusal is about, and how to fix a likely mistake in --set."""
-    from tunery.commands.sweeps import value_at
-
-    try:
-        yield
-    except TuneryError as error:
-        value = value_at(variant.spec, error.param or "")
-        if error.code == "invalid_value" and isinstance(value, list) and "valid " in error.message:
-            error.message += " To sweep, give --set the values without brackets: FIELD=A,B."
-        elif error.code == "invalid_value" and variant.label and "list" in error.message:
-            error.message += " Commas make a sweep; one list goes in brackets: FIELD=[A,B]."
-        elif error.code == "unknown_field":
-            meant = _field_meant(error.param or "")
-            if meant and meant not in error.message:  # For other tools' keys, the service names it.
-                error.message = f"{error.param}: Unknown field. Did you mean '{meant}'?"
-        error.message = f"With {variant.label}: {error}" if variant.label else error.message
-        raise
-
-
-def _field_meant(unknown: str) -> str | None:
-    """Returns the field that an unknown `--set` name probably means, as for `lr` or `epochs`."""
-    name = unknown.removeprefix("training.").replace("-", "_")
-    for flag, (field, *_) in FLAGS.items():
-        if name in (flag, field.rpartition(".")[2]):
-            return field
-    return None
