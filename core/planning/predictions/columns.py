@@ -23,7 +23,7 @@ def with_prompt_column(
 ) -> DataSpec:
     """Returns the settings with a column such as `text`, or the only column, as the prompt."""
     mapping, rows = mapping_of(data), first_rows(data, task)
-    _refuse_one_document(data, rows, task)
+    refuse_one_document(data, rows, task)
     sample = ColumnSample(rows)
     is_detected = any(sample.named(names.SYNONYMS[role], []) for role in _DETECTED_ROLES)
     found = image_column(sample, [], by_values=takes_images, by_name=not mapping)
@@ -62,7 +62,7 @@ def _likely_reference(sample: ColumnSample, prompt: str, data: DataSpec) -> str 
     return (suggest_columns(as_documents, sample, data) or {}).get("completion")
 
 
-def _refuse_one_document(data: DataSpec, rows: list[Row], task: PlanTask) -> None:
+def refuse_one_document(data: DataSpec, rows: list[Row], task: PlanTask) -> None:
     """Refuses plain text of several lines, which the reader would join into one prompt."""
     if data.format or not rows or list(rows[0].fields) != ["text"]:
         return

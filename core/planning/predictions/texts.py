@@ -9,9 +9,11 @@ from core.data.mix import MixedSource
 from core.data.tokens import Encoded, Encoder, LeftOut
 from core.errors import unsupported
 from core.models.labels import label_ids, label_names
+from core.planning.data_settings import first_rows
 from core.planning.draft import Draft
 from core.planning.grading import GraderTrials
 from core.planning.labels import warn_of_cut_texts
+from core.planning.predictions.columns import refuse_one_document
 from core.planning.predictions.rows import RowPass
 from core.spec.data_summary import DataSummary
 from core.spec.vocabulary import Vocabulary
@@ -24,6 +26,7 @@ class TextPass(RowPass):
         for field in draft.spec.algorithm.model_dump(exclude_defaults=True, exclude={"name"}):
             raise unsupported(f"algorithm.{field}", "A classifier samples nothing. Leave this out.")
         super().__init__(draft, vocabulary, GraderTrials([], draft.task), room=0)
+        refuse_one_document(self._data, first_rows(self._data, draft.task), draft.task)
         tokenizer, limit = draft.tokenizer, draft.spec.training.max_length
         self._texts = TextEncoder(tokenizer, Encoder(tokenizer, vocabulary, limit), limit)
         names = label_names(draft.start)

@@ -191,6 +191,11 @@ def test_a_classifier_is_evaluated_compared_and_labels_new_rows(rig, trained, mo
     assert (summary.compared, summary.wrong) == (len(rows), len(rows) - right)
     assert "time" in {each.reference for each in summary.confusions}
 
+    lines = b"red cat\ndog runs\n"
+    with pytest.raises(TuneryError, match="If each line is a prompt"):
+        prepare(rig, folder, lines, evaluation={})
+    assert prepare(rig, folder, lines, evaluation={}, data={"format": "lines"}).plan.steps == 2
+
 
 @pytest.mark.further
 def test_chains_from_a_classifier_keep_its_labels_or_replace_its_head(rig, trained):
