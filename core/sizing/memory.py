@@ -8,12 +8,11 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from core.engine import short_attention
 from core.engine.head import TILE_LOGITS
-from core.engine.layout import small_block
 from core.engine.sampling.stand_ins import FEWEST_ROWS_TO_PACK, MOST_PACKED_BYTES
 from core.models.probe import PROBE_TOKENS
 from core.models.quantization import quantizes_experts
+from core.sizing.attention import attention_width, count_scores, score_bytes, short_attention_bytes
 from core.sizing.shape import Shape
 from core.sizing.vision import Tower
 from core.spec.job import Optimizer
@@ -30,8 +29,6 @@ OPTIMIZER_BYTES: dict[Optimizer, float] = {
 }
 # TRL's loss works on one tile of the logits at a time.
 TILE_TOKENS = 4096
-# On the fast path a shared prefix's keys are copied for each block that attends to them.
-KEY_COPIES = 1.25
 # A merged model that needs more than this share of CPU memory is checked from the disk, a layer at
 # a time.
 SHARE_OF_BOX = 0.5
@@ -175,7 +172,7 @@ def _training_bytes(shape: Shape, load: Load) -> float:
         kept += 2 * (load.adapter.parameters if load.adapter else shape.linear_parameters)
     keeps_heap = load.kind == "cpu" and load.is_fast and load.adapter and not load.checkpointing
     if keeps_heap:  # attention scores are a few large blocks, which leave no gaps
-        scores = shape.attending * load.tokens * _score_bytes(shape, load)
+        scores = shape.attending * load.tokens * score_bytes(shape, load)
         kept += GAPS_IN_A_KEPT_HEAP * (kept - scores)
     else:
         kept *= 1 + CALIBRATIONS[load.kind].gaps
@@ -275,8 +272,8 @@ def _sampling_bytes(shape: Shape, load: Load) -> float:
 def _layer_bytes(shape: Shape, load: Load) -> list[float]:
     """Returns the bytes that each layer keeps for one token until the backward pass."""
     size, adapter = DTYPE_BYTES[load.dtype], load.adapter
-    attention = size * _attention_width(shape, load) + _score_bytes(shape, load)
-    attention = max(attention, _short_attention_bytes(shape, load))
+    attention = size * attention_width(shape, load) + score_bytes(shape, load)
+    attention = max(attention, short_attention_bytes(shape, load))
     if adapter:
         added = _adapter_bytes(shape, load, adapter)
     else:
@@ -313,68 +310,11 @@ def _adapter_bytes(shape: Shape, load: Load, adapter: Adapter) -> float:
     return kept
 
 
-def _score_bytes(shape: Shape, load: Load) -> float:
-    size = DTYPE_BYTES[load.dtype]
-    copies = (size == 2) + shape.soft_capped + 2 * shape.attention_dropout
-    return _scores(shape, load) * (4 + size * copies)
-
-
-def _scores(shape: Shape, load: Load) -> int:
-    """Returns how many attention scores a token has in memory at once."""
-    keys = load.longest
-    if load.is_fast:  # short branches share a block
-        small = small_block(load.kind, is_eager=True)
-        keys = max(keys, min(load.shared_prefix + max(small, load.shared_prefix), load.tokens))
-    return shape.heads * keys * _holds_scores(shape, load)
-
-
-def _attention_width(shape: Shape, load: Load) -> float:
-    """Returns how many numbers a token keeps as queries, keys, values and outputs.
-
-    The fast path joins its blocks' outputs in a copy.
-    """
-    if not load.is_fast:
-        return 4 * shape.attention
-    is_much_shared = 2 * load.shared_prefix > load.longest
-    has_masks = load.kind == "cuda" and (load.dtype != "bfloat16" or is_much_shared)
-    keys = shape.attention if _holds_scores(shape, load) or has_masks else shape.keys  # per head
-    return 3 * shape.attention + 2 * keys * KEY_COPIES
-
-
-def _short_attention_bytes(shape: Shape, load: Load) -> float:
-    """Returns what one token keeps in a layer where `short_attention` serves, all in float32.
-
-    It may serve some passes of any job, since a file of long rows can hold short ones too.
-    """
-    if not load.is_fast or load.kind != "cpu" or _holds_scores(shape, load):
-        return 0
-    most = short_attention.MOST_KEYS
-    prefix = load.shared_prefix if load.shared_prefix < most else 0
-    block = max(load.longest, prefix + max(small_block("cpu", is_eager=False), prefix))
-    # the keys that the average query sees
-    seen = (prefix + min(block, most) + short_attention.QUERIES_AT_ONCE) / 2
-    kept = shape.attention + 2 * shape.keys * KEY_COPIES + shape.heads * seen
-    return 4 * kept + DTYPE_BYTES[load.dtype] * shape.attention
-
-
 def _working_bytes(shape: Shape, load: Load) -> float:
     """Returns what one token needs for a moment, inside one layer."""
-    size, scores = DTYPE_BYTES[load.dtype], 12 * _scores(shape, load)
+    size, scores = DTYPE_BYTES[load.dtype], 12 * count_scores(shape, load)
     scan = shape.activations.recomputed_bytes(size) if load.is_fast else 0
     return max(scores, scan, shape.mlp * (3 * size + 4 * bool(load.adapter)))
-
-
-def _holds_scores(shape: Shape, load: Load) -> bool:
-    """Returns whether attention runs unfused.
-
-    SDPA's fused kernel for CPUs has no dropout, and on a GPU only its flash kernel takes fewer
-    heads of keys than of queries.
-    """
-    if load.attention != "sdpa":
-        return load.attention == "eager"
-    if load.kind == "cpu":
-        return shape.attention_dropout
-    return shape.keys < shape.attention and not load.has_flash_kernel
 
 
 def _head_bytes(shape: Shape, load: Load) -> float:
