@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from locket import LockError, lock_file
+
 from tunery.errors import TuneryError
 from tunery.transport import Outage, Transport
 from tunery.types import ArtifactFile
@@ -122,8 +124,6 @@ def _check_free_space(folder: Path, needed: int) -> None:
 
 @contextmanager
 def _staging(folder: Path) -> Iterator[Path]:
-    from filelock import FileLock, Timeout  # here, since it imports asyncio
-
     staging = _inside(folder, PARTIAL)
     staging.mkdir(parents=True, exist_ok=True)
 
@@ -133,12 +133,12 @@ def _staging(folder: Path) -> Iterator[Path]:
             staging.rmdir()
 
     try:
-        with FileLock(staging / "lock", timeout=0):
+        with lock_file(_inside(staging, "lock"), timeout=0):
             yield staging
             tidy()
         if sys.platform == "win32":  # it deletes no file that is open, whether ours or another's
             tidy()
-    except Timeout:
+    except LockError:
         message = f"Another download is writing to {folder}. Wait for it to end."
         raise TuneryError(message, code="download_running") from None
 

@@ -1,5 +1,6 @@
 """Installs tunery-client in an environment that has its dependencies and nothing else."""
 
+import compileall
 import shutil
 import subprocess
 import sys
@@ -36,11 +37,15 @@ def build_wheel(source, folder):
 
 
 def light_environment(folder):
-    """Makes an environment with copies of the client's dependencies. Returns its `bin` folder."""
+    """Makes an environment with the client's dependencies, compiled as pip leaves them.
+
+    Returns its `bin` folder.
+    """
     venv.create(folder)
     [packages] = folder.glob("lib/*/site-packages")
     for file in (file for name in dependencies() for file in metadata.files(name)):
         if file.suffix != ".pyc" and file.parts[0] != "..":
             (packages / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(file.locate(), packages / file)
+    assert compileall.compile_dir(packages, quiet=1)
     return folder / "bin"

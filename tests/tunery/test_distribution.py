@@ -35,7 +35,7 @@ def test_both_distributions_have_one_version_and_the_same_ranges():
 
 def test_the_package_imports_only_what_the_client_declares():
     declared = {canonicalize_name(Requirement(each).name) for each in PROJECT["dependencies"]}
-    allowed = {name.replace("-", "_") for name in declared} | {"yaml", "tunery"}
+    allowed = {name.replace("-", "_") for name in declared} | {"ruamel", "tunery"}
     undeclared = {
         (path.relative_to(ROOT).as_posix(), name)
         for path in (ROOT / "tunery").rglob("*.py")
@@ -48,7 +48,8 @@ def test_the_package_imports_only_what_the_client_declares():
 def test_the_client_and_all_that_it_brings_stay_light():
     files = [file for name in dependencies() for file in metadata.files(name)]
     own = sum(path.stat().st_size for path in (ROOT / "tunery").rglob("*.py"))
-    assert 10**7 < own + sum(file.size or 0 for file in files) < MOST_BYTES
+    # pip adds two thirds of that in bytecode, which tests/e2e/test_light_client.py measures.
+    assert 10**7 < own + sum(file.size or 0 for file in files) < 0.6 * MOST_BYTES
 
 
 @pytest.mark.further

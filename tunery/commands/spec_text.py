@@ -1,7 +1,7 @@
 """Reads a spec's values from YAML or JSON, without YAML's surprising types.
 
-PyYAML follows YAML 1.1, in which 5e-4 is text, `no` is false, 007 is 7 and 12:30 is 750. Here a
-value is a number, a boolean or null only if it would be one in JSON.
+YAML reads 007 as 7, 0x1F as 31 and 2026-01-02 as a date. Here a value is a number, a boolean or
+null only if it would be one in JSON. The parser is ruamel.yaml, which is a third of PyYAML's size.
 """
 
 import json
@@ -10,7 +10,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel import yaml
+from ruamel.yaml.composer import Composer
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.resolver import VersionedResolver
 
 from tunery.errors import TuneryError
 
@@ -26,16 +29,23 @@ _PLAIN = {
 _TAG = "tag:yaml.org,2002:"
 
 
-class _Loader(yaml.SafeLoader):
-    yaml_implicit_resolvers = {
+class _Resolver(VersionedResolver):
+    """Gives unquoted values JSON's types."""
+
+    processing_version = (1, 2)
+    versioned_resolver = {
         None: [(_TAG + kind, re.compile(rf"({pattern})\Z")) for kind, pattern in _PLAIN.items()]
     }
+
+
+class _Composer(Composer):
+    """Reads every key as text, and refuses the mappings that would lose a value."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node, seen = super().compose_mapping_node(anchor), set[str]()
         for key, value in node.value:
             if problem := _problem(key, value, seen):
-                raise yaml.MarkedYAMLError(None, None, problem, key.start_mark)
+                raise MarkedYAMLError(None, None, problem, key.start_mark)
             seen.add(key.value)
             key.tag = key.tag if key.tag == f"{_TAG}merge" else f"{_TAG}str"
         return node
@@ -72,19 +82,22 @@ def read_spec(name: str) -> dict[str, Any]:
 
 
 def parse(text: str, *, only_json: bool = False, has_lines: bool = True) -> Any:
-    """Parses JSON or YAML. JSON goes first, as PyYAML refuses tabs and splits escaped emoji."""
+    """Parses JSON or YAML. JSON goes first, as YAML refuses tabs and splits escaped emoji."""
     try:
         try:
             return json.loads(text, object_pairs_hook=_unique, parse_constant=str)
         except json.JSONDecodeError:
             if only_json:
                 raise
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
+        loader = yaml.YAML(typ="safe", pure=True)
+        loader.Resolver, loader.Composer = _Resolver, _Composer
+        loader.composer.warn_double_anchors = False  # YAML allows them
+        return loader.load(text)
+    except MarkedYAMLError as error:
         mark = error.problem_mark
         where = f" (line {mark.line + 1}, column {mark.column + 1})" if mark and has_lines else ""
         raise ValueError(f"{error.problem}{where}") from error
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, AssertionError) as error:  # the last for `%YAML 1.9`
         raise ValueError(str(error).partition("\n")[0]) from error
 
 

@@ -19,6 +19,7 @@ def test_only_what_json_would_call_a_number_or_a_boolean_is_one():
         for read in (parse(f"a: {text}")["a"], split_setting(f"a={text}")[1][0]):
             assert (read, type(read)) == (value, type(value)), text
     assert parse("1: a\nno: '5'\ntrue: \"null\"") == {"1": "a", "no": "5", "true": "null"}
+    assert parse("%YAML 1.1\n---\n[010, no, a:b]") == ["010", "no", "a:b"]
     assert parse('{\n\t"a": "\\ud83d\\ude00"}') == {"a": "😀"}
     assert parse("a: &x {b: 1, c: 2}\nd: {<<: *x, c: 3}")["d"] == {"b": 1, "c": 3}
 
@@ -38,8 +39,9 @@ def test_only_what_json_would_call_a_number_or_a_boolean_is_one():
         ("a.yaml", b"[" * 100_000, "cannot be read as a spec"),
         ("a.yaml", b"model: m\nlora:\n#  r: 8", r"'lora' has no value.*\(line 2"),
         ("a.yaml", b"? [a]\n: 1", "a key is not text"),
+        ("a.yaml", b"%YAML 1.9\n---\na: 1", "version"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_file_is_refused_with_its_place(tmp_path, name, content, said):
     (tmp_path / name).write_bytes(content)
