@@ -24,7 +24,7 @@ class BoxMethods(BaseClient):
         ids: Sequence[str] | None = None,
     ) -> PruneResult:
         """Removes old `checkpoints`, `leftovers` and unused models in the `cache`, or only these
-        `kinds`. `ids` limits it to items of an earlier dry run."""
+        `kinds`, which may name `orphans` too. `ids` limits it to items of an earlier dry run."""
         asked = {"dry_run": dry_run, "older_than_days": older_than_days}
         body = {**asked, "kinds": kinds, "user": user, "ids": ids}
         return PruneResult(**self.request("POST", "/disk/prune", json=body, timeout=UNHURRIED))

@@ -1,6 +1,6 @@
 """What uses the disk, and freeing it."""
 
-from typing import Annotated, get_args
+from typing import Annotated
 
 from fastapi import APIRouter, Query
 from pydantic import ConfigDict, Field
@@ -26,7 +26,8 @@ class PruneRequest(Section):
     older_than_days: float = Field(7, ge=0, le=100_000)
     """Keep the checkpoints of jobs that ended, and files and models that were used, since then."""
     kinds: list[PruneKind] | None = Field(None, min_length=1)
-    """Only these kinds. By default all, and only an admin prunes the `cache`."""
+    """Only these kinds. By default all but `orphans`, which are the jobs' folders and uploads that
+    the database does not have. Only an admin prunes those and the `cache`."""
     user: str | None = None
     """Only what belongs to this user, by name or id. The cache belongs to no user."""
     ids: list[str] | None = None
@@ -51,15 +52,15 @@ def get_disk_usage(
 def prune_disk(asked: PruneRequest, service: TheService, caller: Caller) -> PruneResult:
     """Remove old checkpoints, leftover files, and unused models that Tunery downloaded. Exports and
     uploads stay, as does whatever a job, an alias or chat needs. An admin prunes for everyone."""
-    from core.disk.prune import Selection, prune
+    from core.disk.prune import DEFAULT_KINDS, Selection, prune
 
     owner = _owner(service, caller, asked.user)
-    if owner and "cache" in (asked.kinds or ()):
-        message = "All users share the model cache. Only an admin prunes it, and without `user`."
+    if owner and {"cache", "orphans"} & {*(asked.kinds or ())}:
+        message = "The cache and orphans are no user's. Only an admin prunes them, without `user`."
         code = "invalid_value" if caller.is_admin else "forbidden"
         raise TuneryError(message, code=code, param="kinds")
     selection = Selection(
-        kinds=asked.kinds or get_args(PruneKind),
+        kinds=asked.kinds or DEFAULT_KINDS,
         older_than_days=asked.older_than_days,
         owner_id=owner.id if owner else None,
         ids=None if asked.ids is None else set(asked.ids),

@@ -84,7 +84,10 @@ def needed_revisions(tx: Transaction, storage: Storage, pruned: set[str]) -> dic
             needed |= dict.fromkeys(_pinned(plan), _UNFINISHED)
         elif job_id in with_weights or job_id in in_chat:
             for revision in _pinned(plan):
-                needed.setdefault(revision, "A job's adapter or checkpoint was trained on it.")
+                needed.setdefault(revision, "A job's adapter or checkpoint was made with it.")
+        elif status in ("failed", "cancelled"):  # A retry would download while it holds a device.
+            for revision in _pinned(plan):
+                needed.setdefault(revision, "A failed or cancelled job needs it for a retry.")
     return needed
 
 

@@ -22,6 +22,12 @@ from core.store.tables import Checkpoint, File, Job
 DAY_SECONDS = 24 * 3600
 # A file that has no row yet may be one that is being written.
 SETTLED_SECONDS = 3600
+# With an older or a wrong database, the orphans are users' only copies of their models and data.
+DEFAULT_KINDS: tuple[PruneKind, ...] = ("checkpoints", "leftovers", "cache")
+_ORPHANS_NOT_ASKED_FOR = (
+    "The database does not have this job or upload. If it is the right database, see them with "
+    "`tunery prune --only orphans --dry-run`."
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,8 @@ def prune(
         run.prune_checkpoints()
     if "leftovers" in selection.kinds:
         run.prune_leftovers()
+    if {"leftovers", "orphans"} & {*selection.kinds} and selection.owner_id is None:
+        run.prune_orphans()
     if "cache" in selection.kinds and selection.owner_id is None:
         run.prune_cache()
     return PruneResult(
@@ -119,35 +127,45 @@ class _Pruning:
             states.add_event(tx, job, "checkpoint_pruned", message, step=checkpoint.step)
 
     def prune_leftovers(self) -> None:
-        for path, description in list(self._leftovers()):
-            with suppress(FileNotFoundError):  # its job has just been deleted
-                changed_at = path.stat().st_mtime
-                reason = self._if_recent(changed_at)
-                if not reason and time.time() - changed_at < SETTLED_SECONDS:
-                    reason = "It was changed in the last hour."
-                name, size = self._storage.relative(path), self._size(path, reason)
-                item = PrunedItem(id=name, kind="leftovers", description=description, bytes=size)
-                if self._decide(item, reason):
-                    remove(path)
-                    self._confirm_removal(item, path)
+        for path in list(self._leftovers()):
+            self._prune_path(path, "leftovers", "unfinished work of a job that has ended")
 
-    def _leftovers(self) -> Iterator[tuple[Path, str]]:
+    def _leftovers(self) -> Iterator[Path]:
         """Yields what killed processes have left behind. A retry uses none of it."""
         storage = self._storage
         with self._database.read() as tx:
             jobs = tx.execute(select(Job.id, Job.status).where(*self._is_theirs)).all()
             saved = {storage.home / path for path in tx.scalars(select(Checkpoint.path))}
-            known = {*(job.id for job in jobs), *tx.scalars(select(File.id))}
         for job_id, status in jobs:
             patterns = ["attempt-*/*"] if status in states.ENDED else []
             patterns += ["plan-*"] if status == "succeeded" else []
-            for path in (path for each in patterns for path in storage.job(job_id).glob(each)):
-                if path not in saved:
-                    yield path, "unfinished work of a job that has ended"
-        if self._selection.owner_id is None:
-            for path in (*storage.jobs.glob("job-*"), *storage.files.glob("file-*")):
-                if path.name not in known:
-                    yield path, "a job or upload that the database does not have"
+            for pattern in patterns:
+                yield from (path for path in storage.job(job_id).glob(pattern) if path not in saved)
+
+    def prune_orphans(self) -> None:
+        """Removes the jobs' folders and uploads that have no row, if that kind was asked for."""
+        paths = [*self._storage.jobs.glob("job-*"), *self._storage.files.glob("file-*")]
+        with self._database.read() as tx:
+            known = {*tx.scalars(select(Job.id)), *tx.scalars(select(File.id))}
+        reason = None if "orphans" in self._selection.kinds else _ORPHANS_NOT_ASKED_FOR
+        description = "a job or upload that the database does not have"
+        for path in paths:
+            if path.name not in known:
+                self._prune_path(path, "orphans", description, reason)
+
+    def _prune_path(
+        self, path: Path, kind: PruneKind, description: str, reason_to_keep: str | None = None
+    ) -> None:
+        with suppress(FileNotFoundError):  # its job has just been deleted
+            changed_at = path.stat().st_mtime
+            reason = reason_to_keep or self._if_recent(changed_at)
+            if not reason and time.time() - changed_at < SETTLED_SECONDS:
+                reason = "It was changed in the last hour."
+            name, size = self._storage.relative(path), self._size(path, reason)
+            item = PrunedItem(id=name, kind=kind, description=description, bytes=size)
+            if self._decide(item, reason):
+                remove(path)
+                self._confirm_removal(item, path)
 
     def prune_cache(self) -> None:
         if not Path(constants.HF_HUB_CACHE).is_dir():

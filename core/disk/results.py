@@ -5,7 +5,7 @@ from typing import Literal
 from core.spec.base import Record
 from core.store.tables import JobStatus
 
-PruneKind = Literal["checkpoints", "leftovers", "cache"]
+PruneKind = Literal["checkpoints", "leftovers", "cache", "orphans"]
 
 
 class UserDiskUsage(Record):

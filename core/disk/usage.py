@@ -11,9 +11,15 @@ from core.disk.needs import repositories_in
 from core.disk.results import CachedRepository, DiskUsage, JobDiskUsage, UserDiskUsage
 from core.disk.sizes import SizeCounter
 from core.models.hub_records import Repository
+from core.spec.inputs import ROLES
 from core.store.database import Database
 from core.store.storage import Storage
 from core.store.tables import File, Job, PlanRequest, User
+
+# The parts of a plan that pin models. Whole plans, with their previews, would be slow to read.
+_FIELDS_WITH_MODELS = sorted(
+    {"start", "evaluation", *(role.frozen.plan_field for role in ROLES if role.frozen)}
+)
 
 
 def measure(database: Database, storage: Storage, only: User | None, most_jobs: int) -> DiskUsage:
@@ -23,7 +29,8 @@ def measure(database: Database, storage: Storage, only: User | None, most_jobs: 
     """
     is_theirs = [User.id == only.id] if only else []
     columns = (Job.id, Job.name, Job.status, User.name.label("owner"), PlanRequest.spec)
-    of_jobs = select(*columns, PlanRequest.result["start"].label("start")).select_from(Job)
+    pins = (PlanRequest.result[field].label(field) for field in _FIELDS_WITH_MODELS)
+    of_jobs = select(*columns, *pins).select_from(Job)
     uploads = defaultdict(list)
     with database.read() as tx:
         users = tx.scalars(select(User).where(*is_theirs)).all()
@@ -83,7 +90,8 @@ def _of_cache(
     users = defaultdict(set)
     for job in jobs:
         # A job that was refused a repository has no plan, and must not show that it is cached.
-        for kind, name, _ in repositories_in(job.spec, job.start) if job.start else ():
+        pins = [getattr(job, field) for field in _FIELDS_WITH_MODELS]
+        for kind, name, _ in repositories_in(job.spec, pins) if job.start else ():
             users[kind, name].add(job.owner)
     found = []
     for folder in sorted(Path(constants.HF_HUB_CACHE).glob("*--*")):

@@ -16,6 +16,7 @@ class Kind(StrEnum):
     checkpoints = "checkpoints"
     leftovers = "leftovers"
     cache = "cache"
+    orphans = "orphans"
 
 
 def du(

@@ -4,14 +4,12 @@ import os
 import subprocess
 import time
 from pathlib import Path
-from typing import get_args
 
 import pytest
 from huggingface_hub import snapshot_download
 from sqlalchemy import select
 
-from core.disk.prune import Selection, prune
-from core.disk.results import PruneKind
+from core.disk.prune import DEFAULT_KINDS, Selection, prune
 from core.disk.usage import measure
 from core.models import sources
 from core.protocol.chat import Question
@@ -73,11 +71,11 @@ def du(*folders):
     return sum(int(line.split()[1]) for line in set(listing.splitlines()))
 
 
-def pruned(database, storage, days=0, owner_id=None, **options):
+def pruned(database, storage, days=0, owner_id=None, kinds=DEFAULT_KINDS, **options):
     """Prunes, after a dry run that must change nothing and say the same. Returns the ids."""
     folders = storage.home, storage.home.parent / "cache"
     folders[1].mkdir(exist_ok=True)
-    selection = Selection(get_args(PruneKind), days, owner_id, **options)
+    selection = Selection(kinds, days, owner_id, **options)
     before, size = files_under(*folders), du(*folders)
     dry = prune(database, storage, selection, dry_run=True)
     assert files_under(*folders) == before
@@ -162,7 +160,43 @@ def test_a_member_prunes_only_their_own_and_leftovers_must_have_settled(database
     os.link(storage.artifact(job.id, "merged") / "weights", old[0] / "frees-nothing")
     os.utime(old[0], (0, 0))
     assert pruned(database, storage, owner_id=ada.id) == {*hers, storage.relative(old[0])}
-    assert pruned(database, storage) == {*theirs, "jobs/job-gone", f"models--a--unused@{COMMIT}"}
+    assert pruned(database, storage) == {*theirs, f"models--a--unused@{COMMIT}"}
+    assert pruned(database, storage, owner_id=ada.id, kinds=["orphans"]) == set()
+    assert pruned(database, storage, kinds=["orphans"]) == {"jobs/job-gone"}
+
+
+def test_what_a_wrong_database_does_not_have_stays_unless_it_is_asked_for(database, storage):
+    storage.artifact("job-1", "merged").mkdir(parents=True)
+    for path in (storage.artifact("job-1", "merged") / "weights", storage.file("file-1")):
+        path.write_bytes(bytes(300))
+    for path in (storage.job("job-1"), storage.file("file-1")):
+        os.utime(path, (0, 0))
+    result = prune(database, storage, Selection(DEFAULT_KINDS, 0, None), dry_run=False)
+    assert [(kept.kind, kept.count, kept.bytes) for kept in result.kept] == [("orphans", 2, 600)]
+    assert pruned(database, storage, kinds=["orphans"]) == {"jobs/job-1", "files/file-1"}
+
+
+@pytest.mark.parametrize("change", [states.pause, states.cancel], ids=["paused", "cancelled"])
+def test_every_model_of_a_job_that_can_go_on_is_its_owners_and_stays(
+    database, storage, hub, change
+):
+    names = ("base", "teacher", "judge", "reward")
+    for name in (*names, "unused"):
+        download(hub, f"a/{name}")
+    start = {name: {"base": {"name": f"a/{name}", "revision": COMMIT}} for name in names}
+    with database.write() as tx:
+        job = steps.submit(tx, model="a/base")
+        steps.plan_all(tx)
+        job.plan.result = job.plan.result | {
+            "start": start["base"],
+            "teachers": {"teacher": start["teacher"]},
+            "judges": {"kind": start["judge"]},
+            "evaluation": {"reward_models": {"score": start["reward"]}},
+        }
+        change(tx, job)
+    used = {each.name for each in measure(database, storage, None, 10).cache if each.users}
+    assert used == {f"a/{name}" for name in names}
+    assert pruned(database, storage) == {f"models--a--unused@{COMMIT}"}
 
 
 def test_only_unused_models_that_tunery_downloaded_leave_the_cache(database, storage, hub):
