@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from core.errors import TuneryError
 from core.service import Service
 from core.store import aliases
+from core.store.database import Transaction
 from core.store.tables import User
 
 
@@ -28,7 +29,11 @@ class JobName:
 
 
 def look_up(service: Service, user: User, name: str) -> JobName:
-    """Returns the job behind an alias. Any other name is taken for an id."""
     with service.database.read() as tx:
-        alias = aliases.usable(tx, user, name)
+        return look_up_in(tx, user, name)
+
+
+def look_up_in(tx: Transaction, user: User, name: str) -> JobName:
+    """Returns the job behind an alias. Any other name is taken for an id."""
+    alias = aliases.usable(tx, user, name)
     return JobName(alias.job_id, name, alias.checkpoint_id, alias.step) if alias else JobName(name)

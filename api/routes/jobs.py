@@ -7,6 +7,7 @@ from fastapi import APIRouter, Body, Depends, Header, Query, Request
 from sqlalchemy import select
 
 from api.http.dependencies import Caller, JobId, NamedJob, Notify, TheQueue, TheService
+from api.http.job_names import look_up_in
 from api.http.paging import After, Limit, newest_first
 from api.schemas.examples import SpecBody
 from api.schemas.jobs import Deleted, JobChange, JobView, Page
@@ -173,8 +174,11 @@ def evaluate_job(
     The response is a new job, which gets its own report."""
     changes = changes or Reevaluation()
     alias = None if changes.checkpoint else named.alias
-    changes = changes.model_copy(update={"checkpoint": changes.checkpoint or named.checkpoint_id})
     with service.database.write() as tx:
+        if named.alias:  # It may have moved, and the version that is recorded must be the one used.
+            named = look_up_in(tx, user, named.alias)
+        checkpoint = changes.checkpoint or named.checkpoint_id
+        changes = changes.model_copy(update={"checkpoint": checkpoint})
         job = find(tx, user, Job, named.job_id)
         again = jobs.evaluate_again(tx, user, job, changes, idempotency_key)
         if alias and not again.resolved_aliases:

@@ -6,7 +6,7 @@ from sqlalchemy import Select, select
 
 from core.errors import TuneryError, did_you_mean
 from core.spec.inputs import inputs_of
-from core.store import openai_names, states
+from core.store import openai_names, references, states
 from core.store.accounts import visible_to
 from core.store.database import Transaction
 from core.store.tables import Alias, Job, Json, User
@@ -51,7 +51,25 @@ def resolved_in(tx: Transaction, user: User, spec: Json) -> Json:
     spec = deepcopy(spec)
     for model in inputs_of(spec, "model"):
         model.section[_field(model.param)] = _resolve(tx, user, model.value, model.param)
+    _refuse_other_uses(tx, user, spec)
     return spec
+
+
+def _refuse_other_uses(tx: Transaction, user: User, spec: Json) -> None:
+    """Refuses an alias in the fields that cannot take a trained model.
+
+    It would be looked for as a hub id or as a job's id, and the error would say that it is unknown.
+    """
+    fields = [
+        (param, name, 'which makes no predictions. Give the id of a "predict" job')
+        for param, name in references.prediction_ids(spec).items()
+    ]
+    if base := spec.get("base_model"):
+        fields.append(("base_model", base, "but this takes a hub id or a folder. Give one of them"))
+    for param, name, problem in fields:
+        if alias := usable(tx, user, name):
+            message = f"{name} is an alias of the trained model {alias.model}, {problem}."
+            raise TuneryError(message, code="invalid_reference", param=param)
 
 
 def record(tx: Transaction, job: Job, given: Json) -> None:

@@ -26,7 +26,8 @@ def check_dependents(tx: Transaction, job: Job, *conditions: ColumnElement[bool]
     """Raises if another job or plan needs this job, or the part that `conditions` select.
 
     A teammate's failed or cancelled job does not block the deletion, because this job's owner could
-    neither see nor delete it. Returns those jobs, for `detach`.
+    neither see nor delete it, unless a job or an alias needs one of its checkpoints. Returns the
+    jobs that do not block it, for `detach`.
     """
     named = select(Dependency.plan_id).where(Dependency.needed_id == job.id, *conditions)
     given_up = []
@@ -37,7 +38,7 @@ def check_dependents(tx: Transaction, job: Job, *conditions: ColumnElement[bool]
             raise TuneryError(message, code="conflict")
         is_own = child.owner_id == job.owner_id
         has_given_up = child.status in ("failed", "cancelled")
-        if is_own or not has_given_up or dependencies.a_dependent(tx, child.id):
+        if is_own or not has_given_up or dependencies.needed_checkpoints(tx, child.id):
             whose = "" if is_own else f", which belongs to {child.owner.name},"
             fix = "Delete that one first" if is_own else "Ask its owner or an admin to delete it"
             raise TuneryError(

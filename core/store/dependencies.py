@@ -45,13 +45,6 @@ def is_unsettled() -> ColumnElement[bool]:
     return PlanRequest.status.in_(("pending", "running")) | PlanRequest.is_provisional
 
 
-def a_dependent(tx: Transaction, job_id: str) -> str | None:
-    """Returns the id of any job or unfinished plan that needs this job or one of its
-    checkpoints."""
-    plan = tx.scalar(select(PlanRequest).where(PlanRequest.id.in_(_plans_naming(job_id))).limit(1))
-    return (plan.job_id or plan.id) if plan else None
-
-
 def needed_checkpoints(tx: Transaction, job_id: str) -> set[str | None]:
     """Returns the ids of the job's checkpoints that other jobs or aliases need.
 

@@ -1,17 +1,21 @@
 """Aliases in the store: their versions, who may use them, and what they protect."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from api.http.job_names import look_up_in
+from api.routes.jobs import evaluate_job
 from core.errors import TuneryError
 from core.settings import Policy
 from core.spec.inputs import ROLES
 from core.spec.job import JobSpec
-from core.store import aliases, catalog, checkpoints, jobs, people, protection
+from core.store import aliases, catalog, checkpoints, jobs, people, protection, states
 from core.store.alias_changes import delete, point, roll_back
 from core.store.policy import set_policy
 from core.store.storage import Storage
 from core.store.tables import Alias, Artifact
-from tests.support.store_steps import SPEC, finish, plan_all, run, save, submit, user
+from tests.support.store_steps import ERROR, SPEC, finish, plan_all, run, save, submit, user
 
 pytestmark = pytest.mark.xdist_group("store")
 
@@ -131,6 +135,60 @@ def test_a_target_is_not_pruned_expired_or_deleted_until_the_alias_goes(tx, tmp_
     assert after_expiry() == []
 
 
+def test_the_job_that_a_target_starts_from_stays_even_if_the_target_has_failed(tx, tmp_path):
+    storage, bob, parent = Storage(tmp_path), people.add_user(tx, "bob"), trained(tx)
+    parent.shared = True
+    child, _, _ = submit(tx, "bob", model=parent.id), plan_all(tx), run(tx)
+    [checkpoint] = save(tx, storage, child, 2)
+    states.fail(tx, child, ERROR)
+    point(tx, bob, "salvaged", checkpoint.id)
+    assert child.id in refusal(jobs.delete_job, tx, storage, parent).message
+    delete(tx, bob, "salvaged")
+    jobs.delete_job(tx, storage, parent)
+
+
+def test_an_alias_is_refused_as_such_where_no_trained_model_fits(tx):
+    admin = user(tx)
+    point(tx, admin, "prod", trained(tx).id)
+    for param, fields in {
+        "base_model": {"base_model": "prod"},
+        "data.train": {"data": {"train": {"predictions": "prod"}}},
+        "data.train.1": {"data": {"train": [{"sample": "tickets"}, {"predictions": "prod"}]}},
+    }.items():
+        error = refusal(jobs.submit, tx, admin, JobSpec.model_validate(SPEC | fields))
+        assert error.param == param and "prod is an alias" in error.message
+
+
+def test_a_judge_and_a_teacher_are_resolved_recorded_and_protected(tx, tmp_path):
+    admin, model = user(tx), trained(tx)
+    point(tx, admin, "prod", model.id)
+    job = submit(
+        tx,
+        algorithm={"name": "distill", "teacher": "prod"},
+        evaluation={"graders": [{"type": "judge", "model": "prod", "rubric": "Be kind."}]},
+    )
+    assert job.spec["algorithm"]["teacher"] == model.id
+    assert job.spec["evaluation"]["graders"][0]["model"] == model.id
+    params = {use["param"] for use in job.resolved_aliases}
+    assert params == {"algorithm.teacher", "evaluation.graders.0.model"}
+    delete(tx, admin, "prod")
+    assert job.id in refusal(jobs.delete_job, tx, Storage(tmp_path), model).message
+
+
+def test_an_evaluation_uses_the_version_that_it_records(database, monkeypatch):
+    with database.write() as tx:
+        admin, first, second = user(tx), trained(tx), trained(tx)
+        for job in (first, second):
+            job.plan.result = {"spec": JobSpec.model_validate(SPEC).model_dump(mode="json")}
+        point(tx, admin, "prod", first.id)
+        named = look_up_in(tx, admin, "prod")
+        point(tx, admin, "prod", second.id)  # while the request is on its way to the route
+    monkeypatch.setattr("api.routes.jobs.job_views", lambda tx, user, rows: rows)
+    service, queue = SimpleNamespace(database=database), SimpleNamespace(with_positions=list)
+    again = evaluate_job(named, service, admin, queue, notify=lambda: None)
+    assert again.spec["model"] == again.resolved_aliases[0]["model"] == second.id
+
+
 def test_the_result_of_a_job_that_exported_only_gguf_does_not_expire(tx, tmp_path):
     storage, job, _, _ = Storage(tmp_path), submit(tx), plan_all(tx), run(tx)
     last, _ = [save(tx, storage, job, step) for step in (8, 10)][-1]
@@ -161,12 +219,16 @@ def test_a_job_keeps_the_model_that_it_was_submitted_with(tx):
 
 
 def test_every_field_that_names_a_model_takes_an_alias(tx):
-    def spec_with(path, value):
-        for key in reversed(path.split(".")):
+    def spec_with(role, path, name):
+        *sections, field = path.split(".")
+        value = {field: name, "type": role.grader_type}
+        for key in reversed(sections):
             value = [value] if key == "*" else {key: value}
         return value
 
     admin, job = user(tx), trained(tx)
     point(tx, admin, "prod", job.id)
-    for path in (path for role in ROLES if role.kind == "model" for path in role.paths):
-        assert aliases.resolved_in(tx, admin, spec_with(path, "prod")) == spec_with(path, job.id)
+    for role in (role for role in ROLES if role.kind == "model"):
+        for path in role.paths:
+            resolved = aliases.resolved_in(tx, admin, spec_with(role, path, "prod"))
+            assert resolved == spec_with(role, path, job.id)
