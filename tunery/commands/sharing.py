@@ -44,13 +44,17 @@ def share(
 
 
 def _private_uploads(client: "Client", specs: list[dict[str, Any]]) -> list[str]:
-    sources = (source for spec in specs for source in (spec.get("data") or {}).values())
-    named = {source for source in sources if isinstance(source, str) and is_file_id(source)}
-    return (
-        [file.id for file in client.files() if file.id in named and not file.shared]
-        if named
-        else []
-    )
+    named = {file_id for spec in specs for file_id in _uploads_in(spec.get("data"))}
+    files = client.files() if named else []
+    return [file.id for file in files if file.id in named and not file.shared]
+
+
+def _uploads_in(data: Any) -> list[str]:
+    """Returns the ids of the uploads in a spec's `data`, those in lists of sources included."""
+    if isinstance(data, str):
+        return [data] if is_file_id(data) else []
+    parts = data.values() if isinstance(data, dict) else data if isinstance(data, list) else []
+    return [file_id for part in parts for file_id in _uploads_in(part)]
 
 
 def rename(

@@ -37,6 +37,16 @@ def test_a_prefix_must_be_unique_among_the_jobs_that_one_can_see(tunery, api, mo
     assert (spec["model"], spec["metadata"]["model"]) == (ids[1], "job-abcd12")
 
 
+def test_sharing_a_job_names_the_uploads_of_its_mix_that_are_still_private(tunery, api):
+    first, second, held_out = (api.upload(rows) for rows in (b"one", b"two", b"three"))
+    data = {"train": [first, {"file": second, "weight": 2}], "eval": held_out}
+    job_id = api.submit(SAMPLE | {"data": data})
+    hint = tunery("share", job_id).err
+    assert all(file_id in hint for file_id in (first, second, held_out))
+    assert tunery("share", job_id, first, second, held_out).err == ""
+    tunery("share", "--off", job_id, first, second, held_out)
+
+
 def test_a_rerun_has_the_jobs_spec_and_present_name_and_leaves_its_sweep(tunery, api):
     given = SAMPLE | {"name": "old", "metadata": {"sweep": "sweep-1", "team": "a"}}
     job_id = api.submit(given | {"training": {"learning_rate": 1e-3, "seed": 7}})
