@@ -59,8 +59,9 @@ def test_every_module_imports_without_what_windows_lacks():
         for path in sorted((ROOT / "tunery").rglob("[!_]*.py"))
         if path.name != "hub.py"
     ]
+    # asyncio and locket have code of their own for Windows, which cannot be imported here.
     script = f"""
-import asyncio, os, signal, sys
+import asyncio, locket, os, signal, sys
 sys.modules.update(dict.fromkeys({UNIX_ONLY}))
 del signal.SIGHUP, signal.SIGKILL, signal.SIGPIPE, os.getuid, os.killpg, os.setsid, os.uname
 import {", ".join(modules)}
