@@ -63,8 +63,7 @@ def test_a_tiny_model_learns_to_call_a_tool_for_what_it_cannot_know(embedded, mo
     steps = [step for step in user.items(job_id, "metrics") if step.get("sampler_gap") is not None]
     # The sum of the gaps over all turns bounds each token's log of its first importance ratio.
     sums = [step["sampler_gap"] * step["completion_tokens"] * EPISODES for step in steps]
-    print(json.dumps({"reward": reward, "largest_sum_of_gaps": max(sums)}))
-    print([(step["tool_calls"], step["reward"], step["sampler_gap"]) for step in steps])
+    print(json.dumps({"reward": reward, "largest_sum_of_gaps": max(sums)}))  # for benchmarks.md
     assert len(sums) == STEPS and max(sums) < 1e-3
     assert steps[0]["tool_calls"] < 0.6 and steps[-1]["tool_calls"] > 0.9
     assert reward["before"] < 0.6 and reward["after"] > 0.85 and reward["verdict"] == "better"
