@@ -75,7 +75,8 @@ def _graded(episode: PlayedEpisode, shown: Rollout) -> GradedRollout:
         "turns": [sum(turn.role == "assistant" for turn in turns)],
         "tool_calls": [len(episode.tool_errors)],
         "tool_error_share": list(episode.tool_errors),
-    } | {f"limit_share/{limit}": [answer.ending == limit] for limit in LIMITS}
+        **{f"limit_share/{limit}": [answer.ending == limit] for limit in LIMITS},
+    }
     example = {
         "input_ids": [sequence.ids for sequence in episode.sequences],
         "trained": [sequence.trained for sequence in episode.sequences],

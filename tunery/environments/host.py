@@ -80,8 +80,8 @@ class EnvironmentHost:
         instance, thread = self._open.pop(call["episode"], (None, None))
         if thread:
             try:
-                if hasattr(instance, "close"):
-                    await thread.call(instance.close)
+                if close := getattr(instance, "close", None):
+                    await thread.call(close)
             finally:
                 thread.stop()
         return {}
