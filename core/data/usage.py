@@ -75,9 +75,10 @@ _UNGRADED_REPLY = (
     'Add a grader that does, such as "exact" or "numeric".',
 )
 _READ_IN_PART = "Graders read other keys of the same column, and the model sees none of it."
-_FOR_PLUGINS = (
-    "The model never sees such columns. Only a plug-in grader, a client grader or an "
-    "environment may read them."
+_FOR_PLUGINS = "The model never sees such columns. Only a plug-in or a client grader may read them."
+_FOR_ENVIRONMENT = (
+    "The model never sees such columns, but an environment's class gets them in `reset`.",
+    "If your code reads them, nothing needs to change.",
 )
 _REPLIES_IN_PROMPT = (
     "the prompt holds turns of the assistant, and they are trained like the "
@@ -140,7 +141,9 @@ class UsageTracker:
     def _with_graders(self, piece: Unused, graded: GraderInputs) -> Unused:
         if len(piece.path) > 1:
             return piece
-        if graded.plugins or self.has_environment:
+        if self.has_environment:
+            return Unused(piece.path, *_FOR_ENVIRONMENT)
+        if graded.plugins:
             return piece._replace(reason=_FOR_PLUGINS)
         if self.kind == "prompts":
             return piece._replace(fix=piece.fix + " " + _how_to_grade(piece.path))

@@ -219,7 +219,10 @@ def _cautions(job: Job, report: Report, *, is_same: bool) -> Iterator[str]:
     if stopped and stopped.after < 0.5:
         share = f"Only {stopped.after:.0%}" if stopped.after else "None"
         if job.spec.environment:
-            yield f"{share} of the episodes ended before a limit. The job's metrics say which."
+            yield (
+                f"{1 - stopped.after:.0%} of the episodes were ended by a limit. If the task needs "
+                "more, raise max_new_tokens or the limits in algorithm.environment."
+            )
             return
         yield (
             f"{share} of the answers ended within {job.spec.max_new_tokens} "
