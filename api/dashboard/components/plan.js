@@ -135,15 +135,24 @@ export function Rejections({ plan }) {
   );
 }
 
+/** Returns the reading options of one source, with its `file` if it is an upload. */
+function sourceOf({ spec: { data }, sources }, field, name) {
+  const given = data[field];
+  if (!Array.isArray(given)) return { ...data, file: typeof given === "string" && given };
+  const index = sources.filter((each) => each.source === field).findIndex((s) => s.name === name);
+  const own = Object.entries(given[index] ?? {}).filter(([, value]) => value != null);
+  return { ...data, ...Object.fromEntries(own) };
+}
+
 function Rejection({ plan, source, source_name: name, reason, rows, lines }) {
   const [isOpen, setOpen] = useState(false);
-  const { data } = plan.spec;
   const noun = source === "eval" && !plan.prediction ? "held-out row" : "row";
   const where = lines.slice(0, LINES_SHOWN).join(", ") + (rows > LINES_SHOWN ? ", …" : "");
+  const { file, ...options } = sourceOf(plan, source, name);
   const all = () =>
-    typeof data[source] === "string"
+    file
       ? html`
-          <${RowsOnLines} file=${data[source]} data=${data} lines=${lines} />
+          <${RowsOnLines} file=${file} data=${options} lines=${lines} />
         `
       : html`
           <small>${lines.join(", ")}</small>

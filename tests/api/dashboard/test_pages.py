@@ -360,3 +360,21 @@ def test_a_chat_answer_that_loses_its_connection_says_so(api, visit):
         return streamAnswer({}).catch((error) => error.message);
     }""")
     assert said == "The answer broke off. Send it again."
+
+
+@pytest.mark.slow
+def test_pages_tell_the_sources_of_a_mix_apart(embedded, visit, spec):
+    table = "prompt|completion\n" + "".join(f"red {n}|blue\n" for n in range(20)) + "no reply|\n"
+    own = {"name": "table", "delimiter": "|", "on_bad_row": "skip"}
+    listed = [{"file": embedded.upload(table.encode()), **own}]
+    lists = [[{"sample": "tickets", "max_rows": rows}, *listed] for rows in (20, 21)]
+    ids = [embedded.submit(spec(embedded) | {"data": {"train": each}}) for each in lists]
+    for job_id in ids:
+        embedded.succeed(job_id)
+    page = visit(embedded, f"compare?jobs={','.join(ids)}")
+    expect(page.get_by_text("hold out different rows")).to_have_count(1)
+    page.goto(f"{embedded.url}/#/jobs/{ids[0]}?tab=report")
+    expect(page.get_by_text(re.compile(r"^Line \d+ of table$")).first).to_be_visible()
+    page.goto(f"{embedded.url}/#/jobs/{ids[0]}?tab=plan")
+    page.get_by_text("Show them").click()
+    expect(page.get_by_role("cell", name="no reply", exact=True)).to_be_visible()

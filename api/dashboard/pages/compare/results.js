@@ -28,7 +28,10 @@ function heldOutRowsOf({ plan, spec: { data, training, evaluation } }) {
   const { eval: given, train } = plan.data_sha256;
   const measured = Math.min(plan.rows.eval, evaluation.max_rows ?? Infinity);
   const areDrawn = !given || measured < plan.rows.eval;
-  return JSON.stringify([given ?? train, data.max_rows, measured, areDrawn && training.seed]);
+  const parts = [data.eval ?? data.train]
+    .flat()
+    .map((source) => [source?.max_rows ?? data.max_rows, source?.sheet ?? data.sheet]);
+  return JSON.stringify([given ?? train, parts, measured, areDrawn && training.seed]);
 }
 
 const differ = (jobs, keyOf) => new Set(jobs.map((job) => JSON.stringify(keyOf(job)))).size > 1;

@@ -194,7 +194,7 @@ function Interval({ before, after, change_low: low, change_high: high, verdict }
   `;
 }
 
-function SideBySide({ line, prompt, reference, before, after }) {
+function SideBySide({ line, source_name: source, prompt, reference, before, after }) {
   const answer = (title, side, { text, stopped, scores }) => html`
     <div class="answer ${side}">
       <div class="row spread">
@@ -213,7 +213,7 @@ function SideBySide({ line, prompt, reference, before, after }) {
   return html`
     <div class="stack tight">
       <div>
-        <small>Line ${line}</small>
+        <small>Line ${line}${source && ` of ${source}`}</small>
         <p class="verbatim name">${prompt}</p>
         ${
           reference != null &&
