@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tunery.errors import TuneryError
-from tunery.packing import files_in, is_table, table_with_images
+from tunery.packing import files_in, is_table, names_no_image, table_with_images
 
 Source = dict[str, Any]
 Upload = Callable[[Path], str]
@@ -28,7 +28,11 @@ _TRAINING_NAME = re.compile(r"(^|[^a-z])train(ing)?([^a-z]|$)", re.I)
 def names_several(name: str) -> bool:
     """Returns whether a path is a glob, or a folder other than that of a table with its images."""
     if os.path.isdir(name):  # noqa: PTH112 (Path's raises for a long name)
-        return table_with_images(Path(name)) is None
+        folder = Path(name)
+        if (table := table_with_images(folder)) is None:
+            return True
+        # Such as a handbook with screenshots, and one JSON file.
+        return any(map(_is_document, files_in(folder))) and names_no_image(table, folder)
     return not os.path.lexists(name) and any(sign in name for sign in "*?[")
 
 
@@ -96,8 +100,7 @@ class LocalSources:
         root, empty = os.path.commonpath([file.parent for file in files]), []
         for file in files:
             try:
-                content = file.read_bytes()
-                text = content.decode(encoding or json.detect_encoding(content))
+                text = _decoded(file.read_bytes(), encoding)
             except OSError as error:
                 raise self._error(f"{file} cannot be read: {error.strerror}.") from error
             except (UnicodeError, LookupError) as error:
@@ -116,7 +119,8 @@ class LocalSources:
         """Returns a glob's files, or a folder's tables and documents at any depth."""
         if not os.path.isdir(name):  # noqa: PTH112 (Path's raises for a long name)
             matches = map(Path, glob.glob(name, recursive=True))  # noqa: PTH207 (it is absolute)
-            if not (files := sorted(path for path in matches if path.is_file())):
+            found = (path for path in matches if not path.name.startswith("~$"))  # Office's locks
+            if not (files := sorted(path for path in found if path.is_file())):
                 raise self._error(f"no file matches {name}.")
             return files
         every = sorted(files_in(Path(name)))
@@ -127,7 +131,7 @@ class LocalSources:
                 "another kind, give a glob such as 'folder/*.py', and set data.format to text."
             )
         self._warn_of(sorted({*every} - {*files}), "are neither tables nor text or Markdown")
-        tables = [file.relative_to(name).as_posix() for file in files if is_table(file)]
+        tables = [file.relative_to(name).as_posix() for file in files if _may_be_a_split(file)]
         held_out = [table for table in tables if _HELD_OUT_NAME.search(table)]
         if held_out and any(map(_TRAINING_NAME.search, {*tables} - {*held_out})):
             raise self._error(
@@ -169,6 +173,25 @@ def is_file_id(name: str) -> bool:
 
 def _is_document(file: Path) -> bool:
     return file.suffix.lower() in _DOCUMENT_SUFFIXES
+
+
+def _may_be_a_split(file: Path) -> bool:
+    """Returns whether a file is a table, or text that is named like `wiki.train.txt`."""
+    word = file.stem.rpartition(".")[2]
+    is_named_so = _HELD_OUT_NAME.fullmatch(word) or _TRAINING_NAME.fullmatch(word)
+    return is_table(file) or (file.suffix.lower() == ".txt" and bool(is_named_so))
+
+
+def _decoded(content: bytes, encoding: str | None) -> str:
+    """Returns a document's text. As with a table, `encoding` is for a file that is not Unicode."""
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeError:
+        if encoding is None:
+            raise
+        return content.decode(encoding)
+    is_plain = content.isascii() and b"\0" not in content  # which ISO-2022-JP is too
+    return content.decode(encoding) if encoding and is_plain else text
 
 
 def _name_of(documents: list[str]) -> str:

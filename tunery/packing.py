@@ -37,6 +37,13 @@ def table_with_images(folder: Path) -> Path | None:
     return nearest[0] if has_images and len(nearest) == 1 else None
 
 
+def names_no_image(table: Path, root: Path) -> bool:
+    """Returns whether a table can be searched here, and names no image under `root`."""
+    with suppress(OSError):  # packing reports it
+        return bool(_TEXT_TABLE.search(table.name)) and not any(_named_in(table, root))
+    return False
+
+
 @contextmanager
 def packed(path: Path) -> Iterator[Path]:
     """Yields a temporary zip of a folder's or a table's images with the table.
@@ -113,9 +120,18 @@ def _files_named(text: str, folder: Path, root: Path) -> Iterator[Path]:
 
 
 def files_in(folder: Path) -> Iterator[Path]:
-    """Yields the files in a folder and below it, without hidden ones."""
-    for parent, folders, names in os.walk(folder):
+    """Yields the files in a folder and below it, without hidden ones.
+
+    A link to a folder is yielded, and not followed.
+    """
+
+    def refuse(error: OSError) -> None:
+        message = f"{error.filename} cannot be read: {error.strerror}."
+        raise TuneryError(message, code="unreadable_file") from error
+
+    for parent, folders, names in os.walk(folder, onerror=refuse):
         folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+        yield from filter(Path.is_symlink, (Path(parent, name) for name in folders))
         yield from (Path(parent, name) for name in names if not name.startswith((".", "~$")))
 
 

@@ -99,3 +99,36 @@ def test_a_folder_with_a_held_out_file_is_not_trained_on_whole(folder):
         (folder / "more" / name).write_text('{"text": "x"}\n')
     with pytest.raises(TuneryError, match="test.jsonl, which looks held out"):
         sent("more")
+
+
+def test_a_folder_of_text_with_a_held_out_file_is_refused_too(folder):
+    for name in ("training.md", "test.md", "training notes.txt", "dev setup.txt"):
+        (folder / "docs" / name).write_text("x")
+    assert len(sent("docs")) == 1
+    for name in ("wiki.train.txt", "wiki.valid.txt"):
+        (folder / "docs" / name).write_text("x")
+    with pytest.raises(TuneryError, match="wiki.valid.txt, which looks held out"):
+        sent("docs")
+
+
+def test_an_encoding_spares_the_documents_that_are_unicode(folder):
+    for name in ("cp1252", "utf-16", "utf-8", "utf-8-sig"):
+        (folder / "more" / f"{name}.txt").write_bytes("café".encode(name))
+    [source] = sent("more/*.txt", encoding="cp1252")
+    assert [json.loads(line)["text"] for line in source["file"].splitlines()] == ["café"] * 4
+
+
+def test_documents_with_screenshots_and_one_table_are_no_image_data(folder):
+    (folder / "docs/shot.png").write_bytes(b"png")
+    (folder / "docs/faq.csv").write_text("prompt,completion\na,b\n")
+    assert [source["name"] for source in sent("docs")] == ["faq.csv", "3 documents in docs"]
+    (folder / "docs/faq.csv").write_text("prompt,image\na,shot.png\n")
+    assert with_listed_sources({"data": {"train": "docs"}})["data"]["train"] == str(folder / "docs")
+
+
+def test_a_linked_folder_is_named_and_a_lock_file_is_no_source(folder):
+    (folder / "more/linked").symlink_to(folder / "docs")
+    warnings = []
+    assert len(sent("more", warnings)) == 1 and warnings[0].endswith("(1): linked")
+    (folder / "~$b.csv").write_bytes(b"lock")
+    assert [source["name"] for source in sent("*.csv")] == ["b[1].csv"]
