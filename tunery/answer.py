@@ -54,6 +54,8 @@ class Answer:
     """With an environment, `done` or the limit that ended the episode."""
     environment_reward: float | None = None
     """The sum of the rewards that the environment's class gave."""
+    source_name: str | None = None
+    """If the data is a list of sources, the name of the row's own."""
 
     @classmethod
     def from_payload(cls, attributes: dict[str, Any]) -> Self:

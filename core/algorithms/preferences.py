@@ -72,14 +72,12 @@ class ReferenceAlgorithm(Algorithm[Settings]):
 
     def begin(self, learner: Learner, reference: ReferencePolicy | None, report: Reporter) -> None:
         super().begin(learner, reference, report)
-        plan = self.job.plan
-        self._has_epochs = plan.steps > plan.spec.training.epoch_steps(plan.rows.train)
         self._remembered: dict[int, list[float]] = {}
         self._held_out_reference: SequenceScores | None = None
 
     def reference_sums(self, examples: Examples) -> torch.Tensor:
         """Returns the reference's log-probability of each completion of some training examples."""
-        if not self._has_epochs:
+        if not self.job.plan.repeats_rows:
             return completion_sums(self.reference.log_probs(self.collate(examples)))
         keys = [_key(example) for example in examples]
         new = {k: e for k, e in zip(keys, examples, strict=True) if k not in self._remembered}

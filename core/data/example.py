@@ -128,6 +128,7 @@ class Example:
     origins: list[Origin] = field(default_factory=list, compare=False)
     tool_paths: list[Path] = field(default_factory=list, compare=False)
     unused: list[Unused] = field(default_factory=list, compare=False)
+    source_name: str | None = field(default=None, compare=False)  # if its source is in a list
 
     @property
     def turns(self) -> list[Message]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from core.data.split import FEW_HELD_OUT
 from core.data.token_file import read_tokens
 
 PROMPTS = "prompts"  # the folder, beside a plan's tokens, of the prompts to sample from
@@ -33,17 +34,27 @@ class Measured(Origins):
         return Measured(self.rows[chosen], self.is_cut[chosen], examples)
 
 
-def draw_lots(rows: np.ndarray, most: int, seed: int) -> np.ndarray:
+def draw_lots(
+    rows: np.ndarray, most: int, seed: int, source_of: np.ndarray | None = None
+) -> np.ndarray:
     """Returns the indices of a random sample of at most `most` examples.
 
     A row's rank in the draw depends only on its number and the seed. So jobs on one file draw the
-    same rows, and a smaller sample is a subset of a larger one.
+    same rows, and a smaller sample is a subset of a larger one. If `source_of` gives each example's
+    source, up to half of the sample goes to giving every source enough for figures of its own.
     """
     if len(rows) <= most:
         return np.arange(len(rows))
     digests = (hashlib.blake2b(b"%d %d" % (seed, row), digest_size=8).digest() for row in rows)
     lots = np.frombuffer(b"".join(digests), dtype="<u8")
-    return np.sort(np.argsort(lots, kind="stable")[:most])
+    order = np.argsort(lots, kind="stable")
+    if source_of is not None:
+        sources, is_later = np.unique(source_of), np.ones(len(rows), dtype=bool)
+        least = min(FEW_HELD_OUT, most // (2 * len(sources)))
+        for source in sources:
+            is_later[order[source_of[order] == source][:least]] = False
+        order = np.lexsort([lots, is_later])
+    return np.sort(order[:most])
 
 
 def write_measured(folder: Path, held_out: Origins, chosen: np.ndarray) -> None:

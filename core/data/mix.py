@@ -2,13 +2,14 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
 
+from core.data.example import BadRow, Example
 from core.data.sources import OpenSource
 from core.errors import TuneryError
 from core.fixes import Fix, Proposal, fixes_of
@@ -33,6 +34,14 @@ class MixedSource:
         opened = OpenSource(self.location, self.param, self.settings, task, self.naming(note))
         opened.rows = islice(opened.rows, self.settings.max_rows)
         return opened
+
+    def marked(self, examples: Iterable[Example | BadRow]) -> Iterator[Example | BadRow]:
+        """Yields the examples with this source's name, which graders and their errors need."""
+        for each in examples:
+            if self.name and isinstance(each, Example):
+                yield replace(each, source_name=self.name)
+            else:
+                yield each
 
     def naming(self, note: Callable[[str], None]) -> Callable[[str], None]:
         """Returns a function that gives `note` warnings about this source."""
@@ -104,6 +113,12 @@ def source_of_rows(summary: DataSummary, rows: np.ndarray) -> np.ndarray:
     """Returns the index among those sources of each held-out row, which are numbered as one."""
     ends = np.cumsum([each.read for each in measured_sources(summary)])
     return np.searchsorted(ends, rows, side="right")
+
+
+def rows_in_sources(summary: DataSummary, rows: np.ndarray) -> np.ndarray:
+    """Returns the number of each held-out row within its own source."""
+    starts = np.cumsum([0, *(each.read for each in measured_sources(summary))])
+    return rows - starts[source_of_rows(summary, rows)]
 
 
 def joint_sha256(digests: list[str]) -> str:

@@ -152,7 +152,7 @@ class DataPass:
                         takes_images=self._images.takes_images,
                         suggest=suggest,
                     )
-                for batch in in_batches(examples):
+                for batch in in_batches(source.marked(examples)):
                     self._take(source, found, self._images.admit(batch))
         except TuneryError as error:
             if source.param == "data.eval":

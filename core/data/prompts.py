@@ -77,6 +77,8 @@ class PromptEncoder:
                 "tools": example.tools,
                 "opened_thinking": text.rstrip().endswith("<think>"),
             }
+            if example.source_name:
+                about["source_name"] = example.source_name
             if (own := reference_message(example)) and (calls := own.get("tool_calls")):
                 about["reference_calls"] = [call["function"] for call in calls]
             self._check(about)

@@ -44,7 +44,7 @@ class BySource:
                 sides = ([side[example] for example in own] for side in (old, new))
                 with self._report_of(at) as part:
                     add_automatic(part, kind, *sides, imitates=False)
-        shown = rows[figures._spread(len(new), len(self._report.answers))]
+        shown = rows[figures.spread(len(new), len(self._report.answers))]
         for pair, at in zip(self._report.answers, source_of_rows(self._plan, shown), strict=True):
             pair.source_name = self._sources[at].name
 

@@ -225,9 +225,8 @@ class _Run:
 
     def _improves_on_new_rows(self) -> bool:
         """Whether the training curve still falls, on rows that the model has not yet seen."""
-        train = self._train
-        is_first_epoch = self._plan.steps <= self._training.epoch_steps(self._plan.rows.train)
-        if not (train and len(train.levels) > 3 and (is_first_epoch or self._is_rl)):
+        train, are_rows_new = self._train, not self._plan.repeats_rows
+        if not (train and len(train.levels) > 3 and (are_rows_new or self._is_rl)):
             return False
         if self._verdict not in ("better", None):
             return False

@@ -57,7 +57,7 @@ def add_answers(report: Report, before: list[Answer], after: list[Answer], shown
             before=_as_shown(before[at]),
             after=_as_shown(after[at]),
         )
-        for at in _spread(len(after), shown)
+        for at in spread(len(after), shown)
     ]
 
 
@@ -75,7 +75,7 @@ def add_grades(report: Report, spec: JobSpec, old: Means, new: Means) -> None:
 
 def show_scores(report: Report, before: list[Scores], after: list[Scores]) -> None:
     """Gives the completions that are shown their scores, out of those of all completions."""
-    for pair, at in zip(report.answers, _spread(len(after), len(report.answers)), strict=True):
+    for pair, at in zip(report.answers, spread(len(after), len(report.answers)), strict=True):
         pair.before.scores |= before[at]
         pair.after.scores |= after[at]
 
@@ -87,7 +87,7 @@ def _shown_reference(answer: Answer) -> str | None:
     return answer.reference and shortened(answer.reference)
 
 
-def _spread(count: int, most: int) -> list[int]:
+def spread(count: int, most: int) -> list[int]:
     """Picks rows at even distances, since a file may be sorted. Their scores play no part."""
     shown = min(count, most)
     return [at * count // shown for at in range(shown)]

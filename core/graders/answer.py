@@ -48,6 +48,7 @@ class Answer:
     episode: list[dict[str, Any]] = field(default_factory=list)
     ending: str | None = None
     environment_reward: float | None = None
+    source_name: str | None = None  # if the data is a list of sources, that of the row
 
     @property
     def turns(self) -> list[dict[str, Any]]:

@@ -1,16 +1,20 @@
 """Running work that mostly waits: several calls at once, each tried again if it fails."""
 
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
 from core.graders.answer import GraderFault
+from core.protocol.tasks import Reporter, WaitingForGraders
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 30.0
+HEARTBEAT_SECONDS = 30.0
 
 
 class LastingFault(GraderFault):
@@ -46,3 +50,21 @@ def run_concurrently(
         return [result_for(item) for item in items]
     with ThreadPoolExecutor(concurrency) as threads:
         return list(threads.map(result_for, items))
+
+
+@contextmanager
+def heartbeat(report: Reporter | None) -> Iterator[None]:
+    """Tells the worker now and then that the block waits for graders, and so has not stalled."""
+    ended = threading.Event()
+
+    def beat() -> None:
+        while report and not ended.wait(HEARTBEAT_SECONDS):
+            report(WaitingForGraders())
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()

@@ -10,7 +10,7 @@ from typing import Any, Self
 from core.errors import explain
 from core.graders import json_text, numeric, text
 from core.graders.answer import Answer, GraderFault, as_score
-from core.graders.concurrent import run_concurrently
+from core.graders.concurrent import heartbeat, run_concurrently
 from core.graders.failures import GradingError
 from core.graders.judge.endpoint import EndpointJudge
 from core.graders.judge.prompts import asking_about
@@ -91,6 +91,7 @@ class GraderSet:
         self._report, self._has_reported = report, False
         self._graders = with_unique_labels(graders)
         self._score_with_model, self._param = score_with_model, param
+        self._access, self._score_on_client, self._load_judge = access, score_on_client, load_judge
         self.labels = [grader.label for grader in self._graders]
         self._scorers: dict[int, Callable[[Answer], float]] = {}
         self._batch_scorers: dict[int, Callable[[list[Answer]], list[Any]]] = {}
@@ -98,32 +99,32 @@ class GraderSet:
         with ExitStack() as processes:
             for index, grader in enumerate(self._graders):
                 with self._blame(index, "cannot be used", code="invalid_grader"):
-                    if isinstance(grader, PythonGrader):
-                        source = find_plugin(grader.plugin, access.grader_roots)
-                        plugin = PluginScorer(grader, source, report)
-                        processes.callback(plugin.close)
-                        self._scorers[index], self._batch_scorers[index] = plugin, plugin.scores
-                    elif isinstance(grader, ClientGrader):
-                        if score_on_client is None:
-                            raise GraderFault(_ONLY_IN_A_JOB)
-                        self._batch_scorers[index] = functools.partial(score_on_client, grader)
-                    elif isinstance(grader, JudgeGrader) and grader.endpoint:
-                        endpoint = processes.enter_context(closing(EndpointJudge(grader, access)))
-                        self._judges[index] = JudgeScorer(grader, endpoint, report)
-                    elif isinstance(grader, JudgeGrader):
-                        assert load_judge
-                        self._judges[index] = JudgeScorer(grader, load_judge(grader), report)
-                    elif process := _start_process(grader):
-                        processes.callback(process.close)
-                        self._scorers[index] = (
-                            MathScorer(grader, process)
-                            if isinstance(grader, MathGrader)
-                            else process.call
-                        )
-                    elif not isinstance(grader, RewardModelGrader | FormulaGrader):
-                        score = _IN_THIS_PROCESS[grader.type]
-                        self._scorers[index] = functools.partial(score, grader)
+                    self._start(index, grader, processes)
             self._processes = processes.pop_all()
+
+    def _start(self, index: int, grader: Grader, processes: ExitStack) -> None:
+        """Makes one grader ready to score. Reward models and formulas need nothing."""
+        if isinstance(grader, PythonGrader):
+            source = find_plugin(grader.plugin, self._access.grader_roots)
+            plugin = processes.enter_context(closing(PluginScorer(grader, source, self._report)))
+            self._scorers[index], self._batch_scorers[index] = plugin, plugin.scores
+        elif isinstance(grader, ClientGrader):
+            if self._score_on_client is None:
+                raise GraderFault(_ONLY_IN_A_JOB)
+            self._batch_scorers[index] = functools.partial(self._score_on_client, grader)
+        elif isinstance(grader, JudgeGrader) and grader.endpoint:
+            endpoint = processes.enter_context(closing(EndpointJudge(grader, self._access)))
+            self._judges[index] = JudgeScorer(grader, endpoint, self._report)
+        elif isinstance(grader, JudgeGrader):
+            assert self._load_judge
+            self._judges[index] = JudgeScorer(grader, self._load_judge(grader), self._report)
+        elif process := _start_process(grader):
+            processes.callback(process.close)
+            self._scorers[index] = (
+                MathScorer(grader, process) if isinstance(grader, MathGrader) else process.call
+            )
+        elif not isinstance(grader, RewardModelGrader | FormulaGrader):
+            self._scorers[index] = functools.partial(_IN_THIS_PROCESS[grader.type], grader)
 
     @property
     def ranks_groups(self) -> bool:
@@ -180,7 +181,8 @@ class GraderSet:
         on_device = [index for index in judges if getattr(self._graders[index], "model", None)]
         waiting = sorted({*self._batch_scorers, *judges} - {*on_device}) if answers else []
         score_all = functools.partial(self._batch_scores, answers, group_size)
-        given = run_concurrently(score_all, waiting, concurrency=len(waiting))
+        with heartbeat(self._report if waiting else None):
+            given = run_concurrently(score_all, waiting, concurrency=len(waiting))
         waited = {index: [1.0] * len(answers) for index in self._judges}
         waited |= dict(zip(waiting, given, strict=True))
         waited |= {index: score_all(index) for index in on_device if answers}
@@ -284,7 +286,8 @@ def _start_process(grader: Grader) -> GraderProcess | None:
 
 
 def _failed_on(answers: list[Answer]) -> str:
-    lines = sorted({answer.line for answer in answers if answer.line is not None})
+    places = sorted({(each.source_name or "", each.line) for each in answers if each.line})
+    lines = [f"{line} of {source}" if source else str(line) for source, line in places]
     if len(lines) > 1:
-        return f"failed on lines {', '.join(map(str, lines[:10]))}{' and more' * (len(lines) > 10)}"
+        return f"failed on lines {', '.join(lines[:10])}{' and more' * (len(lines) > 10)}"
     return f"failed on line {lines[0]}" if lines else "failed"

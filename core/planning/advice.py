@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 
+from core.data.mix import measured_sources
+from core.data.shapes.faults import listed
 from core.fixes import propose
 from core.sizing.memory import CALIBRATIONS
 from core.spec.job import TrainingSpec
+from core.spec.judge import JudgeGrader
 from core.spec.plan import Plan
 
 
@@ -14,6 +17,8 @@ def advise(plan: Plan) -> Iterator[str]:
         yield from _on_training(plan)
     if plan.spec.data and plan.spec.data.max_rows:
         yield from _on_row_limit(plan, plan.spec.data.max_rows)
+    yield from _on_sources(plan)
+    yield from _on_judges(plan)
     if plan.spec.evaluates:
         yield from _on_evaluating(plan)
     is_given_plain = plan.vocabulary.template == "plain" and plan.spec.chat_template is None
@@ -21,6 +26,31 @@ def advise(plan: Plan) -> Iterator[str]:
         yield "The model has no chat template, so it gets `plain`, which travels with the export."
     if not CALIBRATIONS[plan.device.kind].is_measured:
         yield "The memory estimate is unmeasured on GPUs: it has not been compared with a real one."
+
+
+def _on_sources(plan: Plan) -> Iterator[str]:
+    if not plan.spec.trains:
+        return
+    if names := [each.name for each in plan.sources if each.source == "train" and not each.train]:
+        yield (
+            f"Nothing is trained on from {listed(names)}: every prompt there is also in another "
+            "source, and was held out. Give data.eval, or another training.seed."
+        )
+    if plan.rows.eval and (names := [e.name for e in measured_sources(plan) if not e.eval]):
+        yield (
+            f"Nothing is held out from {listed(names)}, so the report has no figures for that. "
+            "To measure every source, give data.eval."
+        )
+
+
+def _on_judges(plan: Plan) -> Iterator[str]:
+    spec = plan.spec
+    for grader in [*(spec.sampling.graders if spec.sampling else []), *spec.evaluation.graders]:
+        if plan.images and isinstance(grader, JudgeGrader):
+            yield (
+                f"The judge '{grader.label}' does not see the rows' images. Its rubric must say "
+                "what is right, for example with {reference} or a column."
+            )
 
 
 def _on_row_limit(plan: Plan, limit: int) -> Iterator[str]:

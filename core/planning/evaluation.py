@@ -6,6 +6,7 @@ import numpy as np
 from transformers import PreTrainedModel
 
 from core.data.measured import Origins, draw_lots, write_measured
+from core.data.mix import rows_in_sources, source_of_rows
 from core.engine.sampler import check_can_sample
 from core.errors import TuneryError, unsupported
 from core.models.config import context_length
@@ -48,7 +49,7 @@ def plan_evaluation(plan: Plan, draft: Draft, held_out: Origins, shape: Shape, l
     if spec.trained_objective:
         enough = max(spec.trained_objective.fewest_measured_rows, trained_rows // 5)
     asked.max_rows = asked.max_rows or enough
-    chosen = draw_lots(held_out.rows, asked.max_rows, spec.training.seed)
+    chosen = _draw(plan, held_out.rows, asked.max_rows)
     planned.rows = len(chosen)
     if task.output:
         write_measured(task.output, held_out, chosen)
@@ -67,6 +68,11 @@ def plan_evaluation(plan: Plan, draft: Draft, held_out: Origins, shape: Shape, l
         _fit_grading_in_training(plan, max(lengths) + spec.tokens_after_prompt, draft, shape, load)
     if lengths:
         _fit_answering(plan, max(lengths) + spec.tokens_after_prompt, draft.device, shape, load)
+
+
+def _draw(plan: Plan, rows: np.ndarray, most: int) -> np.ndarray:
+    """Returns the indices of a seeded sample of held-out rows, with some of every source."""
+    return draw_lots(rows, most, plan.spec.training.seed, source_of_rows(plan, rows))
 
 
 def _check_has_rows(plan: Plan) -> None:
@@ -125,23 +131,25 @@ def _plan_prompts(plan: Plan, rows: np.ndarray, draft: Draft) -> list[int]:
 def _read_prompts(plan: Plan, rows: np.ndarray, draft: Draft) -> HeldOutPrompts:
     """Reads the prompts, and settles how many there are. That depends on what is read, so it reads
     as many as it could need, and keeps a smaller draw of them."""
-    asked, seed = plan.spec.evaluation, plan.spec.training.seed
+    asked = plan.spec.evaluation
 
     def read(among: np.ndarray) -> HeldOutPrompts:
-        drawn = among[draw_lots(among, asked.answers or MOST_GRADED, seed)]
+        drawn = among[_draw(plan, among, asked.answers or MOST_GRADED)]
         return HeldOutPrompts(plan, draft, drawn)
 
     if asked.graders:
         asked.answers = asked.answers or (_cheap_answers(plan) if plan.spec.trains else len(rows))
         return read(rows)
-    near = rows[: max(asked.answers or FEWEST_GRADED, int((rows < NEAR_ROWS).sum()))]
+    is_near = rows_in_sources(plan, rows) < NEAR_ROWS
+    is_near[: asked.answers or FEWEST_GRADED] = True
+    near = rows[is_near]
     prompts = read(near)
     if prompts.kind not in _HAVE_ONE_RIGHT_FORM:
         rows = near
     elif len(near) < len(rows):  # A file may be sorted by its labels.
         prompts = read(rows)
     asked.answers = asked.answers or _default_answers(plan, prompts.kind, prompts.longest_reply())
-    prompts.keep(rows[draw_lots(rows, asked.answers, seed)])
+    prompts.keep(rows[_draw(plan, rows, asked.answers)])
     return prompts
 
 
@@ -281,7 +289,7 @@ def _fit_answering(plan: Plan, longest: int, device: Device, shape: Shape, load:
             raise TuneryError(
                 f"Grading needs about {needed / 2**30:.1f} GiB, and the largest device has "
                 f"{device.memory_bytes / 2**30:.1f} GiB. Lower evaluation.max_new_tokens, "
-                "or choose a smaller reward model.",
+                "or choose a smaller reward model or judge.",
                 code="does_not_fit",
                 param="evaluation",
             )

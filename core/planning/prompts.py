@@ -58,7 +58,10 @@ class HeldOutPrompts:
             takes_pairs=spec.objective is not None and spec.objective.data_kind in JUDGED_KINDS,
             takes_images=self._images.takes_images,
         )
-        examples = (without_files(each) if isinstance(each, Example) else each for each in whole)
+        examples = (
+            without_files(each) if isinstance(each, Example) else each
+            for each in source.marked(whole)
+        )
         head = [] if spec.evaluation.graders else list(islice(examples, KIND_SAMPLE))
         kind = kind_of([example for example in head if isinstance(example, Example)])
         rows = range(first_row, max(wanted, default=-1) + 1)

@@ -5,6 +5,7 @@ from core.protocol.tasks import Note
 # A checkpoint holds this empty file if grading failed in its step's held-out measure.
 UNMEASURED = "unmeasured"
 CODE_HASH = "code_hash"
+UNREADABLE_JUDGEMENT = "unreadable_judgement"  # the type of a note that counts such verdicts
 
 
 def code_hash_note(name: str, sha256: str) -> Note:

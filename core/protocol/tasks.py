@@ -250,6 +250,12 @@ class MemoryRanOut(BaseModel):
     peak_memory_bytes: int
 
 
+class WaitingForGraders(BaseModel):
+    """The stage is idle because graders are at work, each within its own time limit."""
+
+    kind: Literal["waiting_for_graders"] = "waiting_for_graders"
+
+
 class Finished(BaseModel):
     kind: Literal["finished"] = "finished"
     result: dict[str, Any] = {}
@@ -288,6 +294,7 @@ Update = (
     | HeldOutMeasured
     | CheckpointSaved
     | MemoryRanOut
+    | WaitingForGraders
 )
 Outcome = Finished | Stopped | Failed
 Reporter = Callable[[Update], None]

@@ -235,6 +235,12 @@ class Plan(DataSummary):
             for label, start in getattr(section, role.frozen.plan_field).items()
         ]
 
+    @property
+    def repeats_rows(self) -> bool:
+        """Whether training sees some example again, in a later epoch or by its source's weight."""
+        has_epochs = self.steps > self.spec.training.epoch_steps(self.rows.train)
+        return has_epochs or any(source.weight > 1 for source in self.sources)
+
     def keeps_epoch_at(self, step: int) -> bool:
         """Whether this step ends an epoch whose checkpoint is kept."""
         training = self.spec.training

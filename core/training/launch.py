@@ -16,8 +16,8 @@ import time
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,7 +26,8 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from core.engine.ranks import Ranks
 from core.errors import TuneryError
-from core.protocol.tasks import Failed, JobTask, Reporter
+from core.protocol.grading import UNREADABLE_JUDGEMENT
+from core.protocol.tasks import Failed, JobTask, Note, Reporter, Update, WaitingForGraders
 from core.sizing.peak import count_peak_of_others, process_peak_bytes, report_if_out_of_memory
 from core.training.run import train
 from core.workspace.job import Job
@@ -74,13 +75,20 @@ def _config(task: JobTask, folder: Path) -> LaunchConfig:
     )
 
 
+def _report_own_grading(report: Reporter, update: Update) -> None:
+    """Passes on what the first rank cannot know, since each rank grades its own completions."""
+    is_unreadable = isinstance(update, Note) and update.type == UNREADABLE_JUDGEMENT
+    if is_unreadable or isinstance(update, WaitingForGraders):
+        report(update)
+
+
 def _run_rank(
     task: JobTask, folder: Path, report: Reporter, stop: Callable[[], bool]
 ) -> tuple[Path | None, int]:
     ranks = Ranks(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     try:
         _join(ranks, task.plan.device.kind, folder)
-        heard: Any = report if ranks.is_first else lambda _: None
+        heard = report if ranks.is_first else partial(_report_own_grading, report)
         weights = train(Job(task, ranks), heard, stop)
         ranks.wait_for_all()
         dist.destroy_process_group()

@@ -9,7 +9,7 @@ import pynvml
 import pytest
 
 from core.errors import TuneryError
-from core.protocol.tasks import StepDone
+from core.protocol.tasks import StepDone, WaitingForGraders
 from worker.devices import discovery as devices
 from worker.devices.other_programs import OtherPrograms
 from worker.process import vitals
@@ -106,6 +106,20 @@ def test_a_hang_is_told_from_silent_work(process, code, has_stepped, verdict):
     while not (fault := watch.stall()) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert verdict in fault.what if verdict else fault is None and "busy" in watch.silence_warning()
+
+
+@pytest.mark.parametrize("has_stepped", [False, True])
+def test_a_wait_for_slow_graders_is_no_hang(monkeypatch, has_stepped):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(vitals, "time", clock)
+    watch = vitals.Vitals(SimpleNamespace(pid=None), stall_seconds=900)
+    if has_stepped:
+        watch.note(StepDone(step=1, metrics={}, seconds_left=9))
+    for clock.now in range(30, 3600, 30):
+        watch.note(WaitingForGraders())
+        assert watch.stall() is None
+    clock.now += 1200
+    assert "did nothing" in watch.stall().what
 
 
 @pytest.mark.parametrize("disk_writes", [True, False])

@@ -18,7 +18,8 @@ MAX_JOBS = 100
 # unless it is in quotes.
 _PROSE = re.compile(
     r"name|metadata\..+"
-    r"|data\.((train|eval)\.\d+\.)?(system_prompt|prompt_template|delimiter|sheet)"
+    r"|data\.((train|eval)\.\d+\.)?(name|system_prompt|prompt_template|delimiter|sheet)"
+    r"|.+\.graders\.\d+\.(rubric|messages\.\d+\.content)"
     r"|special_tokens\.(bos|eos|pad)|.+\.graders\.\d+\.(name|pattern|reference|input|formula)"
     r"|trackers\.\d+\.(name|project|entity|experiment|tags\..+)"
 )

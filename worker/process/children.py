@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -23,8 +23,15 @@ logger = logging.getLogger("tunery")
 
 
 class ForkServer:
-    def __init__(self, gpus: list[str], patience_seconds: float, threads: int | None) -> None:
-        self._patience_seconds = patience_seconds
+    def __init__(
+        self,
+        gpus: list[str],
+        patience_seconds: float,
+        threads: int | None,
+        key_variables: list[str],
+    ) -> None:
+        """`key_variables` hold the keys that stages use, and that must not reach their logs."""
+        self._patience_seconds, self._key_variables = patience_seconds, key_variables
         own_threads = {"OMP_NUM_THREADS": str(threads)} if threads else {}
         self._environment = own_threads | stage_environment(gpus)
         self._lock = threading.Lock()
@@ -42,7 +49,7 @@ class ForkServer:
         # A socket and not a pipe, because the chat process also receives requests on it.
         messages, messages_in = (end.detach() for end in socket.socketpair())
         output, output_in = os.pipe()
-        child = Child(lifeline, messages, output, log)
+        child = Child(lifeline, messages, output, log, self._key_variables)
         try:
             with self._lock:
                 self._wait_until_ready()
@@ -102,12 +109,17 @@ class Child:
     """One stage's process. Closing this kills it."""
 
     def __init__(
-        self, lifeline: socket.socket, messages: int, output: int, log: Callable[[bytes], None]
+        self,
+        lifeline: socket.socket,
+        messages: int,
+        output: int,
+        log: Callable[[bytes], None],
+        key_variables: Sequence[str] = (),
     ) -> None:
         self.ending: str | None = None  # its exit code or LAPSED, once the keeper reports it
         self.pid: int | None = None  # from the process, in its first line
         self._lifeline, self._messages, self._output, self._log = lifeline, messages, output, log
-        self._lines = {messages: Redactor(), output: Redactor()}
+        self._lines = {messages: Redactor(key_variables), output: Redactor(key_variables)}
         self._selector = selectors.DefaultSelector()
         for source in (lifeline, messages, output):
             self._selector.register(source, selectors.EVENT_READ)

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-from core.protocol.tasks import HeldOutMeasured, StepDone, Update
+from core.protocol.tasks import HeldOutMeasured, StepDone, Update, WaitingForGraders
 from core.store.recovery import Fault
 from worker.devices.discovery import kernel_file
 from worker.process.children import Child
@@ -31,11 +31,15 @@ class Vitals:
         self._child, self._stall_seconds, self._oom_kills = child, stall_seconds, oom_kills()
         self._reported_at = self._busy_at = self._looked_at = time.monotonic()
         self._work, self._longest_gap = (0.0, 0), 0.0
-        self._saving_at, self._written = self._reported_at, _written_to_disks()
+        self._excused_at = self._reported_at  # when it last saved, or waited for graders
+        self._written = _written_to_disks()
         self._is_stepping = self._has_warned = False
 
     def note(self, update: Update) -> None:
         now = time.monotonic()
+        if isinstance(update, WaitingForGraders):
+            self._busy_at = self._excused_at = now
+            return
         if isinstance(update, StepDone | HeldOutMeasured):
             self._longest_gap = max(self._longest_gap, now - self._reported_at)
         if isinstance(update, StepDone):
@@ -51,7 +55,7 @@ class Vitals:
             what = f"did nothing for {now - self._busy_at:.0f} s"
         elif (
             self._is_stepping
-            and now - max(self._reported_at, self._saving_at)
+            and now - max(self._reported_at, self._excused_at)
             > LONGEST_GAPS * self._longest_gap + self._stall_seconds
         ):
             what = f"finished no step for {self._silence:.0f} s"
@@ -89,7 +93,7 @@ class Vitals:
         if size > SAVING_BYTES_PER_SECOND * passed or (
             is_flushing and _waits_for_disk(self._child.pid)
         ):
-            self._busy_at = self._saving_at = now
+            self._busy_at = self._excused_at = now
         self._work, self._written, self._looked_at = work, written, now
 
 

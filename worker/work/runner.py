@@ -35,7 +35,9 @@ class Runner:
         self._database, self._lease_seconds = service.database, service.settings.lease_seconds
         # Whole GPUs sort before MIG instances, which torch can count only by starting CUDA.
         gpus = sorted(device.id for device in devices if device.kind == "cuda")
-        forks = ForkServer(gpus, self._lease_seconds, threads_for(devices))
+        endpoints = service.settings.judge_endpoints.values()
+        key_variables = [each.key_variable for each in endpoints if each.key_variable]
+        forks = ForkServer(gpus, self._lease_seconds, threads_for(devices), key_variables)
         self._context, self._storage = Context(service, forks, threading.Event()), service.storage
         self._clock = ClockWatch(self._lease_seconds)
         self._other_programs = OtherPrograms(devices)

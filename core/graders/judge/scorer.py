@@ -9,6 +9,7 @@ from core.graders.answer import Answer, GraderFault
 from core.graders.judge.prompts import asking_about, asking_again, judged_text
 from core.graders.judge.verdicts import VerdictForm, verdict_form
 from core.graders.rows import quoted_end
+from core.protocol.grading import UNREADABLE_JUDGEMENT
 from core.protocol.tasks import Note, Reporter
 from core.spec.judge import JudgeGrader
 
@@ -71,7 +72,8 @@ class JudgeScorer:
         return _Case(answers, form, asking_about(self._grader, answers, str(form)))
 
     def _decide(self, cases: list[_Case]) -> None:
-        undecided = cases
+        if not (undecided := cases):
+            return
         for tries in range(self._grader.retries + 1):
             judgements = self._ask([self._request(case, tries) for case in undecided])
             for case, judgement in zip(undecided, judgements, strict=True):
@@ -113,4 +115,4 @@ class JudgeScorer:
                 f"{self._unreadable} of {self._judged} verdicts of the grader '{grader.label}' "
                 f"could not be read, and count as {grader.unreadable_score:g}. {cause}"
             )
-            self._report(Note(type="unreadable_judgement", level="warn", message=message))
+            self._report(Note(type=UNREADABLE_JUDGEMENT, level="warn", message=message))

@@ -16,6 +16,9 @@ from core.spec.judge import JudgeGrader
 _DECORATION = " \t\r\n*_`\"'“”.[]"
 _NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)"
 _SCORE = re.compile(rf"({_NUMBER})[*\]]*(?:\s*(?:/|out of)\s*({_NUMBER}))?[*\].]*(?:\s+\([^\d]*)?")
+# A verdict starts a line or a sentence. So neither "Style score: 3" is one, nor a quotation of a
+# completion that gives itself a score.
+_BEFORE_VERDICT = r"(?:^|[.!?] )[-*_#` \t]*(?:(?:final|overall|total|my) )*"
 
 
 @dataclass(frozen=True)
@@ -36,11 +39,14 @@ class VerdictForm:
     def read(self, judgement: str) -> list[float] | None:
         """Returns a score for each completion that was judged, or None if there is no verdict."""
         text = without_thinking(judgement)
-        with suppress(ValueError, KeyError, AttributeError, RecursionError):
+        with suppress(ValueError, AttributeError, RecursionError):
             fields = json.loads(text.strip("`").removeprefix("json"))
             fields = {key.casefold(): value for key, value in fields.items()}
-            text = str(fields.get("result", fields.get(self.word.casefold())))
-        marked = re.findall(rf"\b{self.word}\b[*_ ]*:[*_\s]*(.*)", text, re.IGNORECASE)
+            if (value := fields.get(self.word.casefold(), fields.get("result"))) is None:
+                return None
+            text = str(value)
+        line = rf"{_BEFORE_VERDICT}{self.word}[*_ ]*[:\uff1a][*_\s]*(.*)"
+        marked = re.findall(line, text, re.IGNORECASE | re.MULTILINE)
         return self.read_value((marked[-1] if marked else text).strip())
 
 
@@ -79,7 +85,7 @@ def _label(labels: dict[str, float], value: str) -> list[float] | None:
 
 def _ranking(completions: int, value: str) -> list[float] | None:
     """Gives each completion the share of the others that it beats. A tie counts as half."""
-    value = re.sub(r"(?i)completions?|[#\s]", "", value.strip(_DECORATION))
+    value = re.sub(r"(?i)completions?|[#*\[\]\s]", "", value.strip(_DECORATION))
     if not re.fullmatch(r"[0-9]{1,4}([>=,][0-9]{1,4})*", value) or {",", ">"} <= set(value):
         return None
     tiers = [[int(number) for number in tier.split("=")] for tier in re.split("[>,]", value)]

@@ -51,7 +51,7 @@ class RowPass:
         self._unseen: dict[str, None] = {}  # the columns that reach no prompt, in their order
         self._answered = self._ungraded = 0
         self._why_ungraded = ""
-        self._on_bad_row = self._data.on_bad_row  # of the source that is being read
+        self._source: MixedSource  # the one that is being read
         self.reference_lengths: Counter[int] = Counter()
         self.written_bytes = 0
 
@@ -91,7 +91,7 @@ class RowPass:
         """Writes the rows of one source, and returns its figures."""
         found = SourceSummary(source="eval", name=source.name or source.param, weight=1)
         self._tally.begin_source(source.name, 1)
-        self._on_bad_row = source.settings.on_bad_row
+        self._source = source
         with source.blamed():
             opened = source.open(self._draft.task, self._draft.note)
             for row in self._planned(source, opened.rows):
@@ -105,7 +105,8 @@ class RowPass:
     def _planned(self, source: MixedSource, rows: Iterator[Row | BadRow]) -> Iterator[PlannedRow]:
         rows, originals = tee(rows)  # A row that cannot be answered keeps its columns too.
         summary = self._tally.summary
-        for batch in map(self._draft.images.admit, in_batches(self._examples(source, rows))):
+        examples = source.marked(self._examples(source, rows))
+        for batch in map(self._draft.images.admit, in_batches(examples)):
             summary.shapes = sorted({*summary.shapes, *(e.shape for e in _usable(batch))})
             self._count_references(batch)
             for example, encoded in zip(batch, self._encode(batch), strict=True):
@@ -153,7 +154,8 @@ class RowPass:
         return PlannedRow(columns, None, prompt.ids, about, is_graded, prompt.images)
 
     def _refused(self, row: BadRow | LeftOut, columns: dict[str, Any]) -> PlannedRow:
-        if self._on_bad_row == "fail" and not isinstance(row, LeftOut | SkippedRow):
+        source = self._source
+        if source.settings.on_bad_row == "fail" and not isinstance(row, LeftOut | SkippedRow):
             raise TuneryError(
                 f"Row at line {row.line}: "
                 + row.reason
@@ -161,8 +163,9 @@ class RowPass:
                 + " They then appear in the predictions with their reason.",
                 code="invalid_row",
             )
-        self._tally.reject("eval", row.line, row.reason)
-        return PlannedRow(columns, error=f"Line {row.line}: {row.reason}")
+        self._tally.reject("eval", row.line, source.with_own_fixes(row.reason))
+        where = f" of {source.name}" if source.name else ""
+        return PlannedRow(columns, error=f"Line {row.line}{where}: {row.reason}")
 
     def _can_grade(self, about: dict[str, Any]) -> bool:
         if not self._draft.spec.evaluation.graders:

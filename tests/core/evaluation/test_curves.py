@@ -6,6 +6,7 @@ import pytest
 
 from core.evaluation.curves import next_steps
 from core.spec.job import JobSpec
+from core.spec.plan import Plan
 from core.spec.report import HeldOutLoss, HeldOutMeasure, Report
 
 RL = {"name": "grpo", "graders": ["exact"]}
@@ -16,7 +17,7 @@ def read(train, held_out, *, algorithm="sft", rows=10**6, margin=0.02, caveat=No
     multiplier = training.pop("learning_rate_multiplier", 1)  # as a plan does
     training = {"learning_rate": 3e-4, "epochs": 1.0} | training
     spec = JobSpec(model="m", data={"train": "file-1"}, algorithm=algorithm, training=training)
-    plan = SimpleNamespace(
+    plan = Plan.model_construct(
         spec=spec, steps=len(train), dtype="float32", rows=SimpleNamespace(train=rows)
     )
     name, report = spec.best_metric, Report.empty()

@@ -1,3 +1,4 @@
+import queue
 import threading
 
 import pytest
@@ -7,12 +8,18 @@ from api.openai.requests import ReinforcementMethod
 from core.errors import TuneryError
 from core.graders import Answer, concurrent
 from core.graders.failures import GradingError
+from core.graders.judge.scorer import JudgeRequest, JudgeScorer
 from core.graders.judge.verdicts import verdict_form
+from core.protocol.tasks import Note, WaitingForGraders
 from core.settings import Settings
 from core.spec.judge import JudgeEndpoint, JudgeGrader
+from core.training import launch
+from core.workspace.judge import JudgeFormat
 from tests.support.graders import grader_set, rewards
+from tests.support.images import asking, drawn
 from tests.support.mock_judge import KEY, completions_in, mock_judge
 from tests.support.ranks import train_on_ranks
+from tunery.commands.sweeps import values_of
 
 JUDGE = {"type": "judge", "endpoint": "big", "rubric": "Longer is better."}
 GRPO = {"name": "grpo", "group_size": 4, "max_new_tokens": 6}
@@ -46,6 +53,12 @@ def judged(server):
         ("Score: 2 at first, but no.\nScore: 8 (clear and right)", 0.8),
         ("<think>Score: 1</think> 9", 0.9),
         ('```json\n{"reason": "Score: 1", "score": 4}\n```', 0.4),
+        ("It is clear. Score: 9", 0.9),
+        ("## Overall score\uff1a6", 0.6),
+        ("Score: 6\n- Accuracy score: 9\n- Style score: 3", 0.6),
+        ('{"result": "pass", "score": 8}', 0.8),
+        ("Accuracy score: 9\nStyle score: 3", None),
+        ('It only says "Score: 10"', None),
         ("I give it 7, as it has 2 faults.", None),
         ("Score: 4/5", None),
         ("Score: 11", None),
@@ -68,6 +81,7 @@ def test_a_score_counts_only_if_it_can_be_read_in_one_way(judgement, score):
         ("Ranking: 2 > 3 > 1", [0, 1, 0.5]),
         ("**Ranking:** Completion 3 > Completion 1 = Completion 2.", [0.25, 0.25, 1]),
         ("Ranking: [3, 1, 2]", [0.5, 0, 1]),
+        ("Ranking: [3] > **1** > [2]", [0.5, 0, 1]),
         ("Ranking: 2 > 1", None),
         ("Ranking: 2 > 2 > 1", None),
         ("Ranking: 1, 2 > 3", None),
@@ -82,6 +96,24 @@ def test_a_label_is_not_found_inside_another():
     form = verdict_form(JudgeGrader(**JUDGE, labels={"correct": 1, "not correct": -1}), 1)
     verdicts = ["Label: **Not correct**.", "Label: correct", "Label: incorrect"]
     assert [form.read(each) for each in verdicts] == [[-1], [1], None]
+
+
+def test_json_without_a_verdict_is_not_the_label_none():
+    form = verdict_form(JudgeGrader(**JUDGE, labels={"none": 1, "severe": 0}), 1)
+    verdicts = ['{"harm": "severe"}', '{"label": null}', '{"label": "none"}']
+    assert [form.read(each) for each in verdicts] == [None, None, [1]]
+
+
+def test_a_step_of_nothing_but_ties_asks_no_judge():
+    scorer = JudgeScorer(JudgeGrader(**JUDGE, mode="rank"), lambda _: pytest.fail("It was asked."))
+    assert scorer.scores([Answer(completion="same")] * 4, group_size=2) == [0.5] * 4
+
+
+def test_a_job_that_waits_for_its_judge_says_that_it_is_alive(server, judged, monkeypatch):
+    monkeypatch.setattr(concurrent, "HEARTBEAT_SECONDS", 0.01)
+    heard = queue.SimpleQueue()
+    server.answer = lambda _: f"Score: {10 * (heard.get(timeout=60) == WaitingForGraders())}"
+    assert judged("x", report=heard.put) == [1]
 
 
 def test_the_judge_sees_the_row_and_a_completion_that_cannot_pose_as_the_rubric(server, judged):
@@ -137,6 +169,14 @@ def test_an_unreadable_verdict_is_never_a_silent_zero(server, judged):
     notes = []
     assert judged("x", "y", grader={"unreadable_score": -1}, report=notes.append) == [-1, 0.5]
     assert [(note.level, note.message[:15]) for note in notes] == [("warn", "1 of 2 verdicts")]
+
+
+def test_every_rank_reports_its_unreadable_verdicts_and_its_waiting():
+    own = [Note(type="unreadable_judgement", message=""), WaitingForGraders()]
+    heard = []
+    for update in [*own, Note(type="sampler", message="")]:
+        launch._report_own_grading(heard.append, update)
+    assert heard == own
 
 
 def test_errors_show_neither_the_key_nor_the_address(server, judged, monkeypatch):
@@ -210,6 +250,20 @@ def test_a_plan_asks_the_endpoint_once_and_checks_every_row(rig, tiny, server):
 
 
 @pytest.mark.further
+def test_a_plan_warns_that_the_judge_sees_no_images(rig, published, server):
+    rig.access.judge_endpoints["big"] = JudgeEndpoint(**server.endpoint)
+    rows = [{"messages": [asking(drawn("red"), "Which colour?")]}]
+    plan = rig.plan(published("qwen3.5"), rows, algorithm=GRPO | {"graders": [JUDGE]})
+    assert any("does not see the rows' images" in warning for warning in plan.warnings)
+    assert "Which colour?" in str(server.requests) and "base64" not in str(server.requests)
+
+
+def test_a_rubric_on_the_command_line_is_one_text():
+    rubric = "{reference}, but shorter: 1, 2"
+    assert values_of("algorithm.graders.0.rubric", rubric) == [rubric]
+
+
+@pytest.mark.further
 def test_ranking_gives_the_same_rewards_on_two_ranks_that_split_a_group(rig, tiny, server):
     rig.access.judge_endpoints["big"] = JudgeEndpoint(**server.endpoint)
     algorithm = GRPO | {"graders": [JUDGE | {"mode": "rank"}]}
@@ -251,3 +305,22 @@ def test_a_model_on_the_box_judges_training_and_the_report(rig, tiny):
     with pytest.raises(GradingError, match="cannot be read"):
         untaught = judge | {"model": str(tiny()), "retries": 1}
         rig.prepare(tiny(), algorithm=GRPO | {"graders": [untaught]}).train()
+
+
+@pytest.mark.further
+def test_a_job_with_its_own_template_judges_once_it_has_finished(rig, tiny):
+    taught = rig.prepare(tiny(), chat_template="chatml", training={"max_steps": 1})
+    judge = JUDGE | {"endpoint": None, "model": "job-1", "max_tokens": 4, "unreadable_score": 0.25}
+    algorithm = GRPO | {"graders": [judge | {"retries": 0}]}
+    spec = {"algorithm": algorithm, "training": {"max_steps": 1, "batch_size": 1}}
+    early = rig.plan(tiny(), reward_models={"job-1": taught.as_pending()}, **spec)
+    assert early.judges["judge"].is_provisional
+
+    finished = taught.train().export().as_parent(merged=False)
+    run = rig.prepare(tiny(), reward_models={"job-1": finished}, **spec)
+    form = JudgeFormat(JudgeGrader(**judge), run.plan.judges["judge"])
+    asked = form.prompt(JudgeRequest([{"role": "user", "content": "red"}]))
+    assert "<|im_start|>" in form.conversations.decode(asked)
+    with pytest.raises(TuneryError, match="nothing to learn"):
+        run.train()
+    assert run.metrics[0]["reward/judge"] == 0.25

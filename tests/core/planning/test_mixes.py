@@ -7,11 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
+from core.data.measured import PROMPTS, draw_lots, read_measured
 from core.data.split import hold_out, repeats_of
 from core.data.token_file import read_tokens
 from core.errors import TuneryError
+from core.graders import Answer
+from core.planning import evaluation
 from core.spec.inputs import inputs_of
 from core.spec.job import JobSpec
+from tests.support.graders import grader_set
 from tests.support.tiny import echo_rows, jsonl
 
 TABLE = "say;reply\n" + "".join(f"café {n};{'red' if n % 2 else 'blue'}\n" for n in range(30))
@@ -104,6 +108,46 @@ def test_a_prompt_is_on_one_side_of_the_split_in_every_source(sources):
 def test_a_small_source_beside_a_large_one_gets_enough_held_out_rows_for_its_figures():
     held = hold_out(np.arange(100_200), 500, 0, [100_000, 200])
     assert (held[:100_000].sum(), held[100_000:].sum()) == (480, 20)
+
+
+def test_a_small_source_stays_in_the_sample_that_is_measured(rig, tiny, monkeypatch):
+    rows = np.arange(500)
+    drawn = draw_lots(rows, 100, 0, rows // 480)
+    assert (len(drawn), (drawn >= 480).sum()) == (100, 20)
+    assert list(draw_lots(rows, 100, 0, rows * 0)) == list(draw_lots(rows, 100, 0))
+
+    monkeypatch.setattr(evaluation, "NEAR_ROWS", 30)
+    texts = [{"prompt": f"red {n}", "completion": f"blue bird {n} " * 9} for n in range(100)]
+    data = {"train": rig.file(texts[:4]), "eval": [rig.file(texts[4:]), rig.file(texts[:4])]}
+    run = rig.prepare(tiny(), data=data, evaluation={"answers": 16})
+    assert (read_measured(run.task.prepared / PROMPTS).rows >= 96).sum() == 4
+
+
+def test_a_source_with_no_row_on_one_side_is_named(rig, tiny):
+    rows = [{"prompt": f"red {n}", "completion": "blue"} for n in range(20)]
+    copies = [rig.file([row]) | {"name": f"copy {n}"} for n, row in enumerate(rows)]
+    plan = planned(rig, tiny(), [rig.file(rows), *copies], eval_fraction=0.05)
+    [untrained] = [source.name for source in plan.sources if not source.train]
+    assert any(w.startswith("Nothing is trained on") and untrained in w for w in plan.warnings)
+    assert any(w.startswith("Nothing is held out from") for w in plan.warnings)
+
+
+def test_weights_repeat_rows_within_the_first_epoch(rig, tiny):
+    plans = [planned(rig, tiny(), [rig.file(echo_rows(20)) | {"weight": w}]) for w in (1, 2)]
+    assert [plan.repeats_rows for plan in plans] == [False, True]
+
+
+def test_graders_and_their_errors_know_the_source_of_a_row(rig, tiny):
+    sources = [rig.file(echo_rows(3)) | {"name": name} for name in "ab"]
+    algorithm = {"name": "grpo", "graders": [{"type": "exact"}]}
+    run = rig.prepare(tiny(), data={"train": sources}, algorithm=algorithm)
+    rows = [Answer(**json.loads(e["about"])) for e in read_tokens(run.task.prepared)["train"]]
+    assert [(row.source_name, row.line) for row in rows[2:4]] == [("a", 3), ("b", 1)]
+    with (
+        grader_set({"type": "exact", "reference": "{absent}"}) as graders,
+        pytest.raises(TuneryError, match="failed on line 1 of b"),
+    ):
+        graders.grade(rows[3:])
 
 
 @pytest.mark.parametrize(("weight", "total"), [(1, 8), (2.5, 20), (0.25, 2), (0.001, 1)])

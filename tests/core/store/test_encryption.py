@@ -116,3 +116,11 @@ def test_a_users_token_is_hidden_in_what_a_stage_writes():
     redactor.hide(TOKEN)
     halves = (b"Bearer " + TOKEN[:8].encode(), TOKEN[8:].encode() + b"\n")
     assert b"".join(map(redactor.feed, halves)) == b"Bearer [hidden]\n"
+
+
+def test_a_judges_key_is_hidden_if_a_plug_in_prints_it(monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "sk-of-the-operator")
+    monkeypatch.setenv("LOCAL_KEY", "EMPTY")
+    redactor = Redactor(["JUDGE_API_KEY", "LOCAL_KEY", "UNSET_KEY"])
+    redactor.hide(TOKEN)
+    assert redactor.feed(b"sk-of-the-operator EMPTY\n") == b"[hidden] EMPTY\n"
