@@ -5,6 +5,7 @@ its batch. The backbone takes the features as `mm_encoder_outputs`, and puts the
 """
 
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,8 @@ from transformers.utils import ModelOutput
 from core.engine.images import Images, PlacedImage
 from core.engine.layers import faster_forward
 from core.engine.patching import applied
+from core.engine.ranks import Ranks
+from core.engine.sharding import local
 from core.models.heads import unwrapped
 from core.models.vision import (
     Tensors,
@@ -32,6 +35,7 @@ from core.models.vision import (
 # A frozen tower's latest features are kept in the host's memory, up to this size.
 MOST_KEPT_BYTES = 512 * 2**20
 _UNPROJECTED = ("last_hidden_state", "hidden_states", "attentions")
+_Key = tuple[str, bool]  # an image's key, and whether the tower's adapter was turned off
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,23 @@ class _Encoded:
     features: dict[str, Any]  # the fields of the tower's output that the language model reads
     output_class: type[ModelOutput]
     grid: Tensors  # what the model needs of the image to number its positions
+
+
+class _Latest:
+    """Encoded images up to a size in all. Those that were used longest ago are dropped."""
+
+    def __init__(self) -> None:
+        self.by_key: OrderedDict[_Key, _Encoded] = OrderedDict()
+        self._bytes = 0
+
+    def get(self, key: _Key, make: Callable[[], _Encoded]) -> _Encoded:
+        if key not in self.by_key:
+            self.by_key[key] = make()
+            self._bytes += _size(self.by_key[key])
+        self.by_key.move_to_end(key)
+        while self._bytes > MOST_KEPT_BYTES and len(self.by_key) > 1:
+            self._bytes -= _size(self.by_key.popitem(last=False)[1])
+        return self.by_key[key]
 
 
 class _KeptFeatures:
@@ -53,31 +74,26 @@ class _KeptFeatures:
         modules = [m for tower in self._towers for m in tower.modules()]
         faster = ((m, faster_forward(m)) for m in modules if not hasattr(m, "_hf_hook"))
         self._patches = [(vars(m), "forward", forward) for m, forward in faster if forward]
-        self._bytes = 0
         self.weights = _weights_of_tower(model)
         self._adapted = [module for module in modules if isinstance(module, BaseTunerLayer)]
-        self._by_key: OrderedDict[tuple[str, bool], _Encoded] = OrderedDict()
+        self.latest = _Latest()
 
     def peek(self, image: PlacedImage) -> _Encoded | None:
-        return self._by_key.get(self._key(image))
+        return self.latest.by_key.get(self._key(image))
 
-    def _key(self, image: PlacedImage) -> tuple[str, bool]:
+    def _key(self, image: PlacedImage) -> _Key:
         """A reference policy may turn off an adapter that a parent job trained on the tower."""
         return image.key, any(layer.disable_adapters for layer in self._adapted)
 
     def get(self, image: PlacedImage, encode: partial[_Encoded]) -> _Encoded:
-        if (key := self._key(image)) not in self._by_key:
-            for tower in self._towers:
-                tower.eval()
-            with torch.no_grad(), applied(self._patches):
-                found = encode()
-            on_host = tree_map(torch.Tensor.cpu, found.features)
-            self._by_key[key] = _Encoded(on_host, found.output_class, found.grid)
-            self._bytes += _size(self._by_key[key])
-        self._by_key.move_to_end(key)
-        while self._bytes > MOST_KEPT_BYTES and len(self._by_key) > 1:
-            self._bytes -= _size(self._by_key.popitem(last=False)[1])
-        return self._by_key[key]
+        return self.latest.get(self._key(image), partial(self._on_host, encode))
+
+    def _on_host(self, encode: partial[_Encoded]) -> _Encoded:
+        for tower in self._towers:
+            tower.eval()
+        with torch.no_grad(), applied(self._patches):
+            found = encode()
+        return _Encoded(tree_map(torch.Tensor.cpu, found.features), found.output_class, found.grid)
 
 
 _kept: WeakKeyDictionary[Any, _KeptFeatures] = WeakKeyDictionary()  # by backbone
@@ -93,6 +109,21 @@ def keep_features(model: Any) -> None:
     kept = _kept.get(inner.base_model)
     if kept is None or kept.weights != _weights_of_tower(inner):
         _kept[inner.base_model] = _KeptFeatures(inner)
+
+
+def keep_features_of_reference(reference: Any, policy: Any, ranks: Ranks) -> None:
+    """Makes a frozen second model reuse features, and share the policy's if their towers are equal.
+
+    Every rank must call it, after `prepare_to_train` on the policy.
+    """
+    keep_features(reference)
+    shared = _kept.get(unwrapped(policy).base_model)
+    ours, theirs = (list(map(local, vision_parameters(model))) for model in (reference, policy))
+    is_equal = len(ours) == len(theirs) and all(
+        a.dtype == b.dtype and a.equal(b.to(a.device)) for a, b in zip(ours, theirs, strict=True)
+    )
+    if not ranks.any(not is_equal) and shared:
+        _kept[unwrapped(reference).base_model].latest = shared.latest
 
 
 def _weights_of_tower(model: Any) -> list[tuple[int, int]]:

@@ -13,6 +13,7 @@ from core.engine.fused_head import fall_back_if_triton_fails, tune_output_head
 from core.engine.paths import StockPath
 from core.engine.sharding import held_share, load_sharded
 from core.engine.spreading import connect_devices
+from core.engine.vision import keep_features_of_reference
 from core.errors import TuneryError
 from core.learner import Learner, LearnerSettings, OptimizerSettings, ReferencePolicy
 from core.learner.reference import Weights, trained_weights
@@ -82,7 +83,10 @@ def make_reference(job: Job, learner: Learner, adapter_weights: Weights) -> Refe
     if not job.spec.reference:
         return None
     if loads_second_model(job.spec, job.plan.start):
-        return ReferencePolicy(learner, second_model=_on_ranks(job, lambda: _second_model(job)))
+        second_model = _on_ranks(job, lambda: _second_model(job))
+        if job.images:
+            keep_features_of_reference(second_model, learner.model, job.ranks)
+        return ReferencePolicy(learner, second_model=second_model)
     return ReferencePolicy(learner, adapter_weights=adapter_weights)
 
 

@@ -7,7 +7,9 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5VisionModel
 
 from core.engine import vision
 from core.errors import TuneryError
+from core.models.vision import vision_parameters
 from core.protocol.tasks import Note
+from core.workspace.job import Job
 from tests.support.image_jobs import GRPO, colour_rows, picture
 from tests.support.images import image_row
 from tests.support.ranks import train_on_ranks
@@ -88,10 +90,32 @@ def test_an_image_is_encoded_once_and_a_job_resumes_exactly(
     assert (resumed.artifact("adapter") / "preprocessor_config.json").is_file()
 
 
+def test_a_second_model_shares_features_only_with_an_equal_tower(rig, published, monkeypatch):
+    calls, encode = [], Qwen3_5VisionModel.forward
+    monkeypatch.setattr(
+        Qwen3_5VisionModel, "forward", lambda *a, **k: calls.append(1) or encode(*a, **k)
+    )
+    folder, rows = published("qwen3.5"), colour_rows(4, "dpo")
+    spec = {"algorithm": "dpo", "lora": None, "training": {"max_steps": 3, "batch_size": 2}}
+    whole = prepare(rig, folder, rows, **spec).train()
+    assert len(calls) == 4 + 4  # as with an adapter
+    assert whole.metrics[0]["margin"] == pytest.approx(0, abs=1e-5)
+    resumed = prepare(rig, folder, rows, **spec).train(stop_after=2).resumed().train()
+    assert_same_weights(resumed.weights, whole.weights)
+
+    job = Job(whole.task)
+    policy, reference = job.load(), job.load()
+    vision_parameters(reference)[-1].data += 1
+    vision.keep_features(policy)
+    vision.keep_features_of_reference(reference, policy, job.ranks)
+    assert vision._kept[reference.base_model].latest is not vision._kept[policy.base_model].latest
+
+
 def test_an_adapter_on_the_tower_is_merged_and_checked(rig, published):
     folder = published("gemma4-e2b")
     training = TOWER | {"max_steps": 2, "activation_checkpointing": True}
-    run = prepare(rig, folder, colour_rows(4), training=training).train().export().check()
+    spec = {"training": training, "special_tokens": {"additional": ["<new>"]}}
+    run = prepare(rig, folder, colour_rows(4), **spec).train().export().check()
     assert changed_in_tower(run, folder) > 0.9 and not warnings_of(run)
     assert not any("audio" in name for name in tensors(run.weights))
     merge = rig.run(folder, algorithm="merge", parent=run.checkpoint(2), dtype="float32")
