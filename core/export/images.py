@@ -16,7 +16,8 @@ from PIL import Image, ImageOps
 from transformers import AutoProcessor
 
 processor = AutoProcessor.from_pretrained(folder)
-image = ImageOps.exif_transpose(Image.open("image.png")).convert("RGB")
+image = ImageOps.exif_transpose(Image.open("image.png")).convert("RGBA")
+image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
 {% if spec.data.max_image_side %}
 image.thumbnail(({{ spec.data.max_image_side }}, {{ spec.data.max_image_side }}), \
 Image.LANCZOS, reducing_gap=None)  # as in training
