@@ -68,7 +68,8 @@ def compare_with_training(plan: Plan, task: PlanTask) -> Iterator[str]:
     trained_on = parent and parent.plan and parent.plan.spec.data
     if plan.spec.makes_model or not (parent and parent.plan and trained_on and data):
         return
-    for field in ("system_prompt", "prompt_template"):
+    has_images = plan.images and parent.plan.images
+    for field in ("system_prompt", "prompt_template", *(["max_image_side"] if has_images else [])):
         own, is_given = getattr(trained_on, field), field in task.spec["data"]
         is_inherited = (data.inherit or plan.spec.algorithm.inherits_data) and not is_given
         if own != getattr(data, field) and (data.inherit is False or not is_inherited):

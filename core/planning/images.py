@@ -1,5 +1,7 @@
 """Decides whether a job can take images, and sets up the reading of them."""
 
+from collections.abc import Iterator
+
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from core.data.images.encoding import ImageEncoder
@@ -8,8 +10,10 @@ from core.errors import TuneryError
 from core.models.processor import load_processor
 from core.models.vision import why_no_images
 from core.protocol.tasks import PlanTask
+from core.spec.graders import RewardModelGrader
 from core.spec.job import JobSpec
-from core.spec.plan import Start
+from core.spec.judge import JudgeGrader
+from core.spec.plan import Plan, Start
 
 _WITHOUT_IMAGES = 'To leave an image column out, set "images": "" in data.columns.'
 
@@ -35,6 +39,17 @@ def image_encoder(
         refusal=_refusal(spec, start, model),
         keeps_all=task.output is not None,
     )
+
+
+def warn_of_blind_graders(plan: Plan) -> Iterator[str]:
+    """Yields a warning for each model that grades completions without being shown their images."""
+    spec = plan.spec
+    for grader in [*(spec.sampling.graders if spec.sampling else []), *spec.evaluation.graders]:
+        if plan.images and isinstance(grader, JudgeGrader | RewardModelGrader):
+            yield (
+                f"The grader '{grader.label}' is not shown the images, so it cannot tell whether a "
+                "completion is true to them. To grade that, compare completions with a column."
+            )
 
 
 def _refusal(spec: JobSpec, start: Start, model: PreTrainedModel) -> TuneryError | None:

@@ -13,6 +13,7 @@ from core.planning.draft import Draft, start_draft
 from core.planning.evaluate_job import add_baseline, compare_with_training
 from core.planning.evaluation import plan_evaluation
 from core.planning.frozen_models import as_plan_fields, find_frozen_models
+from core.planning.images import warn_of_blind_graders
 from core.planning.labels import check_classifier, settle_labels
 from core.planning.learnable import settle_trained_tokens
 from core.planning.load import describe_load, fit_to_device
@@ -92,7 +93,7 @@ def _finished(plan: Plan, draft: Draft, warnings: dict[str, None]) -> Plan:
     """Gathers the warnings, plans a named baseline, and saves the tokenizer."""
     task = draft.task
     plan.warnings = [*list(warnings)[:MAX_WARNINGS], *advise(plan)]
-    plan.warnings += compare_with_training(plan, task)
+    plan.warnings += [*warn_of_blind_graders(plan), *compare_with_training(plan, task)]
     add_baseline(plan, task, make_plan)
     plan.fixes = fixes_of([*plan.warnings, *(each.reason for each in plan.rejections)])
     if task.output:

@@ -173,3 +173,18 @@ def test_jobs_that_cannot_take_images_refuse_them(rig, tiny, published):
     pairs = rig.prepare(published("qwen3.5"), rows, algorithm="dpo")
     [[chosen, rejected]] = [example["images"] for example in examples_of(pairs)]
     assert chosen == rejected != [] and pairs.plan.images.count == 1
+
+
+@pytest.mark.further
+def test_the_plan_warns_of_a_blind_judge_and_of_another_resolution(rig, tiny, published):
+    model, rows = published("qwen3.5"), [image_row(RED), image_row(BLUE)]
+    parent = rig.prepare(model, rows, data=ALL_TRAINED | {"max_image_side": 64}).train().export()
+    judge = {"type": "judge", "model": str(tiny()), "rubric": "Is it right?"}
+
+    def warnings(data, **spec):
+        data = {"train": None, "eval": rig.file(rows)} | data
+        plan = rig.plan("job-1", algorithm="evaluate", parent=parent.as_parent(), data=data, **spec)
+        return [any(w in each for each in plan.warnings) for w in ("image_side (64)", "not shown")]
+
+    assert warnings({}, evaluation={"graders": [judge]}) == [True, True]
+    assert warnings({"max_image_side": 64}) == [False, False]
