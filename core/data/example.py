@@ -64,7 +64,7 @@ class SkippedRow(BadRow):
 
 
 @dataclass(frozen=True)
-class PredictedRow(Row):
+class PredictedRow(RowWithFiles):
     """A row with a model's prediction, which replaces the row's own completion."""
 
     completion: Message
@@ -74,6 +74,7 @@ class PredictedRow(Row):
 class ImageFile(NamedTuple):
     title: str  # how an error about it begins
     content: bytes
+    paths: tuple[str, ...] = ()  # by which the row names it, unless it is in the row itself
 
 
 class ImageSpan(TypedDict):

@@ -22,6 +22,7 @@ class PlannedRow:
     about: dict[str, Any] = field(default_factory=dict)  # what graders read, besides the columns
     is_graded: bool = False
     images: list[ImageSpan] = field(default_factory=list)
+    image_paths: dict[str, str] = field(default_factory=dict)  # the key of each path in the row
 
 
 def read_planned_rows(folder: Path, first: int = 0) -> Iterator[PlannedRow]:

@@ -3,10 +3,12 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from core.data import readers
 from core.data.example import BadRow, Row
+from core.data.readers.folder import with_files_beside
 from core.data.readers.predictions import read_predictions
 from core.errors import TuneryError
 from core.folders import inside_roots, sha256_of
@@ -45,6 +47,8 @@ class OpenSource:
         else:
             self._file = _file(source, task)
             self.rows = readers.read_file(self._file, data, note)
+            if isinstance(source, PathData):
+                self.rows = with_files_beside(self.rows, self._file, partial(_allowed, task))
 
     @property
     def sha256(self) -> str:
@@ -61,13 +65,20 @@ def _file(source: str | PathData | SampleData, task: PlanTask) -> Path:
         return SAMPLES / f"{source.sample}.jsonl"
     if isinstance(source, str):
         return task.files[source]
-    path = inside_roots(source.path, task.access.data_roots, "TUNERY_DATA_ROOTS")
-    hub_access.check_path(path)
+    path = _allowed(task, source.path)
     if not path.is_file():
         raise TuneryError(
-            f"'{source.path}' is not a file. For a folder of data files, give {{\"hub\": folder}}.",
+            f"'{source.path}' is not a file. Give the path of a table, which may name images "
+            'beside it. For a folder of data files, give {"hub": folder}.',
             code="invalid_data",
         )
+    return path
+
+
+def _allowed(task: PlanTask, name: str | Path) -> Path:
+    """Returns the real path of a file on the server. Raises unless the user may read it."""
+    path = inside_roots(str(name), task.access.data_roots, "TUNERY_DATA_ROOTS")
+    hub_access.check_path(path)
     return path
 
 

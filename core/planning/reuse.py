@@ -15,6 +15,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from core.data.readers.folder import searched_folders
 from core.errors import TuneryError
 from core.folders import find_damage, inside_roots, publish, read_manifest, remove, seal
 from core.models import sources
@@ -64,8 +65,9 @@ def _make_and_keep(task: PlanTask, kept: Path, make_plan: MakePlan) -> Plan:
     try:
         remove(staged)  # An earlier attempt may have been killed.
         staged.mkdir(parents=True)
-        plan = make_plan(task.model_copy(update={"output": staged}))
-        if _digest(task) == digest:  # No input changed while it was read.
+        with searched_folders() as searched:  # The digest leaves out the images beside a table.
+            plan = make_plan(task.model_copy(update={"output": staged}))
+        if not searched and _digest(task) == digest:  # No input changed while it was read.
             (staged / _RECORD).write_text(
                 _Record(plan_id=task.plan_id, plan=plan).model_dump_json()
             )

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from core.data.images.data_urls import without_data_urls
+from core.data.images.kept import keep_images
 from core.data.images.pictures import thumbnail
 from core.data.planned_rows import PlannedRow, read_planned_rows
 from core.data.replies.format import ReplyFormat
@@ -76,6 +77,8 @@ def write_artifact(job: Job, outcomes: Iterable[Outcome], folder: Path) -> Predi
     summary.decided_by = judge.name if summary.compared else None
     summary.measures, summary.confusions = judge.measures(), judge.confusions()
     (folder / SUMMARY).write_bytes(as_line(summary.model_dump()))
+    if job.images:
+        keep_images(job.task.prepared, folder)
     seal(folder)
     return summary
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from core.data.example import BadRow, Row, RowWithFiles
-from core.data.readers.archive import check_image_size, leaves_the_data, missing_image, path_inside
+from core.data.readers.archive import leaves_the_data, missing_image, path_inside
+from core.data.readers.folder import file_inside, not_supplied, read_image
 from core.data.shapes.images import IMAGE_FILE
 
 REMOTE = "hf://datasets/"
@@ -42,22 +43,24 @@ class HubFiles:
         return list(map(self._relative, value)) if isinstance(value, list) else value
 
     def _read(self, folder: str, name: str) -> bytes:
+        with not_supplied():
+            file = self._file(path_inside(folder, name), name)
+        return read_image(file, name)
+
+    def _file(self, path: str, name: str) -> Path:
         from datasets import DownloadManager
 
-        path = path_inside(folder, name)
+        if self._root:
+            return file_inside(self._root, path, name)
         if "::" in path:  # fsspec would open another address
             raise leaves_the_data(name)
         try:
-            location = self._prefix + path
-            file = Path(location if self._root else DownloadManager().download(location))
-            if self._root and not file.resolve().is_relative_to(self._root):
-                raise leaves_the_data(name)
-            if not file.is_file():
-                raise missing_image(name)
+            file = Path(DownloadManager().download(self._prefix + path))
         except FileNotFoundError:
             raise missing_image(name) from None
-        check_image_size(name, file.stat().st_size)
-        return file.read_bytes()
+        if not file.is_file():
+            raise missing_image(name)
+        return file
 
 
 def _names_an_image(value: Any) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from core.data.example import BadRow, Message, PredictedRow, Row, SkippedRow
+from core.data.images.kept import kept_images
 from core.fixes import propose
 from core.protocol.predictions import Json, read_rows, read_summary, split_row
 from core.spec.data import PredictionsData
@@ -21,12 +22,15 @@ def read_predictions(
             + propose(f"{param}.keep", "finished")
             + "."
         )
-    for line, row in enumerate(read_rows(folder), 1):
+    rows = zip(read_rows(folder), kept_images(folder), strict=False)
+    for line, (row, read_file) in enumerate(rows, 1):
         own, added = split_row(row, summary.added_columns)
         if reason := _why_skipped(added, source):
             yield SkippedRow(line, reason)
         else:
-            yield PredictedRow(line, own, _completion(added), summary.added_columns.answer)
+            yield PredictedRow(
+                line, own, read_file, _completion(added), summary.added_columns.answer
+            )
 
 
 def _why_skipped(added: Json, source: PredictionsData) -> str | None:

@@ -73,14 +73,32 @@ def has_placeholder(text: str) -> bool:
     return _PLACEHOLDER.search(text) is not None
 
 
-def holds_images(value: Any, has_files: bool) -> bool:
-    """Whether a cell holds images, or with `has_files` the names of image files."""
-    return any(
-        source.startswith("data:image/")
-        or _BARE_BASE64.match(source[:200].removeprefix(f"data:{UNKNOWN_TYPE};base64,"))
-        or (has_files and IMAGE_FILE.search(source) and not _WEB_ADDRESS.match(source))
-        for source in _sources(value, CellPath())
-    )
+def holds_images(value: Any) -> bool:
+    """Whether a cell holds images, or the names of image files."""
+    return any(_is_inline(source) or _is_path(source) for source in _sources(value, CellPath()))
+
+
+def came_with_data(value: Any, read_file: ReadFile | None) -> bool:
+    """Whether an image in a cell is there to be read, or should be, as in a zip."""
+    try:
+        for source in _sources(value, CellPath()):
+            if _is_inline(source):
+                return True
+            if read_file and _is_path(source):
+                read_file(source)
+                return True
+    except ParseError as error:
+        return read_file is not None and not isinstance(error, NotSupplied)
+    return False
+
+
+def _is_inline(source: str) -> bool:
+    start = source[:200].removeprefix(f"data:{UNKNOWN_TYPE};base64,")
+    return source.startswith("data:image/") or _BARE_BASE64.match(start) is not None
+
+
+def _is_path(source: str) -> bool:
+    return IMAGE_FILE.search(source) is not None and not _WEB_ADDRESS.match(source)
 
 
 def attach(
@@ -112,7 +130,8 @@ def attach(
             return found[0]  # It is the user's own text.
         file = _file(sources[int(found[2])], read_file)
         key = marks.key_of(file.content)
-        files.setdefault(key, file)
+        paths = file.paths + (files[key].paths if key in files else ())
+        files[key] = files.get(key, file)._replace(paths=paths)
         if sum(len(each.content) for each in files.values()) > limits.MAX_ROW_IMAGE_BYTES:
             raise ParseError(limits.IMAGES_TOO_LARGE)
         return marks.mark(key)
@@ -198,7 +217,7 @@ def _file(source: str, read_file: ReadFile | None) -> ImageFile:
             "An image is given by a path, and no files came with the data. Give it as a data URL, "
             "or upload a zip of the table and its images. The command line makes that zip for you."
         )
-    return ImageFile(f"The image {brief(source)}", read_file(source))
+    return ImageFile(f"The image {brief(source)}", read_file(source), (source,))
 
 
 def _from_base64(source: str) -> bytes:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from core.data.example import Row, RowWithFiles
+from core.data.example import Row
 from core.data.shapes import names
 from core.data.shapes.faults import ParseError
 from core.data.shapes.values import is_blank
@@ -16,7 +16,7 @@ class ColumnSample:
             for column, value in row.fields.items():
                 self._values.setdefault(column, []).extend([] if is_blank(value) else [value])
         self.columns = list(self._values)
-        self.has_files = any(isinstance(row, RowWithFiles) for row in rows)
+        self.rows = rows
 
     def values(self, column: str) -> list[Any]:
         """Returns the column's values that are not blank."""

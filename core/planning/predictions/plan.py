@@ -165,9 +165,9 @@ def _fit(
 
 
 def _disk_needed(draft: Draft, rows: RowPass, summary: DataSummary) -> int:
-    """Returns the size of the saved completions, the predictions and the list of wrong rows."""
+    """Returns the size of the saved completions, predictions, images and list of wrong rows."""
     completion = _BYTES_PER_TOKEN * draft.spec.max_new_tokens + _BYTES_PER_ROW
-    needed = 2 * rows.written_bytes + 3 * summary.rows.read * completion
+    needed = 2 * rows.written_bytes + 3 * summary.rows.read * completion + draft.images.stored_bytes
     if needed + rows.written_bytes > (free := draft.task.free_disk_bytes):
         raise TuneryError(
             f"The predictions may need {needed / 2**30:.2f} GiB, and the disk under TUNERY_HOME "

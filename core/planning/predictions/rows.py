@@ -151,7 +151,8 @@ class RowPass:
             self._tally.count_images(encoded)
         about = {name: value for name, value in prompt.about.items() if name != "columns"}
         is_graded = self._can_grade(prompt.about)
-        return PlannedRow(columns, None, prompt.ids, about, is_graded, prompt.images)
+        paths = {path: key for key, file in example.images.items() for path in file.paths}
+        return PlannedRow(columns, None, prompt.ids, about, is_graded, prompt.images, paths)
 
     def _refused(self, row: BadRow | LeftOut, columns: dict[str, Any]) -> PlannedRow:
         source = self._source

@@ -11,6 +11,7 @@ from core.errors import TuneryError
 from core.planning import reuse
 from core.planning.planner import make_plan
 from core.store.storage import KEPT_PLAN_SECONDS, Storage
+from tests.support.images import colour_folder, drawn, saved
 
 
 class Box:
@@ -112,3 +113,12 @@ def test_kept_plans_are_bounded_in_number_size_and_age(box, monkeypatch):
     monkeypatch.setattr(reuse, "MOST_BYTES", (kept["c"] / "plan.json").stat().st_size + 1000)
     box.plan()
     assert list(box.kept.iterdir()) == [kept["c"]]
+
+
+def test_a_job_gets_the_images_that_lie_beside_its_table_now(rig, published):
+    box, table = Box(rig, published("qwen3.5")), colour_folder(rig.folder / "colours")
+    box.task.spec["data"]["train"] = {"path": str(table)}
+    assert box.plan().images.largest == (64, 48)
+    (table.parent / "images/red.png").write_bytes(saved(drawn("red", (128, 128))))
+    plan, used = box.submit()
+    assert plan.images.largest == (128, 128) and not used

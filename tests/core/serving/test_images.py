@@ -8,13 +8,15 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from core.data.images.marks import key_of
 from core.data.images.store import ImageStore
+from core.data.token_file import read_tokens
 from core.errors import TuneryError
 from core.models import sources
 from core.models.processor import load_processor
+from core.planning.planner import make_plan
 from core.protocol.chat import Question
 from core.spec.chat import ChatRequest
 from tests.support import predictions
-from tests.support.images import asking, data_url, drawn, saved
+from tests.support.images import asking, data_url, drawn, saved, zipped
 from tests.support.serving import Desk
 
 RED, BLUE = drawn("red", (96, 64)), drawn("blue", (96, 64))
@@ -102,3 +104,23 @@ def test_only_images_may_make_a_request_large():
     ChatRequest(model="x", messages=[asking(bytes(2**21), "Which?")])
     with pytest.raises(TuneryError, match="Besides its images"):
         ChatRequest(model="x", messages=[asking(RED, "a" * 2**20)])
+
+
+@pytest.mark.further
+def test_a_job_trains_on_predictions_whose_images_came_as_paths(rig, published, tmp_path):
+    """Two sources use one path for different images, and a row has two names for one."""
+    model, red, blue = published("qwen3.5"), saved(RED), saved(BLUE)
+    rows = 'photo,question\nnone.png,Which?\na.png,Which?\n"[""a.png"", ""b.png""]",Both?\n'
+    zips = [zipped({"rows.csv": rows, "a.png": file, "b.png": blue}) for file in (red, blue)]
+    data = {"eval": list(map(rig.file, zips)), "on_bad_row": "skip"}
+    plain = {"chat_template_args": {"enable_thinking": False}}
+    run = predictions.answer(predictions.prepare(rig, model, [], data=data, **plain))
+    (output := tmp_path / "student").mkdir()
+    data = {"train": {"predictions": "job-2"}, "eval_fraction": 0}
+    task = rig.plan_task(model, data=data, output=output)
+    make_plan(task.model_copy(update={"files": {"job-2": run.artifact("predictions")}}))
+    shown = [
+        [(output / "images" / span["key"]).read_bytes() for span in example["images"][0]]
+        for example in read_tokens(output)["train"]
+    ]
+    assert shown == [[red], [red, blue], [blue], [blue, blue]]

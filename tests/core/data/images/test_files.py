@@ -12,8 +12,9 @@ from core.data import limits
 from core.data.example import BadRow
 from core.data.readers import read_file, read_hub
 from core.data.shapes import to_examples
+from core.data.sources import OpenSource
 from core.errors import TuneryError
-from core.spec.data import DataSpec, HubData
+from core.spec.data import DataSpec, HubData, PathData
 from tests.support.images import colour_folder, drawn, saved, zipped
 
 RED, BLUE = saved(drawn("red")), saved(drawn("blue"))
@@ -125,3 +126,39 @@ def test_data_sets_give_their_images_in_each_layout(tmp_path):
     stored = datasets.Dataset.from_dict({"image": [{"bytes": RED, "path": None}], "text": ["red"]})
     stored.cast_column("image", datasets.Image()).to_parquet(tmp_path / "parquet/train.parquet")
     assert found(hub(tmp_path / "parquet")) == [[RED]]
+
+
+def on_server(rig, path):
+    return OpenSource(PathData(path=str(path)), "data.train", DATA, rig.plan_task("m"), print).rows
+
+
+def test_a_table_on_the_server_reads_only_the_files_in_its_folder(rig):
+    folder = rig.folder / "set"
+    (folder / "images").mkdir(parents=True)
+    (folder / "images" / unicodedata.normalize("NFD", "café.png")).write_bytes(RED)
+    (folder / "b.png").write_bytes(BLUE)
+    (rig.folder / "outside.png").write_bytes(BLUE)
+    for name, target in {"in.png": "b.png", "out.png": "../outside.png", "loop": "loop"}.items():
+        (folder / name).symlink_to(target)
+    good = ["images\\café.png", "in.png", folder / "b.png"]
+    outside = ["../outside.png", "out.png", rig.folder / "outside.png"]
+    missing = ["none.png", "images", "loop", "a" * 300 + ".png"]
+    (folder / "rows.csv").write_text(table(*good, *outside, *missing))
+    rows = found(on_server(rig, folder / "rows.csv"))
+    assert rows[:3] == [[RED], [BLUE], [BLUE]]
+    assert ["leads out" in reason for _, reason in rows[3:]] == [True] * 3 + [False] * 4
+    assert all("is missing" in reason for _, reason in rows[6:])
+
+    (folder / "rows.zip").write_bytes(zipped({"rows.csv": table("b.png"), "b.png": RED}))
+    assert found(on_server(rig, folder / "rows.zip")) == [[RED]]
+
+
+def test_a_column_that_only_names_images_leaves_its_table_as_text(rig, tmp_path):
+    folder = rig.folder / "set"
+    folder.mkdir()
+    rows = "scan,question,answer\npage.png,Which?,red\n/scans/2.png,Which?,red\n"
+    (folder / "train.csv").write_text(rows)
+    assert found(on_server(rig, folder / "train.csv")) == found(hub(folder)) == [[], []]
+    assert "is missing" in read(tmp_path, zipped({"train.csv": rows}))[0][1]
+    (folder / "page.png").write_bytes(RED)
+    assert found(on_server(rig, folder / "train.csv"))[0] == [RED]
