@@ -21,6 +21,13 @@ Upload = Callable[[Path], str]
 Warn = Callable[[str], None]
 MOST_SOURCES = 1000
 _DOCUMENT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".mdx", ".rst")
+# Beside tables, these settings under `data` are meant for the tables. Each has its "off" here.
+_NOT_FOR_DOCUMENTS = {
+    "columns": {},
+    "prompt_template": "",
+    "system_prompt": "",
+    "train_on": "all_turns",
+}
 _HELD_OUT_NAME = re.compile(r"(^|[^a-z])(test|val|valid|validation|eval|dev)([^a-z]|$)", re.I)
 _TRAINING_NAME = re.compile(r"(^|[^a-z])train(ing)?([^a-z]|$)", re.I)
 
@@ -92,8 +99,7 @@ class LocalSources:
             if not table.stat().st_size:
                 raise self._error(f"{files[0]} is empty, as is every text file beside it.")
             source = source | {"file": upload(table)} | ({"encoding": "utf-8"} if encoding else {})
-        # Beside tables, the mapping and the template under `data` are meant for the tables.
-        turned_off = {} if is_alone else {"columns": {}, "prompt_template": ""}
+        turned_off = {} if is_alone else _NOT_FOR_DOCUMENTS
         return {key: off for key, off in turned_off.items() if self._data.get(key)} | source
 
     def _rows(self, files: list[Path], encoding: str | None) -> Iterator[str]:

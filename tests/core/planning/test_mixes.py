@@ -17,6 +17,7 @@ from core.spec.inputs import inputs_of
 from core.spec.job import JobSpec
 from tests.support.graders import grader_set
 from tests.support.tiny import echo_rows, jsonl
+from tunery.local_paths import with_uploads
 
 TABLE = "say;reply\n" + "".join(f"café {n};{'red' if n % 2 else 'blue'}\n" for n in range(30))
 
@@ -196,3 +197,12 @@ def test_each_source_in_the_report_has_the_figures_that_it_has_alone(rig, tiny, 
         assert figures.held_out.rows == 12
         assert figures.held_out.after == pytest.approx(report.held_out.after, rel=1e-4)
         assert figures.measures.keys() == report.measures.keys() - {"stopped"}
+
+
+def test_settings_for_conversations_spare_the_documents_beside_them(rig, tiny, tmp_path):
+    (tmp_path / "note.md").write_text("red bird")
+    given = [rig.file(echo_rows(4)), str(tmp_path / "note.md")]
+    data = {"train": given, "system_prompt": "cat", "train_on": "last_turn"}
+    data = with_uploads({"data": data}, lambda path: rig.file(path.read_bytes())["path"])["data"]
+    data["train"][1]["path"] = data["train"][1].pop("file")
+    assert [source.train for source in rig.plan(tiny(), data=data).sources] == [4, 1]
