@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from core.data.mix import measured_sources
 from core.data.shapes.faults import listed
 from core.fixes import propose
+from core.models.config import context_length, load_config
 from core.sizing.memory import CALIBRATIONS
 from core.spec.job import TrainingSpec
 from core.spec.judge import JudgeGrader
@@ -45,12 +46,30 @@ def _on_sources(plan: Plan) -> Iterator[str]:
 
 def _on_judges(plan: Plan) -> Iterator[str]:
     spec = plan.spec
+    if spec.sampling and spec.trains:
+        for grader in spec.sampling.graders:
+            if isinstance(grader, JudgeGrader) and grader.label in plan.judges:
+                together = spec.sampling.group_size if grader.mode == "rank" else 1
+                yield from _on_context_of_judge(plan, grader, together)
     for grader in [*(spec.sampling.graders if spec.sampling else []), *spec.evaluation.graders]:
         if plan.images and isinstance(grader, JudgeGrader):
             yield (
                 f"The judge '{grader.label}' does not see the rows' images. Its rubric must say "
                 "what is right, for example with {reference} or a column."
             )
+
+
+def _on_context_of_judge(plan: Plan, grader: JudgeGrader, completions: int) -> Iterator[str]:
+    """Warns if long completions would end the job. The judge's tokens may differ a little."""
+    start = plan.judges[grader.label]
+    context = context_length(load_config(start.base, start.config_overrides))
+    most = plan.lengths.max + completions * plan.spec.tokens_after_prompt + grader.max_tokens
+    if context and most > context:
+        yield (
+            f"The judge '{grader.label}' may need over {most} tokens for one request, and its "
+            f"context is {context}. The job would then fail. Lower its max_tokens or the "
+            "algorithm's max_new_tokens, or choose a judge with a longer context."
+        )
 
 
 def _on_row_limit(plan: Plan, limit: int) -> Iterator[str]:

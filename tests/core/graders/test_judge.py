@@ -1,3 +1,4 @@
+import json
 import queue
 import threading
 
@@ -324,3 +325,24 @@ def test_a_job_with_its_own_template_judges_once_it_has_finished(rig, tiny):
     with pytest.raises(TuneryError, match="nothing to learn"):
         run.train()
     assert run.metrics[0]["reward/judge"] == 0.25
+
+
+@pytest.mark.further
+def test_a_plan_warns_of_groups_that_may_not_fit_in_the_judges_context(rig, tiny):
+    context = json.loads((tiny() / "config.json").read_text())["max_position_embeddings"]
+    judge = JUDGE | {"endpoint": None, "model": str(tiny()), "max_tokens": 4}
+    for mode, is_warned in (("score", False), ("rank", True)):
+        algorithm = GRPO | {"max_new_tokens": context // 4, "graders": [judge | {"mode": mode}]}
+        plan = rig.plan(tiny(), algorithm=algorithm)
+        assert any("tokens for one request" in each for each in plan.warnings) == is_warned
+
+
+@pytest.mark.further
+def test_a_judge_chooses_the_best_checkpoint(rig, tiny, server):
+    rig.access.judge_endpoints["big"] = JudgeEndpoint(**server.endpoint)
+    server.answer = lambda _: "Score: 3"
+    training = {"max_steps": 2, "keep_best": {"metric": "grade"}}
+    evaluation = {"graders": [JUDGE], "max_new_tokens": 4}
+    run = rig.prepare(tiny(), training=training, evaluation=evaluation).train()
+    grades = [each.metrics["eval_grade"] for each in run.updates if each.kind == "held_out"]
+    assert len(grades) >= 2 and grades == pytest.approx([0.3] * len(grades))
