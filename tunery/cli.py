@@ -15,6 +15,7 @@ from tunery.commands import (
     chat,
     disk,
     doctor,
+    exporting,
     files,
     following,
     hub_token,
@@ -47,12 +48,12 @@ _SECTIONS: dict[str, list[base.Command | typer.Typer]] = {
     "Control": [jobs.pause, jobs.resume, jobs.cancel, jobs.retry, jobs.delete],
     "Use the result": [
         *(jobs.report, chat.chat, predicting.predict, predicting.evaluate),
-        *(artifacts.download, artifacts.push),
+        *(exporting.export, artifacts.download, artifacts.push),
     ],
     "Name and share": [aliases.aliases, sharing.rename, sharing.share],
     "Set up": [login.login, login.logout, hub_token.hub_token, doctor.doctor],
     "Run the service": [
-        *(service.serve, service.api, service.worker),
+        *(service.serve, service.api, service.worker, exporting.setup),
         *(team.users, team.keys, team.workers),
         *(disk.du, disk.prune, backup.backup, backup.restore),
     ],

@@ -245,11 +245,11 @@ class Client(AliasMethods, GraderMethods, PredictionMethods, BoxMethods):
         return [Artifact(**item) for item in self.pages(_of(job, "artifacts"), "name")]
 
     def artifact(self, job: Job | str, name: str | None = None) -> Artifact:
-        """Returns one artifact: by default the first there is of merged, adapter and
+        """Returns one artifact: by default the first there is of merged, adapter, gguf and
         predictions."""
         job, name = self._pinned(job, name)
         made = {artifact.name: artifact for artifact in self.artifacts(job)}
-        for wanted in [name] if name else ["merged", "adapter", "predictions"]:
+        for wanted in [name] if name else ["merged", "adapter", "gguf", "predictions"]:
             if wanted in made:
                 return made[wanted]
         now, lacks = self.job(job), f"artifact '{name}'" if name else "export"

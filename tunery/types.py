@@ -316,11 +316,28 @@ class SideBySide(Result):
     after: ShownAnswer
 
 
+class GgufCheck(Result):
+    """What llama.cpp showed of a GGUF export."""
+
+    file: str
+    quantization: str
+    llama_cpp: str
+    rows: int
+    conversations: int
+    stop_tokens: list[str]
+    kl_unquantized: float | None
+    kl_on_prompt: float
+    notes: list[str]
+
+
 class ExportCheck(Result):
     artifact: str
     kl_export: float
     threshold: float
     conclusive: bool
+    survived: float | None = None
+    warning: str | None = None
+    gguf: GgufCheck | None = None
 
 
 class NextStep(Result):

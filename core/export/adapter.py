@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from core.export.card import python_snippet
 from core.export.check import check_model, check_placement, failed, loading_options
 from core.export.entry import ExportFormat, ModelSizes, Usage
+from core.export.survival import survived
 from core.folders import MANIFEST
 from core.models import sources
 from core.models.config import load_config, load_tokenizer, skeleton
@@ -18,6 +19,7 @@ from core.models.labels import LABEL_FIELDS, label_names
 from core.models.loading import load_base
 from core.models.lora import fitted_config, load_adapter, renamed_key
 from core.models.parts import any_layer, fused_experts
+from core.models.probe import Probe, mean_kl
 from core.models.provenance import Provenance
 from core.models.quantization import (
     bnb_config,
@@ -32,7 +34,7 @@ from core.spec.job import JobSpec
 from core.spec.objective import scores_sequences
 from core.spec.report import ExportCheck
 from core.spec.weights import EightBit, FourBit
-from core.workspace.evidence import Evidence, digest
+from core.workspace.evidence import Evidence, digest, observe
 from core.workspace.job import Job
 from core.workspace.loading import fits_unquantized
 
@@ -87,6 +89,9 @@ def check(job: Job, folder: Path, start: Evidence, trained: Evidence) -> ExportC
     result = check_model("adapter", export, plan, model, start, trained)
     if digest(load_peft_weights(str(folder), "cpu")) != trained.adapter_sha256:
         raise failed("adapter", "does not hold the trained tensors")
+    if plan.dtype != "float32":  # Under autocast, as in training, the arithmetic is no loss.
+        again = observe(model, Probe(trained.probe), plan, with_rounding=False)
+        result.survived = survived(mean_kl(trained.log_probs, again.log_probs), result.kl_start)
     return result
 
 
@@ -171,4 +176,8 @@ def _rounding_code(names: list[str], quantization: FourBit | EightBit) -> list[s
     ]
 
 
-FORMAT = ExportFormat(write, check, size, usage, refusal, is_default=True)
+def advice(spec: JobSpec) -> str:
+    return "It holds the trained tensors exactly, so training changed little. Train more."
+
+
+FORMAT = ExportFormat(write, check, size, usage, refusal, is_default=True, advice=advice)

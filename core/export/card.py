@@ -60,6 +60,16 @@ tags: [tunery, {{ spec.algorithm.name }}]
 | Verdict | {{ report.verdict }}{{ (". " ~ report.caveat) | text if report.caveat }} |
 | KL from the trained model | {{ "%.2g (the starting model: %.2g; the limit: %.2g)" | format(
     check.kl_export, check.kl_start, check.threshold) }} |
+{% if check.gguf and check.gguf.kl_unquantized is not none %}
+| KL before quantisation, to which the limit applies | {{ "%.2g" % check.gguf.kl_unquantized }} |
+{% endif %}
+{% if check.survived is not none %}
+| Share of the fine-tune that survived | {{ "%.1f%%" % (100 * check.survived) }}\
+{{ ". " ~ check.warning if check.warning }} |
+{% endif %}
+{% if check.gguf %}
+| Checked in llama.cpp | {{ check.gguf.llama_cpp | text }} |
+{% endif %}
 {% if not check.conclusive %}
 | Check | Inconclusive: training moved the model by no more than rounding does |
 {% endif %}
@@ -71,6 +81,12 @@ tags: [tunery, {{ spec.algorithm.name }}]
 {{ usage.snippet }}
 ```
 
+{% for note in (check.gguf.notes if check.gguf else []) %}
+- {{ note | text }}
+{% if loop.last %}
+
+{% endif %}
+{% endfor %}
 ## Resolved spec
 
 ```json

@@ -7,6 +7,7 @@ import torch
 
 from core.errors import TuneryError
 from core.export.images import processor_fault
+from core.export.survival import survived
 from core.models.config import load_tokenizer, own_stop_ids
 from core.models.labels import label_names
 from core.models.probe import Probe, mean_kl
@@ -38,6 +39,18 @@ def compare(
             f"is {kl_export:.3g} nats from the trained model, and at most {threshold:.3g} passes "
             f"(the starting model is at {kl_start:.3g})",
         )
+    return measured(name, device, kl_export, kl_start, trained, threshold)
+
+
+def measured(
+    name: Export,
+    device: str,
+    kl_export: float,
+    kl_start: float,
+    trained: Evidence,
+    threshold: float,
+) -> ExportCheck:
+    """Returns the record of an export that has passed."""
     return ExportCheck(
         artifact=name,
         device=device,
@@ -46,6 +59,7 @@ def compare(
         kl_rounding=trained.kl_rounding,
         threshold=threshold,
         conclusive=kl_start > threshold,
+        survived=survived(kl_export, kl_start),
     )
 
 

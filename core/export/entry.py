@@ -4,8 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from transformers import PreTrainedTokenizerBase
+
+from core.protocol.tasks import Access
 from core.sizing.shape import Shape
 from core.spec.job import JobSpec
+from core.spec.plan import Head, Plan
 from core.spec.report import ExportCheck
 from core.workspace.evidence import Evidence
 from core.workspace.job import Job
@@ -55,3 +59,9 @@ class ExportFormat:
     refusal: Callable[[JobSpec], str | None] = lambda _: None
     # Whether a job that can have this export gets it when its spec lists none.
     is_default: bool = False
+    # Says how to keep more of the fine-tune, if little of it survived.
+    advice: Callable[[JobSpec], str] = lambda _: "Train more, or use the adapter."
+    # These two raise an error in the plan if the model cannot be exported. The first is quick, and
+    # runs before the data is read. The second gets the finished plan and the job's tokenizer.
+    check_start: Callable[[Head, Access], None] = lambda *_: None
+    try_out: Callable[[Plan, PreTrainedTokenizerBase, Access], None] = lambda *_: None

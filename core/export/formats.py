@@ -21,9 +21,8 @@ def choose_exports(spec: JobSpec) -> list[Export]:
     They are written in the order of `Export`, so a format can read the ones before it.
     """
     if spec.exports is None:
-        return [
-            name for name, each in FORMATS.items() if each.is_default and not each.refusal(spec)
-        ]
+        usual = [n for n, each in FORMATS.items() if each.is_default and not each.refusal(spec)]
+        return [*usual, "gguf"] if spec.gguf_quantization else usual
     for name in spec.exports:
         if reason := FORMATS[name].refusal(spec):
             raise unsupported("exports", reason)

@@ -79,4 +79,10 @@ def usage(job: Job) -> Usage:
     return Usage(summary, "transformers", python_snippet(job, loading))
 
 
-FORMAT = ExportFormat(write, check, size, usage, is_default=True)
+def advice(spec: JobSpec) -> str:
+    if spec.export_dtype == "float32":
+        return "Its weights are not rounded, so training changed little. Train more."
+    return 'Use the adapter, if there is one, or export again with "export_dtype": "float32".'
+
+
+FORMAT = ExportFormat(write, check, size, usage, is_default=True, advice=advice)

@@ -57,15 +57,17 @@ def _from_whole_model(spec: JobSpec, task: PlanTask, model: ResolvedModel) -> St
         start.head = inheritance.head_after(spec, start.head)
         lora = inheritance.lora_after_whole_model(spec, trained_whole=model.trained_whole)
         return inheritance.settled(start, lora, model.quantization)
+    # A job's whole model has nothing to merge, but it can be converted.
+    converts = "gguf" in (spec.exports or []) or spec.gguf_quantization
     if not spec.makes_model:
         # A bare encoder writes no text, so it can only be measured on masked tokens.
         if start.head == "tokens" and is_encoder(load_config(start.base, {})):
             start.head = "masks"
-    elif start.is_provisional:
+    elif start.is_provisional and not converts:
         raise unsupported(
             "model", f"{start.parent} makes no adapter, so there is nothing to merge."
         )
-    elif not (task.parent and task.parent.id.startswith("ckpt-")):
+    elif not (task.parent and (converts or task.parent.id.startswith("ckpt-"))):
         raise unsupported(
             "model", f"'{spec.model}' is not an adapter, so there is nothing to merge."
         )

@@ -1,6 +1,7 @@
 """Makes a plan: everything about a job that can be known without loading its weights."""
 
 from core.engine.sampler import check_can_sample
+from core.export.formats import FORMATS
 from core.fixes import fixes_of
 from core.models.config import not_for_text
 from core.models.loading import embedding_rows
@@ -38,6 +39,9 @@ def make_plan(task: PlanTask) -> Plan:
     warnings: dict[str, None] = {}  # a set that keeps its order
     draft = start_draft(task, note=warnings.setdefault)
     spec, start, model, tokenizer = draft.spec, draft.start, draft.model, draft.tokenizer
+    formats = [FORMATS[name] for name in spec.exports or []]
+    for export in formats:
+        export.check_start(start.head, task.access)
     strategies = placement.strategies(spec, draft.device)
     if spec.objective and spec.objective.sampled_tokens:
         check_can_sample(model)
@@ -81,6 +85,11 @@ def make_plan(task: PlanTask) -> Plan:
         disk_bytes=disk_needed(spec, start, shape, load, steps, side_files, task),
         warnings=[],
     )
+
+    if not spec.trains and spec.makes_model and task.parent and task.parent.plan:
+        plan.merged_sample = task.parent.plan.training_sample
+    for export in formats:
+        export.try_out(plan, tokenizer, task.access)
 
     # Settle the learning rate, plan the report, and estimate the time.
     schedule.resolve_training(plan, shape.hidden, load, draft.note)

@@ -4,11 +4,13 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Discriminator, Field, SerializeAsAny, Tag, model_validator
 
+from core.fixes import propose
 from core.spec.algorithms import AlgorithmSpec, Predict, Sft
 from core.spec.base import SpecSection, invalid
 from core.spec.data import DataSpec
 from core.spec.environment import EnvironmentSpec
 from core.spec.evaluation import EvaluationSpec, KeepBest
+from core.spec.gguf import GgufQuantization
 from core.spec.objective import Objective, Reference
 from core.spec.reinforcement import Online
 from core.spec.resources import Resources
@@ -17,7 +19,7 @@ from core.spec.trackers import Trackers
 from core.spec.vocabulary import SpecialTokens
 from core.spec.weights import Attention, Dtype, LoraSpec, Name, Quantization
 
-Export = Literal["adapter", "merged"]
+Export = Literal["adapter", "merged", "gguf"]
 Optimizer = Literal["adamw", "adamw_8bit", "paged_adamw_8bit", "adafactor", "sgd"]
 Epochs = Annotated[
     Annotated[float, Field(gt=0, le=100_000), Tag("<number>")]
@@ -175,9 +177,13 @@ class JobSpec(SpecSection):
     """What the report measures. A `predict` job takes its `graders`, `max_new_tokens` and
     `temperature` from here."""
     exports: list[Export] | None = Field(None, min_length=1, max_length=len(get_args(Export)))
-    """What to export. If null, the job exports `merged`, and also `adapter` if it trains one."""
+    """What to export. If null, the job exports `merged`, and also `adapter` if it trains one.
+    `gguf` is for llama.cpp and Ollama."""
     export_dtype: Literal["auto", Dtype] = "auto"
     """The precision of the merged weights. `auto` follows `dtype`."""
+    gguf_quantization: GgufQuantization | None = None
+    """The type of the `gguf` export's weights, in capitals or not. Null is Q8_0. If `exports` is
+    null, naming a type adds `gguf` to the default exports."""
     resources: Resources = Resources()
     """The job's devices, priority and time limit."""
     trackers: Trackers = []
@@ -199,6 +205,11 @@ class JobSpec(SpecSection):
     def makes_model(self) -> bool:
         """Whether the job exports a model. Otherwise it runs `model` as it is."""
         return self.algorithm.makes_model
+
+    @property
+    def gguf_type(self) -> str:
+        """The type of a GGUF export's weights."""
+        return self.gguf_quantization or "Q8_0"
 
     @property
     def evaluates(self) -> bool:
@@ -337,6 +348,15 @@ class JobSpec(SpecSection):
             )
         if self.training.warmup_steps and self.training.warmup_ratio:
             raise invalid("training.warmup_ratio", "Give this or `warmup_steps`, not both.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_gguf_is_exported(self) -> Self:
+        if self.gguf_quantization and not self.makes_model:
+            raise invalid("gguf_quantization", "This job exports no model. Leave this out.")
+        if self.gguf_quantization and self.exports and "gguf" not in self.exports:
+            fix = propose("exports", [*self.exports, "gguf"])
+            raise invalid("gguf_quantization", "The job exports no GGUF file. Set " + fix + ".")
         return self
 
     @model_validator(mode="after")

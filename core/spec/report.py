@@ -117,6 +117,31 @@ class EvaluationError(Record):
     """The field at fault."""
 
 
+class GgufCheck(Record):
+    """What llama.cpp showed of a GGUF export. A difference in any of it fails the job."""
+
+    file: str
+    """The model's file in the artifact."""
+    quantization: str
+    """The type of its weights."""
+    llama_cpp: str
+    """The version of llama.cpp that wrote and ran it."""
+    rows: int
+    """How many of the job's rows llama.cpp tokenised, to the same ids as training."""
+    conversations: int
+    """How many trial conversations llama-server rendered, to the same text and ids as training."""
+    stop_tokens: list[str]
+    """The job's stop tokens on which llama-server stopped."""
+    kl_unquantized: float | None
+    """If the file was over a threshold, the KL that it had before it was quantised, which must then
+    pass in its place. Otherwise null."""
+    kl_on_prompt: float
+    """The KL inside the first row's prompt, where a faulty conversion shows most. It has passed a
+    threshold of its own, before quantisation if `kl_unquantized` is set."""
+    notes: list[str]
+    """What to know when running it, such as where Ollama's prompts differ from training's."""
+
+
 class ExportCheck(Record):
     """One export, reloaded in a fresh process and compared with the trained model."""
 
@@ -133,12 +158,19 @@ class ExportCheck(Record):
     """The same measure, from the trained model to a copy with noise as large as the export's
     rounding."""
     threshold: float
-    """The highest `kl_export` that passes."""
+    """The highest `kl_export` that passes. For a GGUF export, see `gguf.kl_unquantized`."""
     conclusive: bool
     """False if training moved the model so little that the starting model would pass too."""
     kl_with_image: float | None = None
     """`kl_export` on tokens that follow an image, which has passed a threshold of its own. Null if
     the export was checked on text alone."""
+    survived: float | None = None
+    """How much of the fine-tune the export kept, from 0 to 1: one less the square root of
+    `kl_export` / `kl_start`. Null if `kl_start` is 0, and in older reports."""
+    warning: str | None = None
+    """Set if less than half survived. It says what to do."""
+    gguf: GgufCheck | None = None
+    """The details of a GGUF export's check."""
 
 
 class NextStep(Record):

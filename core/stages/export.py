@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from core.export import survival
 from core.export.card import write_card
 from core.export.formats import FORMATS
 from core.folders import seal
@@ -23,7 +24,11 @@ def check_exports(job: Job, evaluated: Report, report: Reporter) -> Report:
     start, trained = Evidence.load(job.start_evidence), Evidence.load(job.trained_evidence)
     checks = []
     for name in job.spec.exports or []:
-        checks.append(FORMATS[name].check(job, job.exports / name, start, trained))
+        check = FORMATS[name].check(job, job.exports / name, start, trained)
+        check.warning = survival.warning(name, check.survived, FORMATS[name].advice(job.spec))
+        if check.warning:
+            report(Note(type="little_survived", level="warn", message=check.warning))
+        checks.append(check)
         free_memory()
     if not all(check.conclusive for check in checks):
         message = (

@@ -31,6 +31,7 @@ from core.workspace.evidence import Evidence, observe, observe_trained
 from core.workspace.job import Job
 from core.workspace.loading import with_model
 from core.workspace.model_refs import named_by
+from core.workspace.text_probe import text_probe
 
 
 def train(job: Job, report: Reporter, stop: Callable[[], bool]) -> Path | None:
@@ -105,8 +106,7 @@ def _result(loop: TrainingLoop, resumed_from: Path | None) -> Path | None:
 
 def observe_adapter(job: Job) -> Path:
     """Stands in for training in a merge job: the adapter is the result, and its base the start."""
-    probe = Probe.from_general_text(job.tokenizer, job.spec.training.max_length)
-    probe = probe.masked(job.plan.diffusion)
+    probe = text_probe(job).masked(job.plan.diffusion)
     if job.plan.start.adapter is None:
         return _observe_whole_checkpoint(job, probe)
     probe.on_image = image_probe(job, probe.sequences[0][0])

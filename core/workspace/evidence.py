@@ -17,6 +17,8 @@ from core.spec.weights import EightBit
 # LLM.int8 also rounds activations, to 127 steps of each row's largest value. A merged model does
 # not, so the check allows for that.
 _INT8_EPSILON = 2**-6
+PROMPT_POSITIONS = 32
+_NESTED = ("on_image", "on_prompt")
 
 
 @dataclass
@@ -30,6 +32,7 @@ class Evidence:
     weights: dict[str, torch.Tensor] = field(default_factory=dict)  # for the reference policy
     image_inputs: dict[str, torch.Tensor] = field(default_factory=dict)  # of the probe, if any
     on_image: "Evidence | None" = None  # the same, for the probe with an image
+    on_prompt: "Evidence | None" = None  # for a GGUF export, the same inside the probe's prompt
 
     def save(self, path: Path) -> None:
         staged = path.with_suffix(f".{os.getpid()}.partial")
@@ -44,14 +47,15 @@ class Evidence:
 
     def _as_stored(self) -> dict[str, Any]:
         stored = {each.name: getattr(self, each.name) for each in fields(self)}
-        return stored | {"on_image": self.on_image and self.on_image._as_stored()}
+        return stored | {name: stored[name] and stored[name]._as_stored() for name in _NESTED}
 
     @classmethod
     def _from_stored(cls, stored: dict[str, Any]) -> Self:
         """Skips the fields that only earlier versions stored."""
         known = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
-        on_image = known.pop("on_image", None)
-        return cls(**known, on_image=on_image and cls._from_stored(on_image))
+        nested = {name: cls._from_stored(known[name]) for name in _NESTED if known.get(name)}
+        known.update(nested)
+        return cls(**known)
 
 
 def observe(model: Any, probe: Probe, plan: Plan, *, with_rounding: bool) -> Evidence:
@@ -59,6 +63,26 @@ def observe(model: Any, probe: Probe, plan: Plan, *, with_rounding: bool) -> Evi
 
     `with_rounding` also measures how far rounding alone moves its outputs.
     """
+    evidence = _measure(model, probe, plan, with_rounding)
+    if probe.on_image:
+        evidence.on_image = _measure(model, probe.on_image, plan, with_rounding)
+    if "gguf" in (plan.spec.exports or []):
+        evidence.on_prompt = _measure(model, _inside_prompt(probe), plan, with_rounding)
+    return evidence
+
+
+def _inside_prompt(probe: Probe) -> Probe:
+    """Returns a probe of the positions that lead up to the first probed one.
+
+    A fine-tuned model can be so sure of its completions that a faulty conversion writes them too.
+    It is never so sure of a prompt.
+    """
+    ids, positions = probe.sequences[0]
+    end = positions[0] + 1
+    return Probe([(ids[: end + 1], list(range(max(end - PROMPT_POSITIONS, 0), end)))])
+
+
+def _measure(model: Any, probe: Probe, plan: Plan, with_rounding: bool) -> Evidence:
     dtype = getattr(torch, plan.dtype)
     with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
         evidence = Evidence(probe.sequences, probe.log_probs(model))
@@ -66,8 +90,6 @@ def observe(model: Any, probe: Probe, plan: Plan, *, with_rounding: bool) -> Evi
             with rounding_noise(model, _coarsest_epsilon(plan)):
                 evidence.kl_rounding = mean_kl(evidence.log_probs, probe.log_probs(model))
     evidence.image_inputs = probe.image_inputs
-    if probe.on_image:
-        evidence.on_image = observe(model, probe.on_image, plan, with_rounding=with_rounding)
     return evidence
 
 

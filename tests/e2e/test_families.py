@@ -1,19 +1,16 @@
 """Default jobs through the real service, and their merges in Ollama."""
 
 import json
-import os
 import shutil
-import subprocess
 from pathlib import Path
 
-import httpx
 import pytest
 import torch
 from huggingface_hub import snapshot_download
 
 from tests.support.families.checkpoints import FAMILIES
 from tests.support.families.jobs import all_tensors, as_published, read_json
-from tests.support.servers import free_port, wait_for
+from tests.support.llama_cpp import private_ollama
 from tests.support.stack import Stack
 from tests.support.tiny import echo_rows, jsonl
 
@@ -82,32 +79,19 @@ def downloaded(name):
 @pytest.fixture(scope="module")
 def ollama_import(tmp_path_factory):
     """Imports a folder into a private Ollama, and returns what Ollama then knows of it."""
-    program = shutil.which("ollama") or pytest.skip("ollama is not installed")
-    home, host = tmp_path_factory.mktemp("ollama"), f"127.0.0.1:{free_port()}"
-    environment = os.environ | {"HOME": str(home), "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1"}
-
-    def run(*arguments):
-        return subprocess.run([program, *arguments], env=environment, capture_output=True)
+    home = tmp_path_factory.mktemp("ollama")
 
     def imported(folder):
         copy = shutil.copytree(folder, home / "model")  # it does not follow the hub cache's links
         (home / "Modelfile").write_text(f"FROM {copy}\n")
-        created = run("create", "model", "-f", str(home / "Modelfile"))
+        ollama.create("model", home)
         shutil.rmtree(copy)
-        assert created.returncode == 0, created.stderr.decode()[-500:]
-        asked = {"model": "model", "verbose": True}
-        shown = httpx.post(f"http://{host}/api/show", json=asked, timeout=60).json()
+        shown = ollama.post("show", model="model", verbose=True)
         shapes = {tensor["name"]: tensor["shape"] for tensor in shown["tensors"]}
         return shown["model_info"] | {"shapes": shapes, "template": shown["template"]}
 
-    with (home / "log").open("wb") as log:
-        server = subprocess.Popen([program, "serve"], env=environment, stdout=log, stderr=log)
-    try:
-        wait_for(lambda: run("list").returncode == 0, "Ollama")
+    with private_ollama(home) as ollama:
         yield imported
-    finally:
-        server.terminate()
-        server.wait()
 
 
 @pytest.mark.parametrize("name", [SMOLLM2, "llama3.1", "qwen3.5", "gemma4-e2b", "gemma4-31b"])

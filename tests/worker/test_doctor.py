@@ -51,7 +51,9 @@ def test_a_new_box_passes_and_is_left_as_it_was(tmp_path, hub):
     settings = {"TUNERY_HOME": str(tmp_path / "home"), "HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN}
     code, found, printed = doctor(tmp_path, **settings)
     assert code == 0 and list(tmp_path.iterdir()) == [] and TOKEN not in printed
-    assert list(found) == ["settings", "database", "broker", "storage", "gpus", "hub", "trackers"]
+    names = ["settings", "database", "broker", "storage", "gpus", "hub", "trackers", "llama.cpp"]
+    assert list(found) == names
+    assert found["llama.cpp"].startswith("warn") and "tunery setup llama.cpp" in found["llama.cpp"]
     assert found["gpus"].startswith("warn") and "accepts the token" in found["hub"]
     assert hub.requests[0].headers["authorization"] == f"Bearer {TOKEN}"
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tunery.client import Client
     from tunery.types import Artifact
 
-_WHICH = "merged, adapter or checkpoint-N. By default merged, if there is one."
+_WHICH = "merged, adapter, gguf or checkpoint-N. By default merged, if there is one."
 ROW_FILES = (".csv", ".jsonl")
 
 

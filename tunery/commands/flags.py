@@ -21,6 +21,7 @@ FLAGS = {
     "seed": ("training.seed", "N", "Seeds the split, the order and the adapter."),
     "lora_r": ("lora.r", "N", "The adapter's rank."),
     "quantization": ("quantization", "KIND", "nf4, fp4 or int8, for the frozen base."),
+    "gguf": ("gguf_quantization", "TYPE", "Also export for Ollama: Q8_0, Q4_K_M or another type."),
     "devices": ("resources.devices", "N", "Devices to train on."),
     "priority": ("resources.priority", "LEVEL", "low, normal or high."),
     "name": ("name", "TEXT", "A name for people."),

@@ -146,13 +146,16 @@ def _show_result(client: "Client", job: "Job", report: "Report") -> None:
     makes_model = bool(plan["spec"]["exports"])
     if report.answers:
         steps.append([f"  tunery report {job.id}", "answers before and after"])
+    is_only_gguf = plan["spec"]["exports"] == ["gguf"] and not plan["steps"]
     if makes_model and plan["start"]["head"] == "labels":
         steps.append([f"  tunery predict {job.id} DATA", "label new rows"])
-    elif makes_model and plan["start"]["head"] != "score":
+    elif makes_model and not is_only_gguf and plan["start"]["head"] != "score":
         steps.append([f"  tunery chat {job.id}", "try it"])
     if makes_model:
         steps.append([f"  tunery download {job.id}", "get the weights"])
         steps.append([f"  tunery push {job.id} USER/NAME", "put them on the hub"])
+    if "gguf" in (plan["spec"]["exports"] or []) and not is_only_gguf:
+        steps.append([f"  tunery download {job.id} gguf", "get it for Ollama and llama.cpp"])
     if steps:
         say()
         say(styled("Next", bold=True))

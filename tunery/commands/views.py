@@ -234,7 +234,7 @@ def show_report(report: "Report", answers: int) -> None:
         "What to try next: " + with_flags(step.message, [fix.model_dump() for fix in step.fixes])
         for step in report.next_steps
     ]
-    remarks += [*report.notes, *map(_check, report.checks)]
+    remarks += [*report.notes, *(line for each in report.checks for line in _check(each))]
     remarks += [f"The evaluation failed: {report.error.message}"] if report.error else []
     for line in ["", *remarks] if remarks else []:
         say(line)
@@ -246,9 +246,19 @@ def _cells(change: "Change") -> list[Any]:
     return [*ends, interval, change.rows, verdict_of(change.verdict)]
 
 
-def _check(check: "ExportCheck") -> str:
+def _check(check: "ExportCheck") -> list[str]:
     doubt = "" if check.conclusive else ", but the model barely moved"
-    return f"The export `{check.artifact}` was reloaded, and matches the trained model{doubt}."
+    line = f"The export `{check.artifact}` was reloaded, and matches the trained model{doubt}."
+    if gguf := check.gguf:
+        line = (
+            f"The export `gguf` ({gguf.quantization}) ran in llama.cpp with the job's tokens, "
+            f"template and stop token, {check.kl_export:.2g} nats from the trained model{doubt}."
+        )
+    if check.warning:
+        line += f" Warning: {check.warning}"
+    elif check.survived is not None:
+        line += f" {check.survived:.1%} of the fine-tune survived."
+    return [line, *(f"  {note}" for note in (gguf.notes if gguf else []))]
 
 
 def show_comparison(client: "Client", jobs: "list[Job]", reports: "dict[str, Report]") -> None:

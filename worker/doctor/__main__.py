@@ -10,6 +10,7 @@ from typing import Any
 from core.credentials import hide_credentials
 from worker.doctor.checks import Finding, first_line, gpus
 from worker.doctor.checks.hub import check_hub
+from worker.doctor.checks.llama_cpp import check_llama_cpp
 from worker.doctor.checks.servers import check_broker, check_database
 from worker.doctor.checks.settings import check_settings, check_trackers, usable_settings
 from worker.doctor.checks.storage import check_storage
@@ -29,6 +30,7 @@ def main() -> None:
         "gpus": gpus.check_gpus,
         "hub": check_hub,
         "trackers": check_trackers,
+        "llama.cpp": lambda: check_llama_cpp(usable_settings()),
     }
     rows = run_checks(checks, dict.fromkeys(checks, SECONDS) | {"gpus": gpus.SECONDS})
     is_ok = all(row["status"] != "fail" for row in rows)

@@ -16,10 +16,10 @@ _LITTLE_GIB, _TOO_LITTLE_GIB = 10, 0.1
 def check_storage(settings: Settings) -> Iterator[Finding]:
     home = settings.home
     yield check_folder(home, "TUNERY_HOME", inside=("files", "jobs", "chats", "workers"))
-    for file in (home / "admin.key", home / "tunery.db"):
+    for file in (home / "admin.key", home / "encryption.key", home / "tunery.db"):
         if os.access(file, os.F_OK) and file.stat().st_mode & 0o077:
             fix = f"Run chmod 600 {shlex.quote(str(file))}"
-            if file.suffix == ".key":
+            if file.name == "admin.key":
                 fix += ". If others may have read it, delete it and restart the API."
             yield Finding("fail", f"Other users of this box may open {file}.", fix)
 

@@ -4,13 +4,14 @@ import { confirmDanger, openDialog } from "../../components/dialog.js";
 import { Empty, Loaded } from "../../components/feedback.js";
 import { Ago, Card } from "../../components/layout.js";
 import { Pager, Table, usePages } from "../../components/table.js";
-import { patch, post, remove } from "../../lib/api.js";
+import { patch, remove } from "../../lib/api.js";
 import { bytes, count } from "../../lib/format.js";
 import { hasEnded, titleOf, writesText } from "../../lib/jobs.js";
-import { go, href } from "../../lib/router.js";
+import { href } from "../../lib/router.js";
 import { downloadArtifact } from "../../lib/saving.js";
 import { mayChange, useMe } from "../../lib/session.js";
 import { html } from "../../lib/ui.js";
+import { askToExport } from "./export-dialog.js";
 
 function askForTag(path, { step, tag }, done) {
   openDialog({
@@ -27,20 +28,13 @@ function askForTag(path, { step, tag }, done) {
   });
 }
 
-function askToExport(job, { id, step }) {
-  async function submit({ name }) {
-    const made = await post("jobs", { model: id, algorithm: "merge", ...(name && { name }) });
-    go(`jobs/${made.id}`, { tab: "downloads" });
-  }
-  const body = html`
-    <p>A new job turns this checkpoint into a whole model, ready to serve, and checks it.</p>
-    <label class="field">
-      <span>That job's name</span>
-      <input name="name" defaultValue=${`${titleOf(job)}, step ${step}`} />
-    </label>
-  `;
-  openDialog({ title: `Export step ${count(step)}`, body, action: "Start the export", submit });
-}
+const exportStep = (job, { id, step }) =>
+  askToExport({
+    model: id,
+    title: `Export step ${count(step)}`,
+    name: `${titleOf(job)}, step ${step}`,
+    formats: job.plan.start.head === "tokens" ? ["merged", "gguf"] : ["merged"],
+  });
 
 export function Checkpoints({ job }) {
   const isOwn = mayChange(useMe(), job);
@@ -79,7 +73,7 @@ export function Checkpoints({ job }) {
         <${LinkButton} href=${href("new", { model: each.id })}>Train on<//>
       `
     }
-    <${Action} run=${() => askToExport(job, each)}>Export<//>
+    <${Action} run=${() => exportStep(job, each)}>Export<//>
     ${
       isOwn &&
       html`

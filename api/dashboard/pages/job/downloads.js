@@ -4,13 +4,16 @@ import { Empty, Loaded } from "../../components/feedback.js";
 import { Card } from "../../components/layout.js";
 import { get } from "../../lib/api.js";
 import { bytes, plural } from "../../lib/format.js";
+import { hasModel, titleOf } from "../../lib/jobs.js";
 import { useResource } from "../../lib/resource.js";
 import { downloadArtifact } from "../../lib/saving.js";
 import { html } from "../../lib/ui.js";
+import { askToExport } from "./export-dialog.js";
 
 const ABOUT = {
   adapter: "The LoRA weights alone, to load on the base model.",
   merged: "The whole model, ready to serve.",
+  gguf: "One file for llama.cpp, with a Modelfile. In its folder, run: ollama create NAME",
   base: "The merge that this job started from, which its adapter needs.",
 };
 
@@ -34,8 +37,22 @@ export function Downloads({ job }) {
       : html`
           <${Card}><${Empty} title="No exports">They appear when training has succeeded.<//><//>
         `;
+  const exportAsGguf = () =>
+    askToExport({
+      model: job.id,
+      title: "Export as GGUF",
+      name: `${titleOf(job)}, GGUF`,
+      formats: ["gguf"],
+    });
   return html`
     <${Loaded} resource=${exports}>${list}<//>
+    ${
+      hasModel(job) &&
+      job.plan.start.head === "tokens" &&
+      html`
+        <div class="row"><${Action} run=${exportAsGguf}>Export as GGUF<//></div>
+      `
+    }
   `;
 }
 

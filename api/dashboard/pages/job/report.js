@@ -251,6 +251,11 @@ function Checks({ checks }) {
     },
     { title: "Allowed", kind: "number", cell: (check) => figure(check.threshold) },
     { title: "KL of the starting model", kind: "number", cell: (check) => figure(check.kl_start) },
+    {
+      title: "Fine-tune that survived",
+      kind: "number",
+      cell: ({ survived }) => (survived == null ? NONE : `${(100 * survived).toFixed(1)}%`),
+    },
     { title: "Check", cell: outcome },
   ];
   return html`
@@ -261,6 +266,41 @@ function Checks({ checks }) {
         rows=${checks}
         keyOf=${(check) => check.artifact}
       />
+    <//>
+    ${checks.map(
+      ({ warning }) =>
+        warning &&
+        html`
+          <${Notice} tone="warn"><${Prose} text=${warning} /><//>
+        `,
+    )}
+    ${checks.map(
+      ({ gguf }) =>
+        gguf &&
+        html`
+          <${InLlamaCpp} ...${gguf} />
+        `,
+    )}
+  `;
+}
+
+function InLlamaCpp({ file, llama_cpp, rows, conversations, stop_tokens, kl_unquantized, notes }) {
+  const found = [
+    `In llama.cpp ${llama_cpp}, ${count(rows)} rows got the same token ids as in training, and ` +
+      `${count(conversations)} conversations the same prompt. It stops on ${stop_tokens.join(" ")}.`,
+    kl_unquantized != null &&
+      `Before quantisation its KL was ${figure(kl_unquantized)}. The limit applies to that.`,
+    ...notes,
+  ];
+  return html`
+    <${Card} title=${file}>
+      <div class="stack tight">
+        ${found.filter(Boolean).map(
+          (text) => html`
+            <p>${text}</p>
+          `,
+        )}
+      </div>
     <//>
   `;
 }

@@ -1,0 +1,1 @@
+"""llama.cpp: installing it, and running its converter and its programs."""

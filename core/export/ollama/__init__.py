@@ -1,0 +1,1 @@
+"""The Modelfile with which Ollama runs a GGUF export."""
