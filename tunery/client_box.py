@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tunery.client_base import BaseClient
 from tunery.transport import UNHURRIED, route
-from tunery.types_box import DiskUsage, HubToken, PruneResult
+from tunery.types import DiskUsage, HubToken, PruneResult
 
 
 class BoxMethods(BaseClient):

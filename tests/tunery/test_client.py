@@ -18,7 +18,7 @@ import tunery
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
 from tests.support.stack import Stack
-from tunery import Client, downloads, types_box
+from tunery import Client, downloads
 from tunery import types as results
 
 SAMPLE = {"model": "some/model", "data": {"train": {"sample": "tickets"}}}
@@ -82,7 +82,7 @@ def test_the_result_types_agree_with_the_schema(api):
     for name in [*views, *others]:
         check(getattr(results, name), schemas[name + "View" * (name in views)], name)
     for name, view in (("DiskUsage", ""), ("PruneResult", ""), ("HubToken", "View")):
-        check(getattr(types_box, name), schemas[name + view], name)
+        check(getattr(results, name), schemas[name + view], name)
     assert checked == set(results.Result.__subclasses__()) - {results.ChatPiece}
 
 

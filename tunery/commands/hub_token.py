@@ -10,7 +10,7 @@ from tunery.commands import base, output
 from tunery.commands.base import UsageError, command
 
 if TYPE_CHECKING:
-    from tunery.types_box import HubToken
+    from tunery.types import HubToken
 
 hub_token = base.group("Your Hugging Face token, for gated and private models.", name="hub-token")
 Whose = Annotated[str, typer.Option(help="For an admin, another user.")]

@@ -1,6 +1,6 @@
-"""What the client returns about the disk, and about a Hugging Face token. Sizes are in bytes."""
+"""The service's disk, and a user's Hugging Face token. Sizes are in bytes."""
 
-from tunery.types import Result
+from tunery.types.base import Result
 
 
 class UserDiskUsage(Result):
