@@ -39,6 +39,9 @@ def _figures(report: Report) -> Iterator[str]:
         **report.measures,
         "loss on general text": report.general_text,
     }
+    for source in report.sources if len(report.sources) > 1 else []:
+        own = {"loss": source.held_out, **source.measures}
+        figures |= {f"{source.name}: {name}": change for name, change in own.items()}
     if any(figures.values()):
         yield "| Held out | Examples | Before | After | Change, 95% interval | |"
         yield "|---|---|---|---|---|---|"
