@@ -58,8 +58,10 @@ class Divergence:
         widest = max(len(student.head.weight), len(teacher.head.weight))
         size = max(CHUNK_LOGITS[targets.device.type] // widest, 1)
         chunks = (slice(first, first + size) for first in range(0, max(len(targets), 1), size))
-        options = {"use_reentrant": False, "preserve_rng_state": False}
-        found = [checkpoint(of_chunk, chunk, **options) for chunk in chunks]
+        found = [
+            checkpoint(of_chunk, chunk, use_reentrant=False, preserve_rng_state=False)
+            for chunk in chunks
+        ]
         return torch.cat(found, dim=1).unbind()
 
     def of_logits(

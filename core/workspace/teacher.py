@@ -25,8 +25,8 @@ def load_teacher(job: Job) -> Any:
 
 def student_sampling(job: Job) -> Sampling:
     """Returns how the student samples the completions that it is trained and measured on."""
-    settings = job.spec.objective and job.spec.objective.teaching
-    assert settings
+    assert job.spec.objective and job.spec.objective.teaching
+    settings = job.spec.objective.teaching
     return Sampling(
         max_new_tokens=settings.sampled_tokens,
         stop_ids=job.plan.vocabulary.stop_ids,
