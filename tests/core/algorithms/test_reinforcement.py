@@ -151,7 +151,8 @@ def script(monkeypatch, tokenizer, replies):
     """Make the sampler draw these replies, row by row, with their true probabilities."""
     from core.engine import sampler
 
-    def sample(model, prompts, seeds, *rest, **options):
+    def sample(model, prompts, seeds, *rest, images, **options):
+        assert not any(images)
         completions = []
         for row, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
             pieces = replies[row % len(replies)]
