@@ -42,9 +42,12 @@ class Row:
     fields: dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RowWithFiles(Row):
-    """A row of a table that came with files, which its cells may name."""
+    """A row of a table that came with files, which its cells may name.
+
+    It is compared as a `Row` is, since each reading of a table makes a new `read_file`.
+    """
 
     __slots__ = ("read_file",)  # This keeps it out of `vars(row)`, from which rows are hashed.
     read_file: ReadFile
