@@ -160,11 +160,25 @@ class Transcript:
             message["tool_calls"] = [
                 {"type": "function", "id": self.call_id(), "function": call} for call in reply.calls
             ]
-        openings = [each.opening or r"\A\s*\{" for each in reply_format.calls if self._tools]
-        is_broken = not reply.calls and any(regex.search(each, reply.content) for each in openings)
+        is_broken = not reply.calls and self._begins_call(reply.content)
         end = len(ids) - (ids[-1] in self._format.vocabulary.stop_ids)
         has_reasoning = reply.reasoning is not None
         return ModelTurn(ids[:end], ids[end:], opening, message, has_reasoning, is_broken)
+
+    def _begins_call(self, text: str) -> bool:
+        """Whether the text holds the beginning of a tool call.
+
+        Llama's calls are bare JSON, as an answer may be, so there it must also name a tool.
+        """
+        if not self._tools:
+            return False
+        is_bare_call = text.lstrip().startswith("{") and any(
+            f'"{tool["function"]["name"]}"' in text for tool in self._tools
+        )
+        return any(
+            regex.search(each.opening, text) if each.opening else is_bare_call
+            for each in self._format.reply_format.calls
+        )
 
     def _next_prompt(self) -> list[int]:
         text = self._chat.text(self._rendered, self._tools, prompt=True)

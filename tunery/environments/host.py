@@ -16,6 +16,10 @@ from tunery.source_hash import source_hash
 Environment = type | Sequence[Callable[..., Any]]
 # The names under which a file defines its environment.
 NAMES_IN_A_FILE = ("Environment", "TOOLS")
+_TOOLS_OF_A_CLASS = (
+    "The prompt's tools are read from the class, before any episode. Set `tools` to a list in the "
+    "body of the class or, if the prompt should offer none, give that attribute another name."
+)
 _STOCK_TEXT = "I do not know."
 _STOCK_MESSAGE = {"role": "assistant", "content": _STOCK_TEXT, "completion": _STOCK_TEXT}
 
@@ -29,6 +33,8 @@ def environment_tools(environment: Environment) -> list[Json]:
                 f"The class {environment.__name__} has no method `{missing[0]}`."
             )
         tools = getattr(environment, "tools", [])
+        if not isinstance(tools, list | tuple):
+            raise invalid_environment(_TOOLS_OF_A_CLASS)
     elif isinstance(environment, list | tuple) and environment and all(map(callable, environment)):
         tools = environment
     else:
@@ -148,7 +154,10 @@ class EnvironmentHost:
         self._open[call["episode"]] = instance, thread
         takes_seed = "seed" in inspect.signature(instance.reset).parameters
         seed = {"seed": call["seed"]} if takes_seed else {}
-        return {"observation": read_reset(await thread.call(instance.reset, call["row"], **seed))}
+        observation = read_reset(await thread.call(instance.reset, call["row"], **seed))
+        if getattr(instance, "tools", None) and not call["tools"]:
+            raise HandlerFault(f"It sets `self.tools`, which no prompt offers. {_TOOLS_OF_A_CLASS}")
+        return {"observation": observation}
 
     async def _step_of_class(self, call: Json) -> Json:
         instance, thread = self._open[call["episode"]]

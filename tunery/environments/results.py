@@ -42,7 +42,7 @@ def read_step(returned: Any, calls: int) -> Json:
             f"`step` returned {reprlib.repr(returned)}. It must return (observation, reward, "
             "done), or a dict with some of those keys."
         )
-    observation, done = returned.get("observation"), bool(returned.get("done"))
+    observation, done = returned.get("observation"), _as_done(returned.get("done"))
     messages = _as_messages(observation, calls)
     if not messages and not done:
         raise HandlerFault("`step` returned no observation. Give one, or set `done`.")
@@ -59,6 +59,16 @@ def within_size_limit(step: Json) -> Json:
     first = step["observation"][0]
     shown = first | {"content": first["content"][:_SHOWN_CHARACTERS] + " […]"}
     return step | {"observation": [shown], "tool_errors": [], "is_too_long": True}
+
+
+def _as_done(done: Any) -> bool:
+    """Refuses a float or a text, which is probably the reward or the observation out of place."""
+    if isinstance(done, float | str):
+        raise HandlerFault(
+            f"`step` returned {reprlib.repr(done)} as `done`. Give True or False, in the order "
+            "(observation, reward, done)."
+        )
+    return bool(done)
 
 
 def _as_reward(reward: Any) -> float:

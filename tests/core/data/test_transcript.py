@@ -131,6 +131,7 @@ def test_a_call_as_gpt_oss_really_writes_it_is_read_and_stays_as_written():
         ("qwen2_5", "No tool is needed <", False),
         ("gemma4_v10", "<|tool_call>call:forecast{city:", True),
         further("llama3_1", '{"name": "forecast", "parameters"', True),
+        further("llama3_1", '{"name": "Oslo", "weather": "sleet"}', False),
     ],
 )
 def test_a_call_that_cannot_be_read_is_told_from_plain_text(name, text, is_broken):

@@ -66,6 +66,7 @@ def test_a_function_is_described_as_transformers_describes_it():
         ([divide, divide], "same name"),
         (divide, "a list of functions"),
         (dict, "no method `reset`"),
+        (type("Lazy", (returning(None),), {"tools": property(list)}), "body of the class"),
     ],
 )
 def test_what_is_no_environment_is_refused(environment, words):
@@ -137,12 +138,24 @@ def test_a_class_gets_its_args_row_and_seed_keeps_one_thread_and_is_closed():
         ({"reward": 1}, "no observation"),
         (("text", float("nan"), True), "finite number"),
         (("text", "1", True), "finite number"),
+        (("text", False, 0.5), "0.5 as `done`"),
+        ({"observation": "text", "done": "false"}, "'false' as `done`"),
         (([{"role": "tool", "content": "a"}], 0, False), "after 0 tool calls"),
     ],
 )
 def test_a_step_that_returns_something_else_says_what_to_return(value, words):
     with pytest.raises(HandlerFault, match=words):
         play(returning(value), {"content": "a"})
+
+
+def test_tools_that_only_an_instance_has_are_refused_unless_the_spec_offers_some():
+    class Calculator(returning(None)):
+        def __init__(self):
+            self.tools = [divide]
+
+    with pytest.raises(HandlerFault, match="no prompt offers"):
+        play(Calculator)
+    assert play(Calculator, tools=["divide"])[0]["is_open"]
 
 
 def test_a_call_that_hangs_is_given_up():
