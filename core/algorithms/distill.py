@@ -17,7 +17,7 @@ from core.algorithms.base import Algorithm, in_chunks, row_sums
 from core.algorithms.measures import HeldOut, Measures
 from core.engine.batches import Batch, Examples, trained_mask
 from core.engine.divergence import Divergence
-from core.engine.sampler import TRAINING_DRAWS, Completion, Seed
+from core.engine.sampler import TRAINING_DRAWS, Completion, Sampling, Seed
 from core.learner import Learner, Loss, Outputs, ReferencePolicy
 from core.learner.teacher import Teacher
 from core.protocol.tasks import Reporter
@@ -54,7 +54,8 @@ class DistillAlgorithm(Algorithm[Distill]):
         if self.settings.sampled_tokens:
             seed = self.job.spec.training.seed
             seeds: list[Seed] = [(seed, TRAINING_DRAWS, step, n) for n in range(len(examples))]
-            completions = self._sample(examples, seeds)
+            sampling = student_sampling(self.job, self.settings.temperature)
+            completions = self._sample(examples, seeds, sampling)
             metrics = self.learner.metrics
             for completion in completions:
                 metrics.add("completion_tokens", len(completion.ids))
@@ -76,7 +77,8 @@ class DistillAlgorithm(Algorithm[Distill]):
         if self.settings.sampled_tokens:
             prompts, examples = examples, []
             for _, some in in_chunks(prompts):
-                completions = self._sample(some, held_out_seeds(self.job, some))
+                seeds = held_out_seeds(self.job, some)
+                completions = self._sample(some, seeds, student_sampling(self.job))
                 examples += with_completions(self.job, some, completions)
         return super().observe_held_out(examples)
 
@@ -100,14 +102,14 @@ class DistillAlgorithm(Algorithm[Distill]):
             desired_sequences=is_from_data,
         )
 
-    def _sample(self, prompts: Examples, seeds: list[Seed]) -> list[Completion]:
+    def _sample(self, prompts: Examples, seeds: list[Seed], sampling: Sampling) -> list[Completion]:
         """Each rank samples its share, except that the ranks of a sharded model all sample all."""
         job, rows = self.job, list(range(len(prompts)))
         own = rows if job.is_sharded else job.ranks.share(rows)
         completions = self.learner.sample(
             [prompts[row]["input_ids"][0] for row in own],
             [seeds[row] for row in own],
-            student_sampling(job),
+            sampling,
             at_once=job.plan.sampled_at_once,
             notify=self._notify,
         )

@@ -33,7 +33,7 @@ class Distill(Objective):
     is a generalised Jensen-Shannon divergence. If null, it is 0 on the data's completions and 1 on
     the student's."""
     temperature: float = Field(1.0, ge=0.01, le=10)
-    """Divides both models' logits in the divergence. The student also samples at it."""
+    """Divides both models' logits in the divergence. In training, the student samples at it."""
     sft_weight: float = Field(0.0, ge=0)
     """The weight of an SFT loss on the data's completions, which is added to the divergence."""
     max_new_tokens: int | None = Field(None, ge=1, le=2**20)

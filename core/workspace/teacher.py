@@ -23,15 +23,17 @@ def load_teacher(job: Job) -> Any:
     return load_frozen(start, job.plan.dtype, job.device)
 
 
-def student_sampling(job: Job) -> Sampling:
-    """Returns how the student samples the completions that it is trained and measured on."""
-    assert job.spec.objective and job.spec.objective.teaching
-    settings = job.spec.objective.teaching
+def student_sampling(job: Job, temperature: float = 1.0) -> Sampling:
+    """Returns how the student samples its completions.
+
+    Held-out ones keep the default temperature, so that jobs and a sweep's trials can be compared.
+    """
+    assert job.spec.objective
     return Sampling(
-        max_new_tokens=settings.sampled_tokens,
+        max_new_tokens=job.spec.objective.sampled_tokens,
         stop_ids=job.plan.vocabulary.stop_ids,
         decode=job.tokenizer.decode,
-        temperature=settings.temperature,
+        temperature=temperature,
     )
 
 

@@ -161,6 +161,22 @@ def test_a_resumed_job_and_those_on_two_ranks_end_as_a_calm_one(rig, tiny, teach
 
 
 @pytest.mark.further
+def test_jobs_at_two_temperatures_measure_the_same_student_alike(rig, tiny, teacher):
+    cold, hot = (
+        rig.run(
+            tiny(),
+            PROMPTS,
+            algorithm=distill(teacher, **OWN, temperature=temperature),
+            training={"max_steps": 2, "eval_every": 1},
+            exports=["adapter"],
+        )
+        for temperature in (0.1, 5.0)
+    )
+    assert held_out_losses(cold)[0] == held_out_losses(hot)[0]
+    assert cold.report.held_out.before == hot.report.held_out.before
+
+
+@pytest.mark.further
 def test_a_job_teaches_through_its_adapter_and_is_an_evaluations_yardstick(rig, tiny):
     taught = rig.run(tiny(), training={"learning_rate": 2e-2})
     jobs = {"reward_models": {"job-1": taught.as_parent()}, "objective": distill("job-1")}
@@ -198,3 +214,14 @@ def test_the_plan_counts_the_teacher_and_refuses_another_vocabulary(rig, tiny, t
         assert refused.value.param == "algorithm.teacher"
     with pytest.raises(TuneryError, match="no reply to train on"):
         rig.plan(tiny(), PROMPTS, algorithm=distill(teacher))
+
+
+@pytest.mark.further
+@pytest.mark.parametrize("family", ["qwen3.5", "gemma4-e2b", "gpt-oss-mxfp4"])
+def test_a_published_family_starts_at_no_distance_from_itself(rig, published, family):
+    model = published(family)
+    run = rig.prepare(
+        model, echo_rows(8), algorithm=distill(model, sft_weight=1.0), training={"max_steps": 2}
+    ).train()
+    first, second = (step["divergence"] for step in run.metrics)
+    assert first == pytest.approx(0, abs=1e-5) and second > 1e-4
