@@ -1,6 +1,7 @@
 """Plans a classifier: which labels its head gets, and what the rows' labels should warn of."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from statistics import median
 
@@ -15,6 +16,7 @@ from core.spec.data_summary import DataSummary
 from core.spec.labels import LabelCount
 
 FEW_ROWS = 5  # for one label
+SHOWN_NUMBERS = 5
 UNBALANCED = 10  # the commonest label's rows over the median label's, or over the rarest of two
 
 
@@ -62,6 +64,8 @@ def settle_labels(draft: Draft, summary: DataSummary) -> Draft:
         row.label = labels[ids[row.label]] if row.label in ids else row.label
     _check_held_out(draft, labels, unknown, summary)
     warn_of_cut_texts(draft, summary)
+    if not (draft.spec.objective and draft.spec.objective.named_labels):
+        warn_of_numbers(draft, labels, (each.name for each in found))
     if not draft.spec.trains:
         return draft
     _check_training_rows(draft, counts)
@@ -81,6 +85,21 @@ def warn_of_cut_texts(draft: Draft, summary: DataSummary) -> None:
         )
 
 
+def warn_of_numbers(draft: Draft, labels: list[str], given: Iterable[str]) -> None:
+    """Says how the rows' numbers are read as labels, since their author may have counted in another
+    order than the head's."""
+    ids = label_ids(labels)
+    numbers = sorted((n for n in given if is_integer(n) and n in ids and n not in labels), key=int)
+    # transformers names an output LABEL_0 if it has no name, which leaves no doubt.
+    read = [f"{n} as {brief(labels[ids[n]])}" for n in numbers if labels[ids[n]] != f"LABEL_{n}"]
+    if read:
+        shown = ", ".join(read[:SHOWN_NUMBERS]) + " and so on" * (len(read) > SHOWN_NUMBERS)
+        draft.note(
+            f"Labels that are numbers are read in the order of the classifier's outputs: {shown}. "
+            "If they mean something else, write the labels' names in the rows."
+        )
+
+
 def _choose(draft: Draft, found: list[LabelCount]) -> list[str]:
     """Returns the labels that the spec names, the starting classifier's, or else the rows' own."""
     assert draft.spec.objective
@@ -91,11 +110,6 @@ def _choose(draft: Draft, found: list[LabelCount]) -> list[str]:
     if named := draft.spec.objective.named_labels:
         _check_listed(named, trained)
     elif own and label_ids(own).keys() >= set(trained):
-        if not set(own) >= set(trained):
-            draft.note(
-                f"The rows' labels are read as the numbers of the model's own: {listed(own)}. If "
-                "they mean something else, name them in algorithm.labels."
-            )
         return own
     labels = named or of_rows
     if own and labels != own:
@@ -106,10 +120,15 @@ def _choose(draft: Draft, found: list[LabelCount]) -> list[str]:
 def _check_listed(named: list[str], trained: list[str]) -> None:
     ids = label_ids(named)
     if missing := [name for name in trained if name not in ids]:
+        fix = f"{did_you_mean(missing[0], named)} Add them, or correct the rows."
+        if all(map(is_integer, missing)) and not any(map(is_integer, named)):
+            fix = (
+                f" Numbers count from 0, so these names stand for 0 to {len(named) - 1}. Correct "
+                "the rows' numbers, or write the names in their place."
+            )
         raise unsupported(
             "algorithm.labels",
-            f"The training rows have labels that are not listed here: {listed(missing)}."
-            f"{did_you_mean(missing[0], named)} Add them, or correct the rows.",
+            f"The training rows have labels that are not listed here: {listed(missing)}." + fix,
         )
 
 
@@ -181,6 +200,7 @@ def _check_training_rows(draft: Draft, counts: list[LabelCount]) -> None:
             f"which is seldom enough to learn them: {listed(rare)}."
         )
     _warn_of_spellings(draft, [each.name for each in trained])
+    _warn_of_names_and_numbers(draft, [each.name for each in trained])
     _warn_of_imbalance(draft, [each.train for each in trained])
 
 
@@ -192,6 +212,17 @@ def _warn_of_spellings(draft: Draft, labels: list[str]) -> None:
         draft.note(
             f"These labels differ only in case or spacing, and are trained as different ones: "
             f"{listed(names)}. If they mean the same, spell them alike."
+        )
+
+
+def _warn_of_names_and_numbers(draft: Draft, labels: list[str]) -> None:
+    """Warns if some rows seem to name the labels that others number, as two sources may."""
+    numbers = [name for name in labels if is_integer(name)]
+    names = [name for name in labels if not is_integer(name)]
+    if len(numbers) > 1 and all(0 <= int(number) < len(names) for number in numbers):
+        draft.note(
+            f"The labels {listed(numbers)} are trained as other labels than {listed(names)}. If "
+            "the numbers stand for the names, list the names in that order in algorithm.labels."
         )
 
 

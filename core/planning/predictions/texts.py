@@ -12,7 +12,7 @@ from core.models.labels import label_ids, label_names
 from core.planning.data_settings import first_rows
 from core.planning.draft import Draft
 from core.planning.grading import GraderTrials
-from core.planning.labels import warn_of_cut_texts
+from core.planning.labels import warn_of_cut_texts, warn_of_numbers
 from core.planning.predictions.columns import refuse_one_document
 from core.planning.predictions.rows import RowPass
 from core.spec.data_summary import DataSummary
@@ -31,12 +31,14 @@ class TextPass(RowPass):
         self._texts = TextEncoder(tokenizer, Encoder(tokenizer, vocabulary, limit), limit)
         names = label_names(draft.start)
         self._names = {given: names[number] for given, number in label_ids(names).items()}
+        self._known: set[str] = set()  # the rows' labels that the classifier can give
         self._unknown = self._longest = 0
 
     def run(self) -> DataSummary:
         summary = super().run()
         summary.lengths.max = max(summary.lengths.max, self._longest)
         warn_of_cut_texts(self._draft, summary)
+        warn_of_numbers(self._draft, label_names(self._draft.start), self._known)
         if self._unknown:
             self._draft.note(
                 f"{self._unknown} rows have a label that the classifier cannot give. They count "
@@ -55,7 +57,10 @@ class TextPass(RowPass):
         for example, row in zip(batch, self._texts.encode(batch), strict=True):
             if isinstance(example, LabelledText) and isinstance(row, Encoded):
                 label = example.class_name
-                self._unknown += label is not None and label not in self._names
+                if label in self._names:
+                    self._known.add(label)
+                elif label is not None:
+                    self._unknown += 1
                 self._tally.summary.truncation.rows += row.cut_tokens > 0
                 self._tally.summary.truncation.tokens += row.cut_tokens
                 self._longest = max(self._longest, row.length)

@@ -135,12 +135,14 @@ def test_a_resumed_job_and_one_on_two_ranks_end_as_a_calm_one(rig, tiny):
 
     rig.count, training = 2, {"optimizer": "sgd", "learning_rate": 0.1, "eval_every": 2}
     alone = prepared(tiny(), training=training).train()
-    shared = train_on_ranks(prepared(tiny(), training=training, resources={"devices": 2}))
-    assert_same_weights(alone.weights, shared.weights, atol=1e-5)
-    losses = [
-        [u.loss for u in r.updates if isinstance(u, HeldOutMeasured)] for r in (alone, shared)
-    ]
-    assert losses[0] and losses[0] == pytest.approx(losses[1], abs=1e-4)
+    for strategy in ("data_parallel", "sharded"):
+        resources = {"devices": 2, "strategy": strategy}
+        shared = train_on_ranks(prepared(tiny(), training=training, resources=resources))
+        assert_same_weights(alone.weights, shared.weights, atol=1e-5)
+        losses = [
+            [u.loss for u in r.updates if isinstance(u, HeldOutMeasured)] for r in (alone, shared)
+        ]
+        assert losses[0] and losses[0] == pytest.approx(losses[1], abs=1e-4)
 
 
 @pytest.fixture
@@ -190,6 +192,10 @@ def test_a_classifier_is_evaluated_compared_and_labels_new_rows(rig, trained, mo
     summary = read_summary(run.artifact("predictions"))
     assert (summary.compared, summary.wrong) == (len(rows), len(rows) - right)
     assert "time" in {each.reference for each in summary.confusions}
+
+    numbered = [row | {"label": LABELS.index(row["label"])} for row in TEST]
+    for run in (prepare(rig, folder, numbered, evaluation={}), rig.evaluate(folder, numbered)):
+        assert any("0 as 'action', 1 as 'animal'" in text for text in run.plan.warnings)
 
     lines = b"red cat\ndog runs\n"
     with pytest.raises(TuneryError, match="If each line is a prompt"):

@@ -53,6 +53,27 @@ def test_integer_labels_sort_as_numbers_however_they_are_saved_and_can_be_named(
     assert named.preview[0].label == "high"
 
 
+def test_the_plan_says_how_it_reads_numbers_whose_order_nobody_gave(rig, plan):
+    numbered = [{"text": "red " * n, "label": n % 3} for n in range(1, 13)]
+    held_out, mix = {"eval": rig.file(numbered)}, {"train": [rig.file(ROWS), rig.file(numbered)]}
+    assert warned(plan(ROWS, data=held_out), "0 as 'action', 1 as 'animal', 2 as 'colour'. If")
+    assert warned(plan(ROWS, data=mix), "'0', '1', '2' are trained as other labels than 'action'")
+    order = {"labels": ["colour", "animal", "action"]}
+    for data in (held_out, mix):
+        found = plan(ROWS, order, data=data)
+        assert names(found) == order["labels"] and not warned(found, "numbers")
+    with pytest.raises(TuneryError, match="these names stand for 0 to 2"):
+        plan([row | {"label": row["label"] + 1} for row in numbered], order)
+
+
+def test_a_mix_counts_each_sources_labels_by_its_weight_and_its_own_columns(rig, plan):
+    first = rig.file([{"text": "red", "label": "a"}, {"text": "cat", "label": "b"}])
+    second = rig.file([{"x": "dog", "y": "b"}, {"x": "runs", "y": "c"}])
+    sources = [first | {"weight": 3}, second | {"columns": {"text": "x", "label": "y"}}]
+    found = plan(ROWS, data={"train": sources})
+    assert [(each.name, each.train) for each in found.labels] == [("a", 3), ("b", 4), ("c", 1)]
+
+
 def test_a_random_split_never_takes_all_rows_of_a_label(plan):
     rare = [{"text": f"Say {'red ' * n}", "label": f"rare {n}"} for n in range(1, 13)]
     found = plan(ROWS + rare, data={"eval_fraction": 0.5})
