@@ -24,7 +24,7 @@ class AliasTarget(Section):
 
 
 class Rollback(Section):
-    """Where an alias is to go back to."""
+    """The version that an alias is to go back to."""
 
     version: int | None = Field(None, ge=1, le=10**9)
     """A version from its history. By default, the one before its present model was first set."""

@@ -81,7 +81,7 @@ class ImageFile(NamedTuple):
 
 
 class ImageSpan(TypedDict):
-    """Where an image stands in a sequence: from its first token that takes a feature, to its last.
+    """An image's place in a sequence: from its first token that takes a feature, to its last.
 
     `end` is exclusive.
     """

@@ -1,4 +1,4 @@
-"""Where images stand in sequences, and how a batch carries them.
+"""The places of images in sequences, and how a batch carries them.
 
 An image fills a span of a sequence. The tokens in it that have the model's `image_token_id` are its
 slots: the model replaces the embedding of each by one of the image's features.

@@ -1,4 +1,4 @@
-"""Where the files of a GGUF export are."""
+"""The paths of a GGUF export's files."""
 
 from pathlib import Path
 

@@ -39,9 +39,8 @@ def make_plan(task: PlanTask) -> Plan:
     warnings: dict[str, None] = {}  # a set that keeps its order
     draft = start_draft(task, note=warnings.setdefault)
     spec, start, model, tokenizer = draft.spec, draft.start, draft.model, draft.tokenizer
-    formats = [FORMATS[name] for name in spec.exports or []]
-    for export in formats:
-        export.check_start(start.head, task.access)
+    for name in spec.exports or []:
+        FORMATS[name].check_start(start.head, task.access)
     strategies = placement.strategies(spec, draft.device)
     if spec.objective and spec.objective.sampled_tokens:
         check_can_sample(model)
@@ -86,16 +85,22 @@ def make_plan(task: PlanTask) -> Plan:
         warnings=[],
     )
 
-    if not spec.trains and spec.makes_model and task.parent and task.parent.plan:
-        plan.merged_sample = task.parent.plan.training_sample
-    for export in formats:
-        export.try_out(plan, tokenizer, task.access)
+    _try_exports(plan, draft)
 
     # Settle the learning rate, plan the report, and estimate the time.
     schedule.resolve_training(plan, shape.hidden, load, draft.note)
     plan_evaluation(plan, draft, data.held_out, shape, load)
     estimate_time(plan, model, shape, load, draft.device)
     return _finished(plan, draft, warnings)
+
+
+def _try_exports(plan: Plan, draft: Draft) -> None:
+    """Lets each export format try the job's first rows. A merge has those of the job it merges."""
+    spec, task = draft.spec, draft.task
+    if not spec.trains and spec.makes_model and task.parent and task.parent.plan:
+        plan.merged_sample = task.parent.plan.training_sample
+    for name in spec.exports or []:
+        FORMATS[name].try_out(plan, draft.tokenizer, task.access)
 
 
 def _finished(plan: Plan, draft: Draft, warnings: dict[str, None]) -> Plan:

@@ -51,7 +51,7 @@ class TrialCall(Call):
 
 
 class Connected(BaseModel):
-    """Where a job's handlers can be called. The worker keeps this file up to date."""
+    """The folders through which a job's handlers are called. The worker keeps this up to date."""
 
     folders: dict[str, list[Path]] = {}  # by handler: its live connections' folders, newest first
 

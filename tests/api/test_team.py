@@ -14,7 +14,7 @@ from tests.support.api_requests import SAMPLE, error_in
 from tests.support.stack import TUNERY
 
 pytestmark = pytest.mark.xdist_group("requests")
-BODIES = {"checkpoints": {"tag": "x"}, "files": {"shared": True}}
+BODIES = {"checkpoints": {"tag": "x"}, "files": {"shared": True}, "hub-token": {"token": "hf_abc"}}
 
 
 def routes(api):
@@ -24,6 +24,8 @@ def routes(api):
 
 def request(caller, verb, path, **ids):
     body = next((body for kind, body in BODIES.items() if kind in path), {})
+    if verb == "put" and path.startswith("/aliases/"):
+        body = {"model": ids.get("checkpoint_id", "x")}
     url = re.sub("{(.*?)}", lambda name: ids.get(name[1], "x"), path)
     return caller.http.request(verb, url, json=body)
 
@@ -68,11 +70,15 @@ def test_every_route_refuses_no_key_a_revoked_key_and_an_inactive_user(api):
 
 def test_no_route_and_no_spec_reaches_what_another_user_owns(api):
     owner, other = api.as_new_user("ada"), api.as_new_user("bo")
-    ids = owned_ids(api, owner, "ada")
+    ids = owned_ids(api, owner, "ada") | {"name": "adas-model"}
+    assert request(owner, "put", "/aliases/{name}", **ids).status_code == 200
     for verb, path in routes(api):
         answer = request(other, verb, path, **ids)
-        if re.match(r"/(users|workers)", path) and verb != "get":
+        if re.match(r"/(users|workers)(?!.*hub-token)", path) and verb != "get":
             assert error_in(answer, 403)["code"] == "forbidden"
+        elif (verb, path) == ("put", "/aliases/{name}"):  # A team shares one set of names.
+            assert "is taken" in error_in(answer, 409)["message"]
+            assert ids["checkpoint_id"] not in answer.text
         elif "{" in path:
             assert "There is no" in error_in(answer, 404)["message"]
         elif path == "/queue":
