@@ -65,6 +65,7 @@ def test_a_checkpoint_is_compared_with_its_job_on_any_file(service, finished):
     assert service.http.delete(f"/jobs/{job_id}").is_success
 
 
+@pytest.mark.further
 def test_an_evaluation_that_crashes_costs_no_weights_and_is_run_again(embedded, spec):
     job_id = embedded.submit(spec(embedded, evaluation={"answers": 10, "max_new_tokens": 2000}))
 

@@ -82,6 +82,7 @@ def test_a_job_is_submitted_and_runs_while_the_broker_is_down(apart, spec):
         apart.redis.start()
 
 
+@pytest.mark.further
 def test_the_first_start_makes_a_private_key_that_lasts_until_its_file_is_deleted(tmp_path):
     with Stack(tmp_path) as stack:
         key_file = stack.start("api").home / "admin.key"
@@ -120,6 +121,7 @@ def test_a_plan_needs_a_worker_and_a_slow_one_is_fetched_later(tmp_path, model_r
         assert len(stack.get("/jobs")["data"]) == 1
 
 
+@pytest.mark.further
 def test_a_bad_setting_stops_serve_with_its_cause(tmp_path):
     def refusal(*arguments, **settings):
         environment = Stack(tmp_path, **settings).environment

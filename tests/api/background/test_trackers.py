@@ -113,6 +113,7 @@ def test_wandb_gets_one_run_with_the_spec_every_step_and_the_result(tracked):
     assert summary["report.verdict"] == tracked["report"]["verdict"]
 
 
+@pytest.mark.further
 def test_mlflow_gets_one_run_with_the_spec_every_step_and_the_result(tracked, monkeypatch):
     client = mlflow_client(monkeypatch, tracked["runs"]["mlflow"]["path"])
     [run] = client.search_runs([client.get_experiment_by_name("tunery").experiment_id])
@@ -152,6 +153,7 @@ def test_each_run_is_announced_once_and_no_card_names_a_tracker(embedded, tracke
     assert '"one run"' in card and "triage" not in card
 
 
+@pytest.mark.further
 def test_a_job_succeeds_while_its_tracker_hangs_and_is_warned_when_that_fails(apart, spec):
     job_id = apart.submit(spec(apart, trackers=["mlflow"]))
     assert apart.succeed(job_id)["trackers"][0]["step"] == 0

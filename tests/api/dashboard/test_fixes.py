@@ -52,6 +52,7 @@ def test_columns_are_mapped_and_bad_rows_seen_and_skipped(embedded, visit, tiny)
 
 
 @on_the_api
+@pytest.mark.further
 def test_no_setting_changes_unseen(api, visit):
     user = api.as_new_user("unseen")
     algorithm = {"name": "grpo", "graders": [{"type": "exact"}]}

@@ -8,23 +8,11 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.api_requests import SAMPLE
-from tests.support.browser import MARKUP, chromium, drop, field, prefixing_proxy, press, visits
+from tests.support.browser import MARKUP, drop, field, prefixing_proxy, press
 from tests.support.metrics import job_with_steps, train
 from tests.support.tiny import echo_rows, jsonl
 
 on_the_api = pytest.mark.xdist_group("requests")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def visit(browser):
-    with visits(browser) as visit:
-        yield visit
 
 
 def downloaded(page, name):

@@ -149,7 +149,7 @@ def test_every_row_is_checked_for_what_the_graders_need(rig, tiny):
         (GRPO | {"group_size": 1}, 8, "greater than or equal to 2"),
         (GRPO | {"name": "ppo"}, 1, "nothing to be compared with"),
         (GRPO | {"reference": "base", "beta": 0.0}, 8, "no reference runs"),
-        ("grpo", 8, "graders"),
+        ("grpo", 8, "required. Give at least one grader"),
         ("kto", 1, "Use 2 or more"),
         ({"name": "dpo", "label_smoothing": 0.1}, 8, "would ignore it"),
         ({"name": "dpo", "loss_type": "exo_pair"}, 8, "above 0"),

@@ -60,6 +60,7 @@ print("bitsandbytes" in sys.modules, transformers.is_bitsandbytes_available())
 """
 
 
+@pytest.mark.further
 def test_no_import_of_the_fork_server_starts_cuda():
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "0", "HF_HUB_OFFLINE": "1"}
     command = [sys.executable, "-c", BESIDE_A_GPU]

@@ -11,17 +11,17 @@ from core.spec.inputs import Frozen, Role
 
 
 def test_one_more_role_is_enough_to_resolve_and_size_a_model(monkeypatch, tiny):
-    teacher = Role("teacher", "model", ("algorithm.teacher",), Frozen("training", "tokens", "own"))
-    monkeypatch.setattr(inputs, "ROLES", [*inputs.ROLES, teacher])
+    critic = Role("critic", "model", ("algorithm.critic",), Frozen("training", "tokens", "own"))
+    monkeypatch.setattr(inputs, "ROLES", [*inputs.ROLES, critic])
     folder = tiny("llama")
     task = PlanTask(spec={}, devices=[], free_disk_bytes=0, access=Access(model_roots=[folder]))
-    spec = {"algorithm": {"teacher": str(folder)}}
+    spec = {"algorithm": {"critic": str(folder)}}
 
     found = find_frozen_models(spec, task, "training")
-    assert as_plan_fields(found)["own"]["teacher"].base.name == str(folder)
+    assert as_plan_fields(found)["own"]["critic"].base.name == str(folder)
     stored = sum(weight.numel() for weight in load_file(folder / "model.safetensors").values())
     assert weight_bytes(found, "float32") == 4 * stored
     assert find_frozen_models(spec, task, "report") == []
-    with pytest.raises(TuneryError, match="In the teacher: ") as refused:
-        find_frozen_models({"algorithm": {"teacher": str(folder / "none")}}, task, "training")
-    assert refused.value.param == "algorithm.teacher"
+    with pytest.raises(TuneryError, match="In the critic: ") as refused:
+        find_frozen_models({"algorithm": {"critic": str(folder / "none")}}, task, "training")
+    assert refused.value.param == "algorithm.critic"

@@ -52,17 +52,20 @@ def finished(started, tiny):
     return started.succeed(started.submit(job_spec(started, tiny())))
 
 
+@pytest.mark.further
 def test_a_job_runs_and_is_checked_on_the_card(service, finished):
     [check] = service.get(f"/jobs/{finished['id']}/report")["checks"]
     assert (finished["spec"]["dtype"], check["device"]) == ("bfloat16", "cuda:0")
 
 
+@pytest.mark.further
 def test_chat_answers_on_the_card(service, finished):
     asked = {"messages": [{"role": "user", "content": "Say red cat."}], "max_tokens": 4}
     answer = service.post("/chat/completions", json=asked | {"model": finished["id"]})
     assert answer["system_fingerprint"] == "cuda-bfloat16" and answer["usage"]["completion_tokens"]
 
 
+@pytest.mark.further
 def test_a_job_that_runs_out_of_memory_goes_on_in_smaller_micro_batches(service, finished, tiny):
     [whole] = service.items(finished["id"], "metrics")
     service.box.fit(replace(FIRST, free_bytes=int(0.85 * whole["device_memory_bytes"])))
@@ -73,6 +76,7 @@ def test_a_job_that_runs_out_of_memory_goes_on_in_smaller_micro_batches(service,
     assert budgets[0] < budgets[1] and step["loss"] == pytest.approx(whole["loss"], rel=0.01)
 
 
+@pytest.mark.further
 def test_a_job_that_took_more_than_its_estimate_raises_later_estimates(service, tiny):
     service.box.fit(replace(FIRST, context_bytes=2 * GIB))
     job = service.succeed(service.submit(job_spec(service, tiny())))

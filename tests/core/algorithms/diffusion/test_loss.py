@@ -155,7 +155,7 @@ def test_two_ranks_train_what_one_does(rig, base, strategy, family, lora):
 
 
 def test_a_model_that_stays_causal_fails_before_its_first_step(rig, base, monkeypatch):
-    monkeypatch.setattr("core.models.loading.read_both_ways", lambda config: None)
+    monkeypatch.setattr("core.models.heads.read_both_ways", lambda config: None)
     run = rig.prepare(base("llama"), algorithm="diffusion")
     with pytest.raises(TuneryError, match="attention stays causal"):
         run.train()
