@@ -103,7 +103,7 @@ def test_from_a_trained_job_to_its_wrong_rows_and_a_student(
     assert stranger.http.post("/jobs", json=student).status_code in (404, 422)
     assert stranger.http.get(f"/jobs/{job_id}/predictions").status_code == 404
     plan = json.loads(tunery(embedded, "plan", tiny(), f"predictions:{job_id}", "--json"))
-    assert plan["preview"][1]["spans"][1] == {"text": "red<|end|>", "trained": True}
+    assert plan["preview"][1]["spans"][1] == {"text": "red<|end|>", "trained": True, "image": None}
 
     (embedded.folder / "new.csv").write_text("body\ncat\ndog\n")
     tunery(embedded, "predict", trained, "new.csv", "-o", "out.jsonl")

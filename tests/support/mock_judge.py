@@ -43,7 +43,7 @@ def mock_judge(answer=by_length):
             judge.requests.append(request)
             if self.path != "/v1/chat/completions":
                 given = 404, {}
-            elif self.headers["authorization"] != f"Bearer {judge.key}":
+            elif self.headers["authorization"] != (judge.key and f"Bearer {judge.key}"):
                 given = 401, {"error": f"Wrong key: {self.headers['authorization']}"}
             elif isinstance(given := judge.answer(request), str):
                 given = 200, {"choices": [{"message": {"content": given}, "finish_reason": "stop"}]}

@@ -266,7 +266,8 @@ def test_a_rubric_on_the_command_line_is_one_text():
 
 @pytest.mark.further
 def test_ranking_gives_the_same_rewards_on_two_ranks_that_split_a_group(rig, tiny, server):
-    rig.access.judge_endpoints["big"] = JudgeEndpoint(**server.endpoint)
+    server.key = None  # The ranks' fork server may have started before the key's variable was set.
+    rig.access.judge_endpoints["big"] = JudgeEndpoint(url=server.endpoint["url"])
     algorithm = GRPO | {"graders": [JUDGE | {"mode": "rank"}]}
     spec = {"algorithm": algorithm, "training": {"max_steps": 2, "batch_size": 3}}
     alone = rig.prepare(tiny(), **spec).train()
