@@ -161,7 +161,7 @@ class CallRunner:
         if self._failures[key] <= SHOWN_FAILURES:
             kind, _, name = handler.partition("/")
             lines = "".join(traceback.format_exception(error)).rstrip()
-            log.warning("The %s '%s' raised an exception.\n%s", kind, name, lines)
+            log.warning("The %s '%s' raised an exception.\n%s", kind, name, _escaped(lines))
 
 
 def _checked(result: Any) -> Any:
@@ -176,5 +176,9 @@ def _checked(result: Any) -> Any:
 
 
 def _storable(text: str) -> str:
-    """Escapes a NUL and half of a surrogate pair, which the service cannot store."""
-    return text.replace("\0", "\\0").encode(errors="backslashreplace").decode()[:2000]
+    return _escaped(text)[:2000]
+
+
+def _escaped(text: str) -> str:
+    """Escapes a NUL and half of a surrogate pair, which neither the service nor a log can hold."""
+    return text.replace("\0", "\\0").encode(errors="backslashreplace").decode()
