@@ -20,7 +20,7 @@ class EnvironmentSpec(Section):
     tools, or a class with `reset(row)` and `step(message)`."""
 
     type: Literal["client", "python"]
-    """Where it runs. `client` is your own process, and `python` is an operator's plug-in."""
+    """`client` runs the environment in your own process, and `python` as an operator's plug-in."""
     name: str | None = Field(None, pattern=r"^[A-Za-z0-9_.-]{1,100}$")
     """For `client`, the name under which your process serves it."""
     plugin: str | None = Field(None, min_length=1, max_length=100)

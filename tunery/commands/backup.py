@@ -1,15 +1,12 @@
 """Backing up the service and restoring it, on its box."""
 
-import json
-import subprocess
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tunery.commands import output
-from tunery.commands.service import module
-from tunery.errors import TuneryError
+from tunery.commands.service import module, result_of
 
 
 def backup(
@@ -29,13 +26,7 @@ def restore(
 def _run(action: str, folder: Path, done: str) -> None:
     command = module("core.backup", action, str(folder.absolute()))
     with output.busy("Copying"):
-        ended = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-    if not ended.stdout:
-        message = f"The {action} stopped with exit code {ended.returncode}. Run it again."
-        raise TuneryError(message, code="internal_error")
-    result = json.loads(ended.stdout)
-    if error := result.get("error"):
-        raise TuneryError(error["message"], code=error["code"])
+        result = result_of(command, f"The {action}")
     for warning in result["warnings"]:
         output.remark(f"Warning: {warning}")
     output.emit(result)

@@ -1,7 +1,5 @@
 """The commands export and setup, which make a GGUF file of a job and install what that needs."""
 
-import json
-import subprocess
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,9 +11,8 @@ from tunery.commands.client_graders import local_code
 from tunery.commands.files import Overwrite
 from tunery.commands.flags import FLAGS
 from tunery.commands.following import Timeout
-from tunery.commands.service import module
+from tunery.commands.service import module, result_of
 from tunery.commands.submitting import Check, Model, Watch
-from tunery.errors import TuneryError
 
 _FLAGS = {
     "quantization": ("gguf_quantization", "TYPE", "Q8_0 (the default), Q4_K_M, BF16 or another."),
@@ -61,13 +58,7 @@ def setup(
     A pinned version goes into TUNERY_LLAMA_CPP, or else TUNERY_HOME/llama.cpp. It downloads 250 MB,
     checks their hashes, and installs no Python package."""
     command = module("worker.setup_llama_cpp", channel)
-    ended = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-    if not ended.stdout:
-        message = f"Setting up {what} stopped with exit code {ended.returncode}. Run it again."
-        raise TuneryError(message, code="internal_error")
-    result = json.loads(ended.stdout)
-    if error := result.get("error"):
-        raise TuneryError(error["message"], code=error["code"])
+    result = result_of(command, f"Setting up {what}")
     output.emit(result)
     has = "now has" if result["changed"] else "already has"
     output.say(f"{result['path']} {has} {what} {result['version']}.")

@@ -1,13 +1,16 @@
 """Running the service."""
 
+import json
 import os
+import subprocess
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from tunery import installation
 from tunery.commands import output
+from tunery.errors import TuneryError
 from tunery.together import run_together
 
 Host = Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 for all.")]
@@ -66,6 +69,21 @@ def _api_command(host: str, port: int, show_key: bool) -> list[str]:
 def _worker_command(devices: str | None, slots: int | None) -> list[str]:
     options = {"devices": devices, "slots": slots}
     return module("worker", *(f"--{k}={v}" for k, v in options.items() if v is not None))
+
+
+def result_of(command: list[str], doing: str) -> dict[str, Any]:
+    """Runs one of the service's modules, and returns the JSON that it prints, or raises its error.
+
+    `doing` starts the message for a module that ends without printing anything.
+    """
+    ended = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    if not ended.stdout:
+        message = f"{doing} stopped with exit code {ended.returncode}. Run it again."
+        raise TuneryError(message, code="internal_error")
+    result: dict[str, Any] = json.loads(ended.stdout)
+    if error := result.get("error"):
+        raise TuneryError(error["message"], code=error["code"])
+    return result
 
 
 def module(name: str, *arguments: str) -> list[str]:
